@@ -1,0 +1,57 @@
+"""What a device is and can do, read without launching anything."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+_AMD_MATRIX_CORES = ("gfx11", "gfx12", "gfx908", "gfx90a", "gfx94", "gfx95")
+_AMD_E4M3 = ("gfx12", "gfx95")  # gfx942's float8 is another encoding
+
+
+@dataclass(frozen=True)
+class Card:
+    """A device. `arch` is "sm_90", "gfx1100", or the device type of anything else, such as "cpu" or "mps"."""
+
+    arch: str
+    name: str = ""
+    processors: int = 1
+    shared_bytes: int = 99 * 1024  # for one program
+
+    @property
+    def sm(self) -> int:
+        """The compute capability of an NVIDIA card, as in 89; otherwise 0."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether it is a kind of device that Triton compiles for."""
+        return self.arch.startswith(("sm_", "gfx"))
+
+    @property
+    def has_int8_dot(self) -> bool:
+        """Triton cannot compile an int8 dot for Turing, and one hangs RDNA 1 and 2."""
+        return self.sm >= 80 or self.arch.startswith(_AMD_MATRIX_CORES)
+
+    @property
+    def has_e4m3(self) -> bool:
+        return self.sm >= 89 or self.arch.startswith(_AMD_E4M3)
+
+    @property
+    def has_tma(self) -> bool:
+        return self.sm >= 90
+
+    @property
+    def has_block_scales(self) -> bool:
+        return self.sm >= 100
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(device.type, device.type)
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Card(found.gcnArchName.split(":")[0], found.name, found.multi_processor_count, 64 * 1024)
+    shared = getattr(found, "shared_memory_per_block_optin", Card.shared_bytes)
+    return Card(f"sm_{found.major}{found.minor}", found.name, found.multi_processor_count, shared)

@@ -1,0 +1,52 @@
+"""Scaled e4m3, as files hold it. Octavo runs it but does not offer it: int8 is 10 dB better at the same size."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...kernels.encoding import decode, encode_e4m3
+from ...kernels.operands import E4M3, SMALLEST_AMAX
+from .base import Format, Weight, round_randomly
+
+ROW_SCALED_ROUTES = ("triton_fp8_tma", "triton_fp8", "scaled_mm_rows", "torch_fp8")
+
+
+def round_to_e4m3(values: Tensor, seed: int | None) -> Tensor:
+    """e4m3 bytes: the nearest, or a neighbour by chance if there is a seed."""
+    if seed is not None:
+        binade = (values.abs().clamp(min=2**-6).view(torch.int32) & 0x7F800000).view(torch.float32)
+        values = round_randomly(values, binade / 8, seed)
+    return encode_e4m3(values)
+
+
+@dataclass(frozen=True)
+class Fp8(Format):
+    """The scale is float32, [] or [N, 1]."""
+
+    per_row: bool = False
+
+    disk_name = "float8_e4m3fn"
+    code_dtype = E4M3
+    disk_dtype = torch.float8_e4m3fn
+
+    @property
+    def precision(self) -> str:
+        return "fp8_per_row" if self.per_row else "fp8"
+
+    @property
+    def stock(self) -> bool:
+        return not self.per_row
+
+    @property
+    def routes(self) -> tuple[str, ...]:
+        return ROW_SCALED_ROUTES
+
+    def quantize(self, weight: Tensor, seed: int | None = None) -> Weight:
+        values = weight.float()
+        amax = values.abs().amax(1, keepdim=True) if self.per_row else values.abs().amax()
+        scale = amax.clamp(min=SMALLEST_AMAX) / 448
+        return Weight(self, round_to_e4m3(values / scale, seed), scale, (weight.shape[0], weight.shape[1]))
+
+    def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
+        return decode(codes) * scale

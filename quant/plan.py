@@ -1,0 +1,94 @@
+"""Which layers to quantize, decided from names and shapes alone, so that a file and a model get one answer."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from ..errors import OctavoError, log, quoted
+from ..kernels.encoding import MX_BLOCK
+from .formats import AS_SAVED, Format, MxFp8, format_for
+
+ACTIVATIONS = ("quantized", "float")
+
+_SMALLEST_SIDE = 128  # below it the scales eat into the saving, and the layer is too cheap to matter
+_SIDE_STACK_SHARE = 1 / 8  # of the largest stack's weights; refiners and guidance networks come to 3-7%
+_BLOCK = re.compile(r"(.+?)\.\d+\.(?:\d+\.)*[^\d.]")  # a numbered child with named parts: no plain Sequential
+_NOT_A_PROJECTION = re.compile(r"embed|(^|[._])(emb|router|relative_attention_bias)$")
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for."""
+
+    precision: str = "int8"
+    activations: str = "quantized"
+    keep_float: str = ""  # glob patterns, separated by commas or white space
+
+    def __post_init__(self) -> None:
+        if self.precision != AS_SAVED:
+            format_for(self.precision, 0)
+        if self.activations not in ACTIVATIONS:
+            raise OctavoError(f"Unknown activations {quoted(self.activations)}. Choose 'quantized' or 'float'.")
+
+    @property
+    def weight_only(self) -> bool:
+        return self.activations == "float"
+
+    @property
+    def patterns(self) -> list[str]:
+        return self.keep_float.replace(",", " ").split()
+
+
+class Choice(NamedTuple):
+    """What one layer becomes."""
+
+    format: Format | None  # None: it is left as it is
+    weight_only: bool = False
+    reason: str = ""  # why it is left
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern names a layer or anything that holds it, with or without the prefix that files and LoRAs use."""
+    pattern = pattern.removeprefix("model.diffusion_model.").removeprefix("diffusion_model.").removesuffix(".weight")
+    return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
+
+
+def _stack(name: str) -> str | None:
+    match = _BLOCK.match(name)
+    return match[1] if match else None
+
+
+def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict[str, Choice]:
+    """A choice for each Linear, given its name inside the model and its (out_features, in_features).
+
+    `as_saved` plans as int8 does: the caller keeps the stored format of the layers that have one.
+    """
+    stacks: Counter[str | None] = Counter()
+    for name, (rows, columns) in shapes.items():
+        stacks[_stack(name)] += rows * columns
+    largest = max((size for stack, size in stacks.items() if stack), default=0)
+    patterns = options.patterns
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in shapes):
+            example = quoted(max(shapes, key=lambda name: _stack(name) is not None, default=""))
+            log.warning("Octavo: keep_float pattern %s matches no layer. Names look like %s.", quoted(pattern), example)
+
+    def choose(name: str, shape: tuple[int, int]) -> Choice:
+        format = format_for("int8" if options.precision == AS_SAVED else options.precision, shape[1])
+        stack = _stack(name)
+        if any(_matches(name, pattern) for pattern in patterns):
+            return Choice(None, reason="keep_float")
+        if stack is None or stacks[stack] < largest * _SIDE_STACK_SHARE:
+            return Choice(None, reason="outside the repeated blocks")
+        if _NOT_A_PROJECTION.search(name):
+            return Choice(None, reason="an embedding or a router")
+        if min(shape) < _SMALLEST_SIDE:
+            return Choice(None, reason="too small to gain")
+        if isinstance(format, MxFp8) and (shape[0] % MX_BLOCK or shape[1] % MX_BLOCK):
+            return Choice(None, reason="MXFP8's padding would mislead ComfyUI's model detection")
+        return Choice(format, options.weight_only)
+
+    return {name: choose(name, shape) for name, shape in shapes.items()}

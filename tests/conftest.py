@@ -1,0 +1,35 @@
+"""Loads the checkout as `comfyui_octavo` and, for tests that ask, a real ComfyUI beside it."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# With the root on the path, our nodes/ would hide ComfyUI's nodes.py.
+sys.path[:] = [str(ROOT / "tests"), *(entry for entry in sys.path if Path(entry).resolve() != ROOT)]
+_spec = importlib.util.spec_from_file_location("comfyui_octavo", ROOT / "__init__.py")
+sys.modules["comfyui_octavo"] = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(sys.modules["comfyui_octavo"])
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if "gpu" in item.keywords:
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    from comfyui_octavo.errors import warn_once
+
+    torch.manual_seed(0)
+    warn_once.cache_clear()

@@ -1,0 +1,24 @@
+"""Helpers that tests share."""
+
+import math
+
+import torch
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def snr(result, truth):
+    """Decibels of signal over error. NaN, which passes no comparison, if the result is not finite."""
+    result, truth = result.detach().cpu().double(), truth.detach().cpu().double()
+    assert result.shape == truth.shape
+    error = (result - truth).square().sum().item()
+    if not math.isfinite(error):
+        return math.nan
+    return 10 * math.log10(truth.square().sum().item() / error) if error else math.inf
+
+
+def with_outliers(rows, columns, dtype=torch.float32, device="cpu"):
+    """Gaussian rows in which one channel of 128 is 50 times the rest, as in a trained transformer."""
+    x = torch.randn(rows, columns)
+    x[:, torch.randperm(columns)[: max(1, columns // 128)]] *= 50
+    return x.to(device, dtype)
