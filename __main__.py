@@ -1,0 +1,7 @@
+"""`python -m comfyui_octavo` is the `octavo` command."""
+
+import sys
+
+from .cli import main
+
+sys.exit(main())
