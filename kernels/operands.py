@@ -8,7 +8,7 @@ from torch import Tensor
 E4M3 = torch.uint8
 """The dtype that carries e4m3 codes."""
 
-CODE_MAX = {torch.int8: 127.0, E4M3: 448.0, torch.float16: 1024.0, torch.bfloat16: 1024.0}
+CODE_MAX = {torch.int8: 127.0, E4M3: 448.0, torch.float16: 1024.0, torch.bfloat16: 1024.0, torch.float32: 1024.0}
 """The code that a row's largest value takes. 16-bit codes are scaled too, so that fp16 cannot overflow."""
 
 SMALLEST_AMAX = 1e-30

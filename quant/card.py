@@ -1,7 +1,6 @@
 """Whether Triton can be used on a device, and the quantizers to use there."""
 
 import functools
-import os
 from types import ModuleType
 
 import torch
@@ -11,6 +10,7 @@ from ..kernels import torch_ops
 from ..kernels.hardware import Card, card_of
 
 
+@functools.cache
 def triton_ops() -> ModuleType:
     from ..kernels import triton_ops
 
@@ -27,13 +27,16 @@ def triton_refusal(card: Card) -> str | None:
         return f"Triton does not run on {card.arch}"
     if not card.has_int8_dot:
         return f"Triton has no working int8 dot on {card.arch}"
-    if os.environ.get("OCTAVO_DISABLE_TRITON"):
-        return "OCTAVO_DISABLE_TRITON is set"
     try:
         triton_ops()
     except Exception as error:  # a broken install raises all kinds
         return f"Triton cannot be imported ({first_line(error)})"
     return None
+
+
+def hopper_refusal(card: Card) -> str | None:
+    """As `triton_refusal`, for the kernel that is written for one architecture in Triton's Gluon dialect."""
+    return triton_refusal(card) if card.sm == 90 else f"{card.arch} is not Hopper"
 
 
 @functools.cache

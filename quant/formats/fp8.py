@@ -9,7 +9,7 @@ from ...kernels.encoding import decode, encode_e4m3
 from ...kernels.operands import E4M3, SMALLEST_AMAX
 from .base import Format, Weight, round_randomly
 
-ROW_SCALED_ROUTES = ("triton_fp8_tma", "triton_fp8", "scaled_mm_rows", "torch_fp8")
+ROW_SCALED_ROUTES = ("triton_fp8_hopper", "triton_fp8_tma", "triton_fp8", "scaled_mm_rows")
 
 
 def round_to_e4m3(values: Tensor, seed: int | None) -> Tensor:

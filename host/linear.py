@@ -1,0 +1,117 @@
+"""The Linear that takes the place of ComfyUI's."""
+
+import json
+from typing import Any, NamedTuple
+
+import comfy.ops
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from ..quant.dispatch import describe
+from ..quant.formats import Fp8, Int8, MxFp8, Weight, fold
+from ..quant.formats.int8 import LARGEST_GROUP
+from .layouts import BranchSlot, apply_linear, is_ours, unwrap, wrap
+
+_StockLinear: Any = comfy.ops.mixed_precision_ops().Linear
+
+
+class Layer(NamedTuple):
+    """A quantized Linear, apart from its bias."""
+
+    weight: Weight
+    weight_only: bool = False
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Its entries in a state dict, by the name that follows the layer's."""
+        tag = json.dumps(self.weight.tag(self.weight_only)).encode()
+        return {**self.weight.tensors(), "comfy_quant": torch.frombuffer(bytearray(tag), dtype=torch.uint8)}
+
+
+class OctavoLinear(_StockLinear):
+    """ComfyUI loads, offloads and streams it as one of its own quantized Linears; `forward` runs our kernels."""
+
+    def __init__(self, layer: Layer, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(in_features=layer.weight.shape[1], out_features=layer.weight.shape[0], bias=False)
+        self.factory_kwargs["dtype"] = dtype
+        self.weight_function: list[Any] = []
+        self.bias_function: list[Any] = []
+        self.slot = BranchSlot()
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+        self.hold(layer)
+
+    def hold(self, layer: Layer) -> None:
+        """Make this the stored weight."""
+        self.weight = nn.Parameter(
+            wrap(layer.weight, self.factory_kwargs["dtype"], layer.weight_only, self.slot), False
+        )
+        self.quant_format = layer.weight.format.disk_name
+        self.layout_type = self.weight._layout_cls  # type: ignore[attr-defined]
+
+    def layer(self) -> Layer:
+        weight: Any = self.weight
+        return Layer(unwrap(weight), weight._params.weight_only)
+
+    def path(self, device: torch.device) -> str:
+        """The route that it takes on a device, and why if that is a fallback."""
+        weight, weight_only = self.layer()
+        return describe(weight.format, weight_only, device)
+
+    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
+        entries = {} if destination is None else destination
+        if self.bias is not None:
+            entries[prefix + "bias"] = self.bias
+        entries.update({prefix + name: tensor for name, tensor in self.layer().tensors().items()})
+        return entries
+
+    def acquire(self, x: Tensor) -> tuple[Any, Tensor | None, Any]:
+        """The weight and bias on x's device, and a token for `release`. Another node's patch makes the weight float."""
+        weight, bias = self._parameters["weight"], self._parameters["bias"]
+        in_place = weight._qdata.device == x.device and not (self.weight_function or self.bias_function)
+        if in_place and (bias is None or bias.dtype == x.dtype) and "_v" not in self.__dict__:
+            return weight, bias, None
+        return comfy.ops.cast_bias_weight(
+            self,
+            dtype=weight.dtype,  # any other would have it dequantized
+            device=x.device,
+            bias_dtype=x.dtype,
+            offloadable=True,
+            compute_dtype=x.dtype,
+            want_requant=True,
+        )
+
+    def release(self, weight: Any, bias: Tensor | None, token: Any) -> None:
+        if token is not None:
+            comfy.ops.uncast_bias_weight(self, weight, bias, token)
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        comfy.ops.run_every_op()
+        weight, bias, token = self.acquire(input)
+        try:
+            if is_ours(weight):
+                return apply_linear(input, weight, bias, self.slot.on(input.device))
+            return nn.functional.linear(input, weight.to(input.dtype), bias)
+        finally:
+            self.release(weight, bias, token)
+
+
+def stored_layer(module: nn.Module) -> Layer | None:
+    """What a quantized Linear holds, ours or ComfyUI's, if our kernels can run it. Nothing is copied."""
+    if isinstance(module, OctavoLinear):
+        return module.layer()
+    tensor: Any = getattr(module, "weight", None)
+    if not isinstance(tensor, QuantizedTensor) or tensor.dim() != 2 or hasattr(module, "pre_quant_scale"):
+        return None
+    params, shape = tensor._params, (tensor.shape[0], tensor.shape[1])
+    codes, scale = tensor.layout_cls.get_plain_tensors(tensor)[:2]
+    kind, single = getattr(module, "quant_format", None), scale.numel() == 1
+    if kind == MxFp8.disk_name:
+        weight = Weight(MxFp8(), codes.view(torch.uint8), scale.view(torch.uint8), shape)
+        weight = fold(weight, exact=True)
+    elif kind == Int8.disk_name and (group := params.convrot_groupsize if params.convrot else 0) <= LARGEST_GROUP:
+        weight = Weight(Int8(group, single), codes, scale.float().reshape(() if single else (-1, 1)), shape)
+    elif kind == Fp8.disk_name and single:
+        weight = Weight(Fp8(), codes.view(torch.uint8), scale.float().reshape(()), shape)
+    else:
+        return None
+    return Layer(weight, getattr(module, "_full_precision_mm_config", False))

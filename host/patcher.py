@@ -1,0 +1,181 @@
+"""The model patcher of an Octavo model: ComfyUI's own, except that weight patches of our layers come to us.
+
+Left to itself the host would dequantize, add and round again, at every step if the layer is offloaded.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from comfy.patcher_extension import CallbacksMP
+
+from .adapters import Adapters, rounded_again
+from .layouts import wrap
+from .linear import Layer
+from .state import layers_of
+
+if TYPE_CHECKING:
+    from comfy.model_patcher import ModelPatcher as _Base
+else:
+    _Base = object
+
+_SUFFIX = ".weight"
+
+
+class _OctavoPatcher(_Base):
+    """Mixed in ahead of the host's class, which depends on its memory mode."""
+
+    patches: dict[str, Any]
+
+    @property
+    def _adapters(self) -> Adapters:
+        return self.model.octavo_adapters
+
+    def _owns(self, key: str) -> bool:
+        return key.endswith(_SUFFIX) and key[: -len(_SUFFIX)] in self._adapters.layers
+
+    def _ours(self, patches: Mapping[str, Any]) -> dict[str, Any]:
+        return {key[: -len(_SUFFIX)]: value for key, value in patches.items() if self._owns(key)}
+
+    def _theirs(self, patches: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in patches.items() if not self._owns(key)}
+
+    @contextlib.contextmanager
+    def _hiding_ours(self) -> Iterator[None]:
+        whole, self.patches = self.patches, self._theirs(self.patches)
+        try:
+            yield
+        finally:
+            self.patches = whole
+
+    def _drop_weight_copies(self) -> None:
+        """Pinned and streamed copies of a weight must not outlive it."""
+        self.unpin_all_weights()
+        if self.is_dynamic():
+            self.partially_unload(None, 1e32)
+
+    def _place_branches(self) -> None:
+        self._adapters.unhook()
+        self._adapters.place(self.load_device if self.is_dynamic() else None)
+        if self.current_hooks is not None:
+            self._hook(self.current_hooks)
+
+    def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        adapters = self._adapters
+        if adapters.applied != self.patches_uuid:
+            patches = self._ours(self.patches)
+            branches = adapters.prepare(self.patches_uuid, patches, self.model.octavo_state, self.load_device)
+            if adapters.replaces_weights or adapters.will_replace_weights:
+                self._drop_weight_copies()
+            adapters.put_on(branches)
+        if lowvram_model_memory > 0:  # 0 means no limit
+            lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
+        with self._hiding_ours():
+            result = super().load(device_to, lowvram_model_memory, *args, **kwargs)
+        self._place_branches()
+        return result
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        with self._hiding_ours():
+            freed = super().partially_unload(*args, **kwargs)
+        self._place_branches()
+        return freed
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> Any:
+        if unpatch_weights:
+            if self._adapters.replaces_weights:
+                self._drop_weight_copies()
+            self._adapters.take_off()
+        return super().unpatch_model(device_to, unpatch_weights)
+
+    def _patch_bytes(self) -> int:
+        """What our layers' adapters take as 16-bit branches, near enough, before they are built."""
+        adapters = (patch[1] for patches in self._ours(self.patches).values() for patch in patches)
+        parts = (part for adapter in adapters for part in getattr(adapter, "weights", ()))
+        return sum(2 * part.numel() for part in parts if hasattr(part, "numel"))
+
+    def model_size(self) -> int:
+        return super().model_size() + self._patch_bytes()
+
+    def loaded_size(self) -> int:
+        return min(super().loaded_size() + self._adapters.bytes_on(self.load_device), self.model_size())
+
+    def patch_weight_to_device(
+        self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False, **kwargs: Any
+    ) -> Any:
+        if not self._owns(key):
+            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, **kwargs)
+        name = key[: -len(_SUFFIX)]
+        weight = self._adapters.layers[name].weight
+        return wrap(baked_layer(self, name, stock=False).weight, weight.dtype) if return_weight else weight
+
+    def _hook(self, hooks: Any) -> None:
+        self._adapters.hook(self._ours(super().get_combined_hook_patches(hooks)), self.load_device)
+
+    def get_combined_hook_patches(self, hooks: Any) -> dict[str, Any]:
+        return self._theirs(super().get_combined_hook_patches(hooks))
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(hooks)
+        self._adapters.unhook()
+        self._hook(hooks)
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        self._adapters.unhook()
+        super().unpatch_hooks(*args, **kwargs)
+
+    def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Without scales and tags: merge nodes and hooks look each key up as an attribute, and those are none."""
+        modules = dict(self.model.named_modules())
+        entries = super().model_state_dict(*args, **kwargs).items()
+        places = ((key, value, *key.rpartition(".")[::2]) for key, value in entries)
+        return {
+            key: value for key, value, owner, part in places if owner not in modules or hasattr(modules[owner], part)
+        }
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        found = super().get_key_patches(*args, **kwargs)
+        for name, patches in self._ours(found).items():
+            weight, convert = patches[0]  # as it is now, perhaps with patches on that the list also has
+            patches[0] = wrap(self._adapters.original(name).weight, weight.dtype), convert
+        return found
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Any]:
+        """What stock save nodes write: LoRAs baked in, and readable without Octavo."""
+        entries = super().model_state_dict_for_saving(model, prefix)
+        for name in self._adapters.layers:
+            if name.startswith(prefix):
+                saved = name[len(prefix) :]
+                entries.pop(f"{saved}.weight_smooth", None)
+                tensors = baked_layer(self, name, stock=True).tensors()
+                entries.update({f"{saved}.{part}": tensor.cpu() for part, tensor in tensors.items()})
+        return entries
+
+
+@functools.cache
+def _mixed(host_class: type) -> type:
+    return type(host_class.__name__, (_OctavoPatcher, host_class), {"__module__": host_class.__module__})
+
+
+def _adopt_clone(parent: Any, clone: Any) -> None:
+    """Some clones change class, and each is told its parent's size, which counts the parent's adapters."""
+    if not isinstance(clone, _OctavoPatcher):
+        clone.__class__ = _mixed(type(clone))
+    clone.size = parent.size
+
+
+def adopt(patcher: Any) -> None:
+    """Make a new patcher of a new model ours, and its clones after it."""
+    patcher.model.octavo_adapters = Adapters(layers_of(patcher))
+    _adopt_clone(patcher, patcher)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, "octavo")
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "octavo", _adopt_clone)
+
+
+def baked_layer(patcher: Any, name: str, stock: bool) -> Layer:
+    """A layer with the patcher's LoRAs merged in. With `stock`, in a form that stock ComfyUI reads."""
+    layer, patches = patcher.model.octavo_adapters.original(name), patcher.patches.get(name + _SUFFIX, ())
+    if not patches and (layer.weight.stock or not stock):
+        return layer
+    return rounded_again(name, layer, patches, patcher.model.octavo_state, patcher.load_device, stock)

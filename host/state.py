@@ -1,0 +1,31 @@
+"""What Octavo knows about a model that it made."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .linear import OctavoLinear
+
+
+@dataclass
+class ModelState:
+    """Layers are named by their path under `patcher.model`."""
+
+    source: Callable[[str], Tensor | None] = lambda name: None
+    """The float weight that a layer was made from, if it can still be read."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """Of the file that the model came from."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why a Linear was left as it was."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """The recipe and the measurements, if the model was calibrated."""
+
+
+def state_of(patcher: Any) -> ModelState | None:
+    return getattr(patcher.model, "octavo_state", None)
+
+
+def layers_of(patcher: Any) -> dict[str, OctavoLinear]:
+    return {name: module for name, module in patcher.model.named_modules() if isinstance(module, OctavoLinear)}

@@ -1,0 +1,64 @@
+"""From a model and quantized layers to a new model. The parent is left as it was."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ..errors import log
+from .copying import copy_patcher, unload
+from .linear import Layer, OctavoLinear
+from .patcher import adopt
+from .state import ModelState, layers_of
+
+_COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _replacement(model: Any, name: str, layer: Layer) -> OctavoLinear:
+    old = model.get_submodule(name)
+    dtypes = (
+        getattr(model, "manual_cast_dtype", None),
+        getattr(old, "weight_comfy_model_dtype", None),
+        old.weight.dtype,
+    )
+    return OctavoLinear(layer, old.bias, next((dtype for dtype in dtypes if dtype in _COMPUTE_DTYPES), torch.bfloat16))
+
+
+def _deep_clone(base: Any, disable_dynamic: bool = False) -> Any:
+    """For torch.compile, hooks and second GPUs. The parent's own way would load it again, unquantized."""
+    unload(base)
+    twin = copy_patcher(base, {}, disable_dynamic)
+    adopt(twin)
+    return twin
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def _summary(patcher: Any) -> str:
+    modules = layers_of(patcher).values()
+    if not modules:
+        return "no layer of this model could be quantized, so it runs as before"
+    weights = [module.layer().weight for module in modules]
+    counts = Counter(weight.format.precision for weight in weights)
+    after = patcher.model_size()
+    before = after + sum(2 * weight.shape[0] * weight.shape[1] - weight.nbytes for weight in weights)
+    paths = dict.fromkeys(module.path(patcher.load_device) for module in modules)
+    layers = " and ".join(f"{count} layers in {precision}" for precision, count in counts.items())
+    return f"{layers}, {_size(before)} at 16 bits -> {_size(after)}, on {'; '.join(paths)}"
+
+
+def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Any:
+    """A new model with these layers. The parent's weight patches for the `merged` names are already in them."""
+    unload(parent)
+    base = copy_patcher(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
+    for name in merged:
+        base.patches.pop(name + ".weight", None)
+    base.model.octavo_state, base.cached_patcher_init = state, None
+    adopt(base)
+    log.info("Octavo: %s.", _summary(base))
+    patcher = base.clone()  # the base cannot hold its own factory: a cycle would keep the model in memory
+    patcher.cached_patcher_init = (_deep_clone, (base,))
+    return patcher

@@ -1,0 +1,74 @@
+"""Device functions that convert between number types. Triton's interpreter gets some of these wrong, and older
+cards lack others, so each conversion lives here once."""
+
+import os
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer, ties to even, in the low bits
+
+
+@triton.jit
+def to_int8(x: tl.tensor) -> tl.tensor:
+    """Round float32 within [-127, 127]."""
+    return (x + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """Round float32 to e4m3 bytes, saturating."""
+    if NATIVE:
+        return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(x), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        subnormal = (size * 512.0 + _ROUNDER).to(tl.int32, bitcast=True) & 15
+        code = tl.where(x != x, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def decode(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """int8 codes or e4m3 bytes as float16, which holds both exactly. 16-bit codes stay as they are."""
+    if codes.dtype == tl.uint8:
+        if NATIVE:
+            return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:
+            # Sign-extend and shift into float16's fields, which reads 2**8 too small.
+            bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
+            return bits.to(tl.float16, bitcast=True) * 256.0
+    elif codes.dtype == tl.int8:
+        return codes.to(tl.float16)
+    else:
+        return codes
+
+
+@triton.jit
+def from_e8m0(exponent: tl.tensor) -> tl.tensor:
+    """2 ** (byte - 127) as float32."""
+    return tl.maximum(exponent.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def swizzled(row: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where the scale of a block of 32 lies, in a matrix WIDTH values wide."""
+    return ((row // 128) * ((WIDTH + 127) // 128) + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
+
+
+@triton.jit
+def dot16(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b` for 16-bit floats. `total` may be None."""
+    if INTERPRETED:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), total)
+    else:
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def largest(sizes: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The largest of non-negative float32s, compared as integers so that a NaN wins and is not hidden."""
+    return tl.max(sizes.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)

@@ -1,0 +1,278 @@
+"""The int8 and fp8 GEMM for Hopper, in Triton's lower-level Gluon dialect.
+
+Triton's own pipeliner waits for each int8 matrix instruction before it starts the next, and caps its width. Here one
+warp only loads, through a ring of shared-memory stages, and two groups of four warps each multiply 64 of the tile's
+rows without waiting for one another. The LoRA factors and the residual arrive through the same ring.
+
+Gluon is not a stable interface. If this kernel does not compile or is wrong, `gemm_tma` takes over.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from . import hardware
+from .convert import from_e8m0, swizzled
+from .epilogue import place_tile
+from .launch import Launcher
+from .tiles import Tile
+
+# Renamed between Triton 3.6 and 3.9.
+_copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+
+# A stage is 128 bytes deep: 128 codes, or 64 ranks of a LoRA.
+_BYTES, _WORDS = (gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=2) for bits in (8, 16))
+
+
+@dataclass(frozen=True)
+class Spec:
+    k: int
+    tile: Tile
+    scales: str
+    accumulate: bool
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`fits_tma` has made Triton's checks, which cost more than a launch."""
+
+
+@gluon.jit
+def _as_blocks_of(ring: gl.tensor, matrix: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    """The same shared memory, as COUNT of a descriptor's blocks."""
+    SHAPE: gl.constexpr = [COUNT, matrix.block_type.shape[0], matrix.block_type.shape[1]]
+    if _PUBLIC_REINTERPRET:
+        return ring.reinterpret(matrix.dtype, SHAPE, matrix.layout)
+    else:
+        return ring._reinterpret(matrix.dtype, SHAPE, matrix.layout)
+
+
+@gluon.jit
+def _next(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == S.tile.stages - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _fill(
+    left: gl.tensor,
+    right: gl.tensor,
+    at: gl.tuple,
+    rings: gl.tuple,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    S: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    row, column, depth = at
+    lefts, rights, full, empty = rings
+    mbarrier.wait(empty.index(stage), phase)
+    mbarrier.expect(full.index(stage), (128 + S.tile.n) * 128)
+    _copy_in(right, [column, depth], full.index(stage), rights.index(stage))
+    _copy_in(left, [row, depth], full.index(stage), lefts.index(2 * stage))
+    _copy_in(left, [row + 64, depth], full.index(stage), lefts.index(2 * stage + 1))
+    return _next(stage, phase, S)
+
+
+@gluon.jit
+def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr) -> None:
+    a, b, out, low, up = matrices
+    m, n, rank = sizes
+    lefts, rights, full, empty = rings
+    stage, phase = 0, 1  # the first round finds every stage empty
+    for tile in range(gl.program_id(0), gl.cdiv(m, 128) * gl.cdiv(n, S.tile.n), gl.num_programs(0)):
+        row, column = place_tile(tile, m, n, S.tile)
+        for depth in range(0, S.k, 128):
+            stage, phase = _fill(a, b, (row, column, depth), rings, stage, phase, S)
+        if low is not None:
+            lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
+            for depth in range(0, rank, 64):
+                stage, phase = _fill(low, up, (row, column, depth), (lows, ups, full, empty), stage, phase, S)
+        if S.accumulate:
+            residuals = _as_blocks_of(rights, out, 2 * S.tile.stages)
+            for half in gl.static_range(2):
+                mbarrier.wait(empty.index(stage), phase)
+                mbarrier.expect(full.index(stage), S.tile.n * 128)
+                for group in gl.static_range(2):
+                    at = [row + 64 * group, column + half * (S.tile.n // 2)]
+                    _copy_in(out, at, full.index(stage), residuals.index(2 * stage + group))
+                stage, phase = _next(stage, phase, S)
+
+
+@gluon.jit
+def _release(empty: gl.tensor, stage: gl.tensor, wanted: gl.tensor) -> None:
+    _sync_warps()  # one thread arrives for all four warps
+    mbarrier.arrive(empty.index(stage), pred=wanted)
+
+
+@gluon.jit
+def _multiply(
+    total: gl.tensor,
+    steps: gl.tensor,
+    rings: gl.tuple,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    GROUP: gl.constexpr,
+    KEEP: gl.constexpr,
+    S: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """`total`, if KEEP, plus the products of the next stages. One product is in flight while the next is issued."""
+    lefts, rights, full, empty = rings
+    previous = stage
+    for step in range(steps):
+        mbarrier.wait(full.index(stage), phase)
+        left, right = lefts.index(2 * stage + GROUP), rights.index(stage).permute((1, 0))
+        running = hopper.warpgroup_mma(left, right, total, use_acc=True if KEEP else step > 0, is_async=True)
+        total = hopper.warpgroup_mma_wait(1, (running,))
+        _release(empty, previous, step > 0)
+        previous = stage
+        stage, phase = _next(stage, phase, S)
+    total = hopper.warpgroup_mma_wait(0, (total,))
+    _release(empty, previous, True)
+    return total, stage, phase
+
+
+@gluon.jit
+def _across(vector: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(vector.to(gl.float32), gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _compute(
+    matrices: gl.tuple,
+    sizes: gl.tuple,
+    vectors: gl.tuple,
+    rings: gl.tuple,
+    staging: gl.tensor,
+    GROUP: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    a, _, out, low, up = matrices
+    m, n, rank = sizes
+    a_scale, b_scale, bias, gate = vectors
+    lefts, rights, full, empty = rings
+    N: gl.constexpr = S.tile.n
+    CODES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 32])
+    FLOATS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
+    HALF: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N // 2, 16])
+    stage, phase = 0, 0
+    for tile in range(gl.program_id(0), gl.cdiv(m, 128) * gl.cdiv(n, N), gl.num_programs(0)):
+        row, column = place_tile(tile, m, n, S.tile)
+        row += 64 * GROUP
+        # Asked for now, in few registers, and spread over the threads only when the product is done.
+        rows = row + gl.arange(0, 64, gl.SliceLayout(1, FLOATS))
+        columns = column + gl.arange(0, N, gl.BlockedLayout([N // 128], [32], [4], [0]))
+        row_scale = gl.load(a_scale + rows, rows < m, 0.0)
+        if S.scales == "folded":
+            column_scale = gl.load(b_scale + swizzled(columns, 0, S.k), columns < n, 0)
+        else:
+            column_scale = gl.load(b_scale + columns * (S.scales == "row"), columns < n, 0.0)
+        if bias is not None:
+            offsets = gl.load(bias + columns, columns < n, 0.0)
+        if gate is not None:
+            gates = gl.load(gate + columns, columns < n, 0.0)
+
+        total = gl.zeros((64, N), gl.int32 if a.dtype == gl.int8 else gl.float32, CODES)
+        total, stage, phase = _multiply(total, (S.k + 127) // 128, rings, stage, phase, GROUP, False, S)
+        if S.scales == "folded":
+            column_scale = from_e8m0(column_scale)
+        y = gl.convert_layout(total.to(gl.float32), FLOATS) * row_scale[:, None] * _across(column_scale, FLOATS)
+        if bias is not None:
+            y += _across(offsets, FLOATS)
+        if low is not None:
+            lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
+            y, stage, phase = _multiply(y, gl.cdiv(rank, 64), (lows, ups, full, empty), stage, phase, GROUP, True, S)
+        if gate is not None:
+            y *= _across(gates, FLOATS)
+
+        halves = gl.split(gl.permute(gl.reshape(y, (64, 2, N // 2)), (0, 2, 1)))
+        for half in gl.static_range(2):
+            part = gl.convert_layout(halves[half], HALF)
+            if S.accumulate:
+                mbarrier.wait(full.index(stage), phase)
+                part += _as_blocks_of(rights, out, 2 * S.tile.stages).index(2 * stage + GROUP).load(HALF).to(gl.float32)
+            rounded = part.to(out.dtype)
+            tma.store_wait(0)
+            _sync_warps()
+            staging.store(rounded)
+            hopper.fence_async_shared()
+            _sync_warps()
+            _copy_out(out, [row, column + half * (N // 2)], staging)
+            if S.accumulate:
+                mbarrier.arrive(empty.index(stage))
+                stage, phase = _next(stage, phase, S)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["m"])
+def octavo_gemm_hopper(
+    a: gl.tensor,
+    b: gl.tensor,
+    out: gl.tensor,
+    m: gl.int32,
+    n: gl.int32,
+    a_scale: gl.tensor,
+    b_scale: gl.tensor,
+    bias: gl.tensor,
+    low: gl.tensor,
+    up: gl.tensor,
+    rank: gl.int32,
+    gate: gl.tensor,
+    S: gl.constexpr,
+) -> None:
+    lefts = gl.allocate_shared_memory(a.dtype, [2 * S.tile.stages, 64, 128], a.layout)
+    rights = gl.allocate_shared_memory(b.dtype, [S.tile.stages, S.tile.n, 128], b.layout)
+    staging = gl.allocate_shared_memory(out.dtype, [2, 64, S.tile.n // 2], out.layout)
+    full = gl.allocate_shared_memory(gl.int64, [S.tile.stages, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [S.tile.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(S.tile.stages):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=2)
+    hopper.fence_async_shared()
+    matrices, sizes, rings = (a, b, out, low, up), (m, n, rank), (lefts, rights, full, empty)
+    vectors = (a_scale, b_scale, bias, gate)
+    gl.warp_specialize(
+        [
+            (_compute, (matrices, sizes, vectors, rings, staging.index(0), 0, S)),
+            (_compute, (matrices, sizes, vectors, rings, staging.index(1), 1, S)),
+            (_load, (matrices, sizes, rings, S)),
+        ],
+        [4, 1],  # warps, and then registers a thread, of the last two
+        [232, 40],
+    )
+
+
+@functools.cache
+def _launcher(device: torch.device, k: int, tile: Tile, variant: tuple, *dtypes: torch.dtype) -> tuple[Launcher, int]:
+    launcher = Launcher(octavo_gemm_hopper, device, Spec(k, tile, variant[0], variant[1]), num_warps=4)
+    return launcher, hardware.card_of(device).processors
+
+
+def gemm_hopper(a: Tensor, b: Tensor, out: Tensor, operands: tuple[Any, ...], variant: tuple, tile: Tile) -> None:
+    """For a 16-bit `out`, and a tile of 128 x (128 or 256) x 128."""
+    (m, k), n = a.shape, b.shape[0]
+    launch, processors = _launcher(a.device, k, tile, variant, a.dtype, out.dtype)
+    a_scale, b_scale, bias, low, up, rank, gate = operands
+    if a.dtype == torch.uint8:
+        a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
+    if low is not None:
+        low = _Descriptor(low, [m, rank], [rank, 1], [64, 64], _WORDS)
+        up = _Descriptor(up, [n, rank], [rank, 1], [tile.n, 64], _WORDS)
+    launch(
+        min(processors, -(-m // 128) * -(-n // tile.n)),
+        1,
+        _Descriptor(a, [m, k], [a.stride(0), 1], [64, 128], _BYTES),
+        _Descriptor(b, [n, k], [b.stride(0), 1], [tile.n, 128], _BYTES),
+        _Descriptor(out, [m, n], [out.stride(0), 1], [64, tile.n // 2], _WORDS),
+        *(m, n, a_scale, b_scale, bias, low, up, rank, gate),
+    )

@@ -1,0 +1,127 @@
+"""The int8 and fp8 GEMM on plain pointers: for Ampere, Ada and AMD, for shapes that TMA cannot take, and split-K."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .epilogue import finish, place_tile, store
+from .launch import Launcher
+from .tiles import Tile
+
+_SUM_TILE = 16, 64
+
+
+@dataclass(frozen=True)
+class Spec:
+    n: int
+    k: int
+    a_stride: int
+    b_stride: int
+    out_stride: int
+    tile: Tile
+    scales: str
+    accumulate: bool
+    sum_m: int = _SUM_TILE[0]
+    sum_n: int = _SUM_TILE[1]
+
+
+@triton.jit(do_not_specialize=["m"])
+def octavo_gemm_pointer(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    m: tl.int32,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
+    bias: tl.tensor,
+    low: tl.tensor,
+    up: tl.tensor,
+    rank: tl.int32,
+    gate: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """With a split, `out` takes each part's bare sums, [split, m, n]."""
+    SUM: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
+    STEPS: tl.constexpr = (S.k + S.tile.k * S.tile.split - 1) // (S.tile.k * S.tile.split)
+    row, column = place_tile(tl.program_id(0), m, S.n, S.tile)
+    rows, columns = row + tl.arange(0, S.tile.m), column + tl.arange(0, S.tile.n)
+    depth = tl.program_id(1) * STEPS * S.tile.k + tl.arange(0, S.tile.k)
+    # Past an edge, read the last row again and drop its results: the loop then needs no mask.
+    lefts = a + tl.minimum(rows, m - 1).to(tl.int64)[:, None] * S.a_stride + depth[None, :]
+    rights = b + tl.minimum(columns, S.n - 1).to(tl.int64)[:, None] * S.b_stride + depth[None, :]
+    total = tl.zeros((S.tile.m, S.tile.n), SUM)
+    for step in range(STEPS):
+        if S.k % (S.tile.k * S.tile.split) == 0:
+            left, right = tl.load(lefts), tl.load(rights)
+        else:
+            inside = depth[None, :] < S.k - step * S.tile.k
+            left, right = tl.load(lefts, inside, 0.0), tl.load(rights, inside, 0.0)
+        total = tl.dot(left, right.T, total, out_dtype=SUM)
+        lefts += S.tile.k
+        rights += S.tile.k
+    if S.tile.split == 1:
+        store(
+            finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S),
+            out,
+            rows,
+            columns,
+            m,
+            S,
+        )
+    else:
+        places = (tl.program_id(1).to(tl.int64) * m + rows)[:, None] * S.n + columns[None, :]
+        tl.store(out + places, total, (rows[:, None] < m) & (columns[None, :] < S.n))
+
+
+@triton.jit(do_not_specialize=["m"])
+def octavo_gemm_sum_splits(
+    parts: tl.tensor,
+    out: tl.tensor,
+    m: tl.int32,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
+    bias: tl.tensor,
+    low: tl.tensor,
+    up: tl.tensor,
+    rank: tl.int32,
+    gate: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Adds the parts in a fixed order, so that the result repeats, which atomics on floats would not."""
+    rows = tl.program_id(0) * S.sum_m + tl.arange(0, S.sum_m)
+    columns = tl.program_id(1) * S.sum_n + tl.arange(0, S.sum_n)
+    inside = (rows[:, None] < m) & (columns[None, :] < S.n)
+    total = tl.zeros((S.sum_m, S.sum_n), parts.dtype.element_ty)
+    for part in tl.static_range(S.tile.split):
+        total += tl.load(parts + (part * m + rows).to(tl.int64)[:, None] * S.n + columns[None, :], inside, 0)
+    store(
+        finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S), out, rows, columns, m, S
+    )
+
+
+@functools.cache
+def _launchers(
+    device: torch.device, sizes: tuple[int, int, int, int, int], tile: Tile, variant: tuple, *dtypes: torch.dtype
+) -> tuple[Launcher, Launcher]:
+    spec = Spec(*sizes, tile, variant[0], variant[1])
+    multiply = Launcher(octavo_gemm_pointer, device, spec, num_warps=tile.warps, num_stages=tile.stages)
+    return multiply, Launcher(octavo_gemm_sum_splits, device, spec)
+
+
+def gemm_pointer(a: Tensor, b: Tensor, out: Tensor, operands: tuple, variant: tuple, tile: Tile) -> None:
+    (m, k), n = a.shape, b.shape[0]
+    sizes = (n, k, a.stride(0), b.stride(0), out.stride(0))
+    multiply, add_up = _launchers(a.device, sizes, tile, variant, a.dtype, out.dtype)
+    if a.dtype == torch.uint8:
+        a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
+    tiles = -(-m // tile.m) * -(-n // tile.n)
+    if tile.split == 1:
+        multiply(tiles, 1, a, b, out, m, *operands)
+        return
+    parts = a.new_empty((tile.split, m, n), dtype=torch.int32 if a.dtype == torch.int8 else torch.float32)
+    multiply(tiles, tile.split, a, b, parts, m, *operands)
+    add_up(-(-m // _SUM_TILE[0]), -(-n // _SUM_TILE[1]), parts, out, m, *operands)

@@ -1,0 +1,44 @@
+"""Inputs that several nodes share."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..quant.formats import AS_SAVED, PRECISIONS
+from ..quant.plan import ACTIVATIONS
+
+CATEGORY = "octavo"
+
+_PRECISION = (
+    "Pick int8 for quality and speed. Pick mxfp8 for Blackwell cards and for files that already hold it. "
+    "int8_per_row and int8_per_tensor skip the rotation, and lose more."
+)
+
+
+def precision_input(loader: bool = False) -> Any:
+    options = [*PRECISIONS, AS_SAVED] if loader else list(PRECISIONS)
+    tooltip = _PRECISION + (" as_saved keeps what the file holds." if loader else "")
+    return io.Combo.Input("precision", options=options, default="int8", tooltip=tooltip)
+
+
+def quantize_inputs(loader: bool = False, activations: str = "quantized") -> list[Any]:
+    """`precision`, `activations` and `keep_float`: the fields of `quant.plan.Options`."""
+    return [
+        precision_input(loader),
+        io.Combo.Input(
+            "activations",
+            options=list(ACTIVATIONS),
+            default=activations,
+            optional=True,
+            advanced=True,
+            tooltip="quantized is the fast path. float quantizes only the weights: closer to the original, "
+            "the same memory, no speed-up.",
+        ),
+        io.String.Input(
+            "keep_float",
+            default="",
+            optional=True,
+            advanced=True,
+            tooltip="Layers to leave alone, as patterns separated by commas, such as: double_blocks.0, *.img_mod.lin",
+        ),
+    ]

@@ -1,0 +1,57 @@
+"""Compiles what the launchers would launch, for a card that is not here."""
+
+import contextlib
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import mangle_type
+
+from comfyui_octavo.kernels import hardware
+from comfyui_octavo.kernels.launch import Launcher
+
+KIB = 1024
+CARDS = {
+    card.arch: card
+    for card in (
+        hardware.Card("sm_80", "A100", 108, 163 * KIB),
+        hardware.Card("sm_86", "RTX 3090", 82, 99 * KIB),
+        hardware.Card("sm_89", "RTX 4090", 128, 99 * KIB),
+        hardware.Card("sm_90", "H100", 132, 227 * KIB),
+        hardware.Card("sm_100", "B200", 148, 227 * KIB),
+        hardware.Card("sm_120", "RTX 5090", 170, 99 * KIB),
+        hardware.Card("gfx1100", "RX 7900 XTX", 48, 64 * KIB),
+    )
+}
+
+
+def _compile(launcher, args, card):
+    kernel, signature, constants, attributes = launcher.kernel, {}, {}, {}
+    for index, (parameter, value) in enumerate(zip(kernel.params, (*args, launcher.constants), strict=True)):
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+            continue
+        signature[parameter.name] = "i32" if isinstance(value, int) else mangle_type(value)
+        if isinstance(value, int) and not parameter.do_not_specialize:
+            assert value % 16 == 0, f"{parameter.name} would be specialized, and a launcher holds one variant"
+        if isinstance(value, torch.Tensor | int) and not parameter.do_not_specialize:
+            attributes[(index,)] = [["tt.divisibility", 16]]
+    target = GPUTarget("cuda", card.sm, 32) if card.sm else GPUTarget("hip", card.arch, 32)
+    source = GluonASTSource if kernel.is_gluon() else ASTSource
+    return triton.compile(source(kernel, signature, constants, attributes), target, launcher.options)
+
+
+@contextlib.contextmanager
+def compiling_for(arch):
+    """Inside, calls on tensors of the device that is yielded compile their kernels into the list, and run nothing."""
+    compiled, card = [], CARDS[arch]
+
+    def launch(launcher, _width, _height, *args):
+        compiled.append(_compile(launcher, args, card))
+
+    with mock.patch.object(hardware, "card_of", lambda _: card), mock.patch.object(Launcher, "__call__", launch):
+        # Launchers are cached by device, so each card gets a device of its own.
+        yield torch.device("meta", list(CARDS).index(arch)), compiled
