@@ -9,7 +9,10 @@ from collections.abc import Sequence
 from . import __version__
 from .errors import OctavoError, log
 
-COMMANDS: tuple[str, ...] = ()
+COMMANDS: tuple[str, ...] = (
+    "convert",
+    "inspect",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

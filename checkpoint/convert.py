@@ -1,0 +1,141 @@
+"""From any file to a native one, in little memory, with reading, quantizing and writing overlapped."""
+
+import os
+from collections import Counter, deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..errors import OctavoError, quoted
+from ..quant.formats import AS_SAVED, Fp8, Weight
+from ..quant.plan import Choice, Options
+from ..quant.recipe import Recipe
+from .dialects import INPUT_SCALES
+from .model import ModelFile, stamped
+from .pipeline import Action, Step, on_disk, plan_steps
+from .tags import TAG
+from .writer import check_target, write_file
+
+_WORKERS = 6
+_BYTES_AHEAD = 512 << 20  # of the source, in jobs whose results are not written yet
+
+
+class _Job(NamedTuple):
+    keys: list[str]  # every key that it may yield
+    source_bytes: int
+    run: Callable[[], dict[str, Tensor]]
+
+
+class Converted(NamedTuple):
+    layers: Counter[str]  # how many of each precision
+    bytes_before: int
+    bytes_after: int
+
+
+def _layer_job(key: str, step: Step, device: torch.device, float_dtype: torch.dtype) -> _Job:
+    def run() -> dict[str, Tensor]:
+        result = step.run(device, float_dtype)
+        tensors = on_disk(result, step.weight_only) if isinstance(result, Weight) else result
+        if step.action is Action.KEEP and isinstance(step.format, Fp8):  # stock's fp8 kernel uses the input's scale
+            for part in set(INPUT_SCALES) & set(step.stored.parts):
+                tensors[INPUT_SCALES[0]] = step.stored.read(part).float()
+        return {f"{key}.{part}": tensor for part, tensor in tensors.items()}
+
+    parts = {"weight"}
+    if step.action not in (Action.COPY, Action.DECODE):
+        parts |= {"weight_scale", TAG, *step.stored.parts}
+    if step.smooth is not None or step.stored.smooth_part:
+        parts.add("weight_smooth")
+    in_float = step.stored.rounded and step.action in (Action.DECODE, Action.QUANTIZE)
+    return _Job([f"{key}.{part}" for part in parts], step.stored.nbytes * (4 if in_float else 1), run)
+
+
+def _copy_job(key: str, size: int, read: Callable[[], Tensor]) -> _Job:
+    return _Job([key], size, lambda: {key: read()})
+
+
+def _in_order(jobs: list[_Job], ahead: int, bar: tqdm) -> Generator[tuple[str, Tensor], None, None]:
+    """Run jobs on threads, no more than `ahead` bytes in front of the consumer."""
+    waiting, running = deque(jobs), deque[tuple[_Job, Future[dict[str, Tensor]]]]()
+    pool, held = ThreadPoolExecutor(min(_WORKERS, os.cpu_count() or 1)), 0
+    try:
+        while waiting or running:
+            while waiting and (not running or held + waiting[0].source_bytes <= ahead):
+                job = waiting.popleft()
+                running.append((job, pool.submit(job.run)))
+                held += job.source_bytes
+            size = running[0][0].source_bytes
+            yield from running.popleft()[1].result().items()
+            held -= size
+            bar.update(size)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _float_dtype(model: ModelFile) -> torch.dtype:
+    """The dtype for layers that go back to float: that of the model's other float matrices."""
+    floats = (layer for layer in model.layers.values() if not layer.rounded and len(layer.shape) > 1)
+    dtypes = Counter(model.file.entries[f"{layer.key}.weight"].dtype for layer in floats)
+    return max(dtypes, key=lambda dtype: dtypes[dtype], default=torch.bfloat16)
+
+
+def _plan(model: ModelFile, options: Options, recipe: Recipe | None, stock: bool) -> dict[str, Step]:
+    if model.diffusers_names:
+        raise OctavoError(
+            f"{quoted(model.file.path)} has diffusers layer names, and stock ComfyUI would lose the scales as it "
+            "renames them. Open it with OctavoLoadDiffusionModel and write it with OctavoSaveModel."
+        )
+    linears = {name: (layer.shape[0], layer.shape[1]) for name, layer in model.layers.items() if len(layer.shape) == 2}
+    steps = plan_steps(model.layers, linears, options, recipe, stock)
+    if options.precision != AS_SAVED and not any(step.format for step in steps.values()):
+        reasons = Counter(steps[name].reason for name in linears)
+        why = ", ".join(f"{count} {reason}" for reason, count in reasons.items()) or "it has no Linear layers"
+        raise OctavoError(
+            f"{quoted(model.file.path)} has no layer to quantize ({why}). "
+            "Check that it is a diffusion model, and that --keep-float leaves something."
+        )
+    return steps
+
+
+def convert(
+    source: Path,
+    target: Path,
+    options: Options,
+    recipe: Recipe | None = None,
+    stock: bool = True,
+    overwrite: bool = False,
+) -> Converted:
+    """Write `source` in another precision. Unless `stock`, it may hold layers that only Octavo reads."""
+    model = ModelFile(source)
+    check_target(target, overwrite, model.file.paths)
+    steps = _plan(model, options, recipe, stock)
+    model.say_repairs()
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    entries, prefix, float_dtype = model.file.entries, model.host_prefix, _float_dtype(model)
+    jobs = [_layer_job(prefix + name, step, device, float_dtype) for name, step in steps.items()]
+    jobs += [
+        _copy_job(prefix + name, entries[key].nbytes, partial(model.read_tensor, name))
+        for name, key in model.tensors.items()
+    ]
+    jobs += [_copy_job(key, entries[key].nbytes, partial(model.file.read, key)) for key in model.others]
+    made = {
+        name: Choice(step.format, step.weight_only)
+        for name, step in steps.items()
+        if step.format or step.float_by_request
+    }
+    metadata = {**stamped(model.file.metadata, made), **model.other_tags_metadata()}
+    total = sum(job.source_bytes for job in jobs)
+    with (
+        tqdm(total=total, unit="B", unit_scale=True, desc="Converting", leave=False) as bar,
+        closing(_in_order(jobs, _BYTES_AHEAD, bar)) as tensors,
+    ):
+        write_file(target, (key for job in jobs for key in job.keys), tensors, metadata, overwrite)
+    layers = Counter(step.format.precision for step in steps.values() if step.format)
+    return Converted(layers, sum(entry.nbytes for entry in entries.values()), target.stat().st_size)

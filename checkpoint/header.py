@@ -1,0 +1,148 @@
+"""The header of a safetensors file, checked before anything is believed.
+
+The safetensors library reads through a memory map, which counts against RAM, and writes only whole dictionaries.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+
+from ..errors import OctavoError, quoted
+
+LARGEST_HEADER = 64 << 20
+DEEPEST_JSON = 32
+_MOST_DIMENSIONS = 16
+_MOST_VALUES = 1 << 48
+
+DTYPES = {
+    code: getattr(torch, name)
+    for code, name in {
+        **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64"},
+        **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu", "BOOL": "bool"},
+        **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+        **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    }.items()
+    if hasattr(torch, name)
+}
+
+AGAIN = "Download it again."
+_OTHER_LOADER = "Open it with {}, then use OctavoQuantizeModel."
+_PICKLE = "a pickled checkpoint, which Octavo never unpickles. " + _OTHER_LOADER.format("ComfyUI's own loader")
+_OTHER_KINDS = {
+    (b"GGUF",): "a GGUF file. " + _OTHER_LOADER.format("a GGUF loader"),
+    (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): _PICKLE,
+    (b"<",): "a web page, perhaps a sign-in or error page. Download the model itself.",
+    (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`, or download the model itself.",
+    (b"{",): "JSON text, perhaps a server's error message. Download the model itself.",
+}
+
+
+class Entry(NamedTuple):
+    """Where a tensor is."""
+
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int  # from the start of the file
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise ValueError(f"{quoted(key)} has two values")
+    return found
+
+
+def json_object(text: str | bytes) -> dict[str, Any]:
+    """Parse a JSON object of bounded depth, or raise a ValueError that says why not."""
+    too_deep = ValueError(f"it is nested more than {DEEPEST_JSON} deep")
+    try:
+        document = json.loads(text if isinstance(text, str) else text.decode(), object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(document, dict):
+        raise ValueError(f"{quoted(document)} is not an object")
+    level: list[Any] = [document]
+    for _ in range(DEEPEST_JSON):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return document
+
+
+def _header_length(path: Path, start: bytes, size: int) -> int:
+    length = int.from_bytes(start[:8], "little")
+    if not size:
+        raise OctavoError(f"{quoted(path)} is empty. {AGAIN}")
+    if start[8:].lstrip()[:1] != b"{" or b"\0" not in start[4:8]:
+        text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+        kinds = (kind for marks, kind in _OTHER_KINDS.items() if text.startswith(marks))
+        kind = next(kinds, f"something that starts with {start[:12]!r}. {AGAIN}")
+        raise OctavoError(f"{quoted(path)} is not a safetensors file but {kind}")
+    if length > LARGEST_HEADER:
+        raise OctavoError(f"{quoted(path)} claims a header of {length} bytes; the limit is {LARGEST_HEADER}. {AGAIN}")
+    if 8 + length > size:
+        raise OctavoError(f"{quoted(path)} is cut off inside its header, after {size} bytes. {AGAIN}")
+    return length
+
+
+def _whole_numbers(value: Any, most: int) -> bool:
+    return isinstance(value, list) and len(value) <= most and all(type(n) is int and n >= 0 for n in value)
+
+
+def _entry(path: Path, name: str, info: Any, base: int) -> Entry:
+    fields = info if isinstance(info, dict) else {}
+    dtype, shape, offsets = (fields.get(key, "missing") for key in ("dtype", "shape", "data_offsets"))
+    if not isinstance(dtype, str) or dtype not in DTYPES:
+        raise ValueError(f"tensor {quoted(name)} has the unknown dtype {quoted(dtype)}")
+    if not _whole_numbers(shape, _MOST_DIMENSIONS) or math.prod(side or 1 for side in shape) > _MOST_VALUES:
+        raise ValueError(f"tensor {quoted(name)} has the impossible shape {quoted(shape)}")
+    entry = Entry(path, DTYPES[dtype], tuple(shape), base)
+    if not _whole_numbers(offsets, 2) or len(offsets) != 2 or offsets[1] - offsets[0] != entry.nbytes:
+        raise ValueError(f"tensor {quoted(name)} needs {entry.nbytes} bytes but has the offsets {quoted(offsets)}")
+    return entry._replace(start=base + offsets[0])
+
+
+def _end_of_data(entries: dict[str, Entry], end: int) -> int:
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].nbytes)):
+        if entry.start != end:
+            raise ValueError(f"tensor {quoted(name)} does not start where the one before it ends")
+        end += entry.nbytes
+    return end
+
+
+def read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The tensors and the metadata of a file of `size` bytes."""
+    length = _header_length(path, file.read(64), size)
+    file.seek(8)
+    try:
+        document = json_object(file.read(length))
+        metadata = document.pop("__metadata__", None) or {}
+        if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("its metadata is not all text")
+        entries = {name: _entry(path, name, info, 8 + length) for name, info in document.items()}
+        end = _end_of_data(entries, 8 + length)
+    except ValueError as error:
+        raise OctavoError(f"{quoted(path)} has a bad JSON header: {error}. {AGAIN}") from None
+    if size < end:
+        raise OctavoError(f"{quoted(path)} is cut off: it has {size} of its {end} bytes. {AGAIN}")
+    if size > end:
+        raise OctavoError(f"{quoted(path)} has {size - end} bytes more than its header accounts for. {AGAIN}")
+    return entries, metadata

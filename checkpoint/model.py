@@ -1,0 +1,200 @@
+"""The diffusion model inside a file: where it is, its layers, and what else the file holds."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .. import __version__
+from ..errors import OctavoError, log, quoted
+from ..quant.formats import PRECISIONS
+from ..quant.plan import Choice
+from ..quant.recipe import FLOAT, Recipe
+from ..quant.recipe import Entry as RecipeEntry
+from .dialects import FOREIGN_FORMATS, SCALES, Clues, describe
+from .header import AGAIN, Entry, json_object
+from .mx import BlockScaled, settle
+from .reader import TensorFile
+from .stored import Stored, is_finite
+from .tags import HEADER_TAGS, TAG, RawTag, header_tags, match_name
+
+FORMAT_VERSION = 1
+STAMP = "octavo"
+"""The metadata key that holds our format version and recipe."""
+
+_HOST_PREFIXES = ("model.diffusion_model.", "model.model.", "net.")
+_OTHER_PREFIXES = ("diffusion_model.", "unet.", "transformer.")  # ComfyUI does not look under these
+_OTHER_PARTS = ("vae.", "first_stage_model.", "text_encoders.", "cond_stage_model.", "conditioner.", "audio_vae.")
+_PACKED_WEIGHTS = (".qweight", ".weight._data", ".weight_packed", ".weight.absmax")
+_LEGACY_MARKER = "scaled_fp8"
+_STALE_METADATA = (HEADER_TAGS, "modelspec.hash_sha256")
+
+# Keys that together mark a model whose layers ComfyUI renames or fuses as it loads, leaving their scales behind.
+_DIFFUSERS_MARKS = (
+    ("x_embedder.weight", "transformer_blocks.0.attn.add_q_proj.weight"),
+    ("x_embedder.weight", "single_transformer_blocks.0.attn.to_q.weight"),
+    ("pos_embed.proj.weight", "transformer_blocks.0.attn.add_q_proj.weight"),
+    ("pos_embed.proj.bias", "adaln_single.emb.timestep_embedder.linear_1.bias"),
+    ("joint_transformer_blocks.0.attn.add_k_proj.weight",),
+    ("noise_refiner.0.attention.norm_k.weight",),
+    ("conv_in.weight", "down_blocks.0.resnets.0.conv1.weight"),
+)
+
+
+def stamped(metadata: Mapping[str, str], layers: Mapping[str, Choice]) -> dict[str, str]:
+    """A source's metadata, for a file that we write from it. The recipe lists what a recipe can ask for."""
+    precisions = {name: choice.format.precision if choice.format else FLOAT for name, choice in layers.items()}
+    entries = {
+        name: RecipeEntry(precision, layers[name].weight_only)
+        for name, precision in precisions.items()
+        if precision in (*PRECISIONS, FLOAT)
+    }
+    recipe = json.loads(Recipe(entries).dumps())
+    stamp = {"format_version": FORMAT_VERSION, "octavo_version": __version__, "recipe": recipe}
+    return {**{key: value for key, value in metadata.items() if key not in _STALE_METADATA}, STAMP: json.dumps(stamp)}
+
+
+def _find_prefix(keys: Collection[str]) -> str:
+    """By ComfyUI's rule; failing that, a prefix that the whole model shares."""
+    counts = {prefix: sum(key.startswith(prefix) for key in keys) for prefix in _HOST_PREFIXES}
+    top = max(counts, key=lambda prefix: counts[prefix])
+    if counts[top] > 5:
+        return top
+    if any(key.startswith("model.") for key in keys):
+        return "model."
+    own = [key for key in keys if "." in key and not key.startswith(_OTHER_PARTS)]
+    return next((prefix for prefix in _OTHER_PREFIXES if own and all(key.startswith(prefix) for key in own)), "")
+
+
+class ModelFile:
+    """Opening one checks all that can be checked without reading the weights.
+
+    Names are inside the model, without its prefix; keys are as in the file.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], foreign_formats: Collection[str] = FOREIGN_FORMATS) -> None:
+        self.file = TensorFile(path)
+        self.stamp = self._read_stamp()
+        self.prefix = _find_prefix(self.file.entries)
+        own = {
+            key.removeprefix(self.prefix): entry
+            for key, entry in self.file.entries.items()
+            if key.startswith(self.prefix) and not key.startswith(_OTHER_PARTS)
+        }
+        self.others = [
+            key for key in self.file.entries if not key.startswith(self.prefix) or key.startswith(_OTHER_PARTS)
+        ]
+        """The keys of the VAE, the text encoders and anything else outside the model."""
+        self.diffusers_names = any(all(mark in own for mark in marks) for marks in _DIFFUSERS_MARKS)
+        self.other_tags: dict[str, RawTag] = {}
+        self.layers = self._describe(own, foreign_formats)
+        """Whatever has a `weight`, by name."""
+        used = {f"{name}.{part}" for name, layer in self.layers.items() for part in layer.parts} | {_LEGACY_MARKER}
+        self.tensors = {name: self.prefix + name for name in own if name not in used}
+        """The keys of the rest of the model, by name."""
+        self.others = [key for key in self.others if key != _LEGACY_MARKER]
+
+    @property
+    def host_prefix(self) -> str:
+        """The prefix under which ComfyUI will find the model."""
+        if self.prefix in _OTHER_PREFIXES or (
+            not self.prefix and any(key.startswith(_OTHER_PARTS) for key in self.others)
+        ):
+            return _HOST_PREFIXES[0]
+        return self.prefix
+
+    def other_tags_metadata(self) -> dict[str, str]:
+        """The header's tags for what is outside the model, as metadata."""
+        tags = {"format_version": "1.0", "layers": self.other_tags}
+        return {HEADER_TAGS: json.dumps(tags)} if self.other_tags else {}
+
+    def read_tensor(self, name: str) -> Tensor:
+        """One of `tensors`. Only parameters have to be finite: a mask may hold infinities."""
+        tensor = self.file.read(self.tensors[name])
+        if name.endswith(("bias", "scale", "weight", "modulation", "table")) and not is_finite(tensor):
+            raise self.file.refusal(self.tensors[name], "has values that are not finite (NaN or infinity)")
+        return tensor
+
+    def problems(self) -> dict[str, list[str]]:
+        """Why stock ComfyUI would not read the model correctly, and the layers that each reason applies to."""
+        found = defaultdict(list)
+        for name, layer in self.layers.items():
+            for problem in layer.problems:
+                found[problem].append(name)
+            if self.prefix in _OTHER_PREFIXES:
+                found[f"stock does not look under the prefix {quoted(self.prefix)}"].append(name)
+            if self.diffusers_names and not layer.plain:
+                found["it has a diffusers name, and stock drops the scales when it renames layers"].append(name)
+            if layer.padded and not any(part.isdigit() for part in name.split(".")):
+                found["its MXFP8 padding can mislead stock's model detection"].append(name)
+        return dict(found)
+
+    def say_repairs(self) -> None:
+        """Log each way in which reading it departs from stock ComfyUI."""
+        for problem, names in self.problems().items():
+            where = f"{len(names)} layers of {quoted(self.file.path.name)}, such as {quoted(names[0])}"
+            log.info("Octavo: repairing %s: %s.", where, problem)
+
+    def _read_stamp(self) -> dict[str, Any]:
+        if STAMP not in self.file.metadata:
+            return {}
+        try:
+            stamp = json_object(self.file.metadata[STAMP])
+            if type(stamp.get("format_version")) is not int:
+                raise ValueError("it has no format_version")
+        except ValueError as error:
+            raise OctavoError(
+                f"{quoted(self.file.path)} has bad JSON in its {STAMP} metadata: {error}. {AGAIN}"
+            ) from None
+        if stamp["format_version"] > FORMAT_VERSION:
+            version = quoted(stamp["format_version"])
+            raise OctavoError(f"{quoted(self.file.path)} is in version {version} of Octavo's format. Update Octavo.")
+        return stamp
+
+    def _describe(self, own: dict[str, Entry], foreign_formats: Collection[str]) -> dict[str, Stored]:
+        parts: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for name, entry in own.items():
+            layer, _, part = name.rpartition(".")
+            if name.endswith(_PACKED_WEIGHTS):
+                raise self.file.refusal(
+                    self.prefix + name,
+                    "is in an unknown format, packed by a tool such as bitsandbytes, Quanto, GPTQ or Nunchaku",
+                    "Use that tool's loader, or quantize the float original.",
+                )
+            if layer and part != "bias":
+                parts[layer][part] = entry
+        for layer, found in parts.items():
+            if "weight" not in found and found.keys() & {TAG, *SCALES}:
+                raise self.file.refusal(self.prefix + layer, "has a tag or a scale, but its weight is missing")
+        names = {layer: found for layer, found in parts.items() if "weight" in found}
+        listed, strays = self._match_header_tags(names)
+        legacy = own.get(_LEGACY_MARKER) or self.file.entries.get(_LEGACY_MARKER)
+        layers = {}
+        for name, found in names.items():
+            key = self.prefix + name
+            listed_as, tag = listed.get(name, (key, None))
+            layers[name] = describe(Clues(self.file, key, found, tag, listed_as != key, legacy), foreign_formats)
+            if strays and tag is None and TAG not in found and not layers[name].plain:
+                raise self.file.refusal(
+                    key, f"has no tag, while the header tags {quoted(strays[0])}, which is no layer"
+                )
+        settle(layer for layer in layers.values() if isinstance(layer, BlockScaled))
+        return layers
+
+    def _match_header_tags(self, names: Collection[str]) -> tuple[dict[str, tuple[str, RawTag]], list[str]]:
+        """Each layer's name and tag in the header, and the names there that fit nothing."""
+        listed: dict[str, tuple[str, RawTag]] = {}
+        strays, others = [], set(self.others)
+        for listed_as, tag in header_tags(self.file).items():
+            if f"{listed_as}.weight" in others:
+                self.other_tags[listed_as] = tag
+            elif listed_as.startswith(_OTHER_PARTS):
+                continue
+            elif (name := match_name(listed_as, names)) is None:
+                strays.append(listed_as)
+            elif listed.setdefault(name, (listed_as, tag))[1] != tag:
+                raise self.file.refusal(self.prefix + name, "has two tags in the header that disagree")
+        return listed, strays

@@ -1,0 +1,131 @@
+"""What becomes of each stored layer. The loaders and `octavo convert` both go through here."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from ..errors import log
+from ..quant.formats import AS_SAVED, Format, Weight, quantize_smoothed, same_format
+from ..quant.plan import Choice, Options, plan_layers
+from ..quant.recipe import FLOAT, Recipe
+from .reader import CPU
+from .stored import Foreign, Stored
+from .tags import TAG, tag_tensor
+
+_ONE_AT_A_TIME = threading.Lock()  # Triton compiles on a kernel's first launch, and the temporaries are large
+
+
+class Action(Enum):
+    COPY = auto()  # the `weight` tensor, as it is
+    DECODE = auto()  # to float
+    KEEP = auto()  # the stored values, for our kernels
+    HAND_OVER = auto()  # the stored values, for ComfyUI's
+    QUANTIZE = auto()
+
+
+@dataclass(frozen=True)
+class Step:
+    """One layer's way from a file."""
+
+    stored: Stored
+    action: Action
+    format: Format | None = None
+    weight_only: bool = False
+    smooth: Tensor | None = None
+    reason: str = ""  # why it does not run on our kernels
+    float_by_request: bool = False
+
+    def run(self, device: torch.device, float_dtype: torch.dtype) -> Weight | dict[str, Tensor]:
+        """Compute on `device`. The result is on the CPU: a Weight, or tensors by what follows the layer's name."""
+        if self.action is Action.COPY:
+            return {"weight": self.stored.read("weight")}
+        if self.action is Action.DECODE:
+            return {"weight": self.stored.values(CPU).to(float_dtype)}
+        if self.action is Action.HAND_OVER:
+            return self.stored.for_host()
+        if self.action is Action.KEEP:
+            return self.stored.weight(CPU)
+        assert self.format is not None, "a step that quantizes has a format"
+        values = None if self.stored.rounded else self.stored.values(device)
+        with _ONE_AT_A_TIME:
+            weight = quantize_smoothed(
+                self.format, self.stored.values(device) if values is None else values, self.smooth
+            )
+        return weight.to(CPU)
+
+
+def on_disk(weight: Weight, weight_only: bool) -> dict[str, Tensor]:
+    """A Weight's tensors and tag, by what follows the layer's name."""
+    return {**weight.tensors(), TAG: tag_tensor(weight.tag(weight_only))}
+
+
+def _as_float(stored: Stored, reason: str) -> Step:
+    if isinstance(stored, Foreign):
+        return Step(stored, Action.HAND_OVER, reason=f"{stored.label} is left to ComfyUI")
+    return Step(stored, Action.COPY if stored.plain else Action.DECODE, reason=reason)
+
+
+def _step(stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None, options: Options, stock: bool) -> Step:
+    if isinstance(stored, Foreign) or (choice.format is None and (stored.plain or stored.padded)):
+        return _as_float(stored, choice.reason)
+    if as_saved and not stored.rounded:
+        return _as_float(stored, "saved as float")
+    held = stored.format
+    if stock and held and (stored.smooth_part or not held.stock):
+        held = None
+    unchanged = as_saved or choice.format is None
+    if held and (unchanged or (choice.format and same_format(held, choice.format) and smooth is None)):
+        return Step(stored, Action.KEEP, held, stored.weight_only or choice.weight_only or options.weight_only)
+    if unchanged and stored.host_tag:
+        return Step(stored, Action.HAND_OVER, reason=f"{stored.label} is left to ComfyUI")
+    if choice.format is None:
+        return _as_float(stored, choice.reason)
+    return Step(stored, Action.QUANTIZE, choice.format, choice.weight_only or (as_saved and stored.weight_only), smooth)
+
+
+def plan_steps(
+    layers: Mapping[str, Stored],
+    linears: Mapping[str, tuple[int, int]],
+    options: Options,
+    recipe: Recipe | None = None,
+    stock: bool = False,
+) -> dict[str, Step]:
+    """A step for each layer. `linears` are those that may be quantized; `stock` asks for what stock ComfyUI reads."""
+    choices = recipe.plan(linears, options) if recipe else plan_layers(linears, options)
+    entries, smoothing = (recipe.layers, recipe.smoothing) if recipe else ({}, {})
+    if stock and smoothing:
+        log.warning("Octavo: the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
+    steps = {}
+    for name, stored in layers.items():
+        choice = choices.get(name, Choice(None, reason="not a Linear"))
+        wants_float = choice.reason == "keep_float" or (name in entries and entries[name].precision == FLOAT)
+        if wants_float or name not in choices:
+            steps[name] = replace(_as_float(stored, choice.reason), float_by_request=wants_float)
+        else:
+            as_saved = options.precision == AS_SAVED and name not in entries
+            steps[name] = _step(stored, choice, as_saved, None if stock else smoothing.get(name), options, stock)
+    _say_what_changes(steps, options)
+    return steps
+
+
+def _say_what_changes(steps: Mapping[str, Step], options: Options) -> None:
+    def counted(action: Action) -> str:
+        changes = Counter(
+            step.stored.label + (f" to {step.format.precision}" if step.format else "")
+            for step in steps.values()
+            if step.action is action and step.stored.rounded
+        )
+        return ", ".join(f"{count} layers of {change}" for change, count in changes.items())
+
+    if twice := counted(Action.QUANTIZE):
+        why = "They cannot be kept as stored. " if options.precision == AS_SAVED else ""
+        log.warning("Octavo: converting %s. %sThey are rounded twice; the float original would do better.", twice, why)
+    if decoded := counted(Action.DECODE):
+        log.info("Octavo: turning %s back to float.", decoded)
+    if handed := counted(Action.HAND_OVER):
+        log.info("Octavo: leaving %s untouched, for ComfyUI's own kernels.", handed)

@@ -1,0 +1,150 @@
+"""A layer's weight as a file holds it: described from the header, and read on demand."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..errors import quoted
+from ..kernels.encoding import decode, rotate
+from ..quant.formats import Format, Weight
+from .reader import CPU, TensorFile
+from .tags import E5M2, TAG, RawTag, tag_tensor
+
+# The bytes that are not numbers, under a mask that drops the sign.
+_NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Without a temporary as large as the values in float."""
+    if not tensor.numel() or not tensor.is_floating_point():
+        return True
+    if tensor.dtype.itemsize > 1:
+        return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+    if tensor.dtype not in _NOT_FINITE:  # E8M0
+        return int(tensor.view(torch.uint8).max()) < 0xFF
+    return int((tensor.view(torch.uint8) & 0x7F).max()) < _NOT_FINITE[tensor.dtype]
+
+
+@dataclass(kw_only=True)
+class Stored:
+    """A float weight, and what every other kind answers to."""
+
+    file: TensorFile
+    key: str  # the layer's name in the file
+    parts: tuple[str, ...] = ("weight",)  # the tensors that it is made from, by what follows `key`
+    shape: tuple[int, ...]
+    label: str  # the format, for people
+    rounded: bool = False  # whether it is held in eight bits or fewer
+    plain: bool = True  # whether `weight` alone is its values
+    format: Format | None = None  # how our kernels can run the stored values
+    smooth_part: str | None = None
+    host_tag: RawTag | None = None  # how ComfyUI can run them, where our kernels cannot
+    weight_only: bool = False
+    problems: list[str] = field(default_factory=list)  # why stock ComfyUI would not read it correctly
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.file.entries[f"{self.key}.{part}"].nbytes for part in self.parts)
+
+    @property
+    def padded(self) -> bool:
+        return False
+
+    def read(self, part: str, device: torch.device = CPU, dtype: torch.dtype | None = None) -> Tensor:
+        """One of its tensors, known to be finite. `dtype` says what its bytes really are."""
+        tensor = self.file.read(f"{self.key}.{part}", device)
+        tensor = tensor if dtype is None else tensor.view(dtype)
+        if not is_finite(tensor):
+            raise self.file.refusal(self.key, f"has values in {quoted(part)} that are not finite (NaN or infinity)")
+        return tensor
+
+    def smooth(self, device: torch.device) -> Tensor | None:
+        """What the layer's input is multiplied by."""
+        if self.smooth_part is None:
+            return None
+        factors = self.read(self.smooth_part, device).flatten()
+        if not bool(factors.all()):
+            raise self.file.refusal(self.key, f"has a zero in {quoted(self.smooth_part)}")
+        return 1 / factors.float() if self.smooth_part == "hadanorm_sigma" else factors
+
+    def values(self, device: torch.device) -> Tensor:
+        """The weight of a plain float layer that does the same."""
+        weight = self.read("weight", device)
+        return weight.float() if weight.dtype == torch.float64 else weight
+
+    def weight(self, device: torch.device) -> Weight:
+        """The stored values, if it has a `format`."""
+        raise NotImplementedError
+
+    def for_host(self) -> dict[str, Tensor]:
+        """The native tensors, by what follows the layer's name, if it has a `host_tag`."""
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True)
+class Foreign(Stored):
+    """A format that only ComfyUI can decode, such as NVFP4. Its `shape` is the packed one."""
+
+    def values(self, device: torch.device) -> Tensor:
+        raise self.file.refusal(
+            self.key, f"is {quoted(self.label)}, which Octavo cannot decode", "Quantize the float original."
+        )
+
+    def for_host(self) -> dict[str, Tensor]:
+        tensors = {part: self.read(part) for part in self.parts if part != TAG}
+        return {**tensors, TAG: tag_tensor(self.host_tag or {})}
+
+
+@dataclass(kw_only=True)
+class Scaled(Stored):
+    """int8 or fp8 codes times float scales, perhaps rotated and smoothed."""
+
+    code_dtype: torch.dtype
+    scale_part: str | None  # None: the scale is 1
+    grid: tuple[int, int] = (1, 1)  # the scales' shape
+    block: tuple[int, int] | None = None  # the values that share a scale; None if they broadcast
+    rotation: int = 0
+    rotated_by_matrix: bool = False
+
+    def scale(self, device: torch.device) -> Tensor:
+        if self.scale_part is None:
+            return torch.ones(1, 1, device=device)
+        scale = self.read(self.scale_part).float().reshape(self.grid)
+        scale = scale / 127 if self.scale_part == "SCB" else scale
+        if not is_finite(scale * 2**16):
+            raise self.file.refusal(self.key, "has scales so large that its values are not finite")
+        return scale.to(device)
+
+    def _codes(self) -> Tensor:
+        codes = self.read("weight", dtype=self.code_dtype)
+        return codes.view(torch.uint8) if codes.dtype == torch.float8_e4m3fn else codes
+
+    def values(self, device: torch.device) -> Tensor:
+        codes = self._codes().reshape(self.shape[0] if self.shape else 1, -1)
+        on_cpu = codes.dtype == torch.float8_e5m2 and device.type != "cuda"  # Apple's GPUs have no float8
+        values, scale = decode(codes if on_cpu else codes.to(device)).to(device), self.scale(device)
+        if self.block:
+            bands = zip(values.split(self.block[0]), scale, strict=True) if self.block[0] > 1 else [(values, scale)]
+            for band, scales in bands:
+                band *= scales.repeat_interleave(self.block[1], -1)[..., : values.shape[1]]
+        else:
+            values *= scale
+        if self.rotated_by_matrix:
+            matrix = self.read("quarot_hadamard", device).float()
+            values = values.view(-1, len(matrix)) @ matrix.T
+        values = rotate(values, self.rotation).view(codes.shape)
+        smooth = self.smooth(device)
+        return (values if smooth is None else values.mul_(smooth)).view(self.shape)
+
+    def weight(self, device: torch.device) -> Weight:
+        assert self.format is not None, "only a layer with a format has a Weight"
+        scale = self.scale(device)
+        scale = scale.reshape(()) if self.grid == (1, 1) else scale
+        shape = (self.shape[0], self.shape[1])
+        return Weight(self.format, self._codes().to(device), scale, shape, self.smooth(device))
+
+    def for_host(self) -> dict[str, Tensor]:
+        """Of these layers, only e5m2 with one scale is the host's."""
+        tag = {"format": E5M2, **({"full_precision_matrix_mult": True} if self.weight_only else {})}
+        return {"weight": self._codes(), "weight_scale": self.scale(CPU).reshape(()), TAG: tag_tensor(tag)}

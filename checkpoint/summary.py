@@ -1,0 +1,53 @@
+"""What a file holds, and whether stock ComfyUI would read it correctly."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .model import ModelFile
+from .mx import BlockScaled
+from .reader import CPU
+from .stored import Foreign, Scaled
+
+
+def _check(model: ModelFile, weights: bool) -> None:
+    for layer in tqdm(model.layers.values(), desc="Reading", leave=False, disable=not weights):
+        if isinstance(layer, Scaled | BlockScaled):
+            layer.scale(CPU)
+            layer.smooth(CPU)
+        if weights and isinstance(layer, Foreign):
+            layer.for_host()
+        elif weights:
+            layer.values(CPU)
+    for name in model.tensors if weights else ():
+        model.read_tensor(name)
+
+
+def summarize(path: Path, check_weights: bool = False) -> dict[str, Any]:
+    """The summary, as JSON values. It reads the tags and scales, and the weights only if asked."""
+    model = ModelFile(path)
+    _check(model, check_weights)
+    entries = model.file.entries
+    layers = {
+        name: {"format": layer.label, "shape": list(layer.shape), "bytes": layer.nbytes}
+        for name, layer in model.layers.items()
+        if len(layer.shape) > 1
+    }
+    formats: dict[str, dict[str, int]] = defaultdict(lambda: {"layers": 0, "bytes": 0})
+    for name in layers:
+        formats[model.layers[name].label]["layers"] += 1
+        formats[model.layers[name].label]["bytes"] += model.layers[name].nbytes
+    problems = [{"reason": reason, "layers": names} for reason, names in model.problems().items()]
+    return {
+        "file": str(path),
+        "bytes": sum(entry.nbytes for entry in entries.values()),
+        "bytes_outside_model": sum(entries[key].nbytes for key in model.others),
+        "prefix": model.prefix,
+        "octavo": model.stamp or None,
+        "formats": dict(formats),
+        "stock_reads_correctly": not problems,
+        "stock_problems": problems,
+        "layers": layers,
+    }

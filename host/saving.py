@@ -1,0 +1,119 @@
+"""Saving a diffusion model a layer at a time, with its LoRAs baked in."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import comfy.model_base
+import folder_paths
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from ..checkpoint.model import stamped
+from ..checkpoint.reader import TensorFile
+from ..checkpoint.writer import write_file
+from ..errors import OctavoError, log, quoted
+from ..quant.plan import Choice
+from .copying import unload
+from .patcher import baked_layer
+from .progress import tracked
+from .state import layers_of, state_of
+
+_MODEL = "diffusion_model."
+
+
+def source_metadata(patcher: Any) -> dict[str, str]:
+    """The metadata of the file that a model came from. Some families, LTX for one, keep their configuration there."""
+    if state := state_of(patcher):
+        return state.metadata
+    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1]  # how a stock loader would load again
+    try:
+        return TensorFile(arguments[0]).metadata if arguments and isinstance(arguments[0], str) else {}
+    except OctavoError:  # a pickle, a GGUF, or a file that has gone
+        return {}
+
+
+def _target(filename_prefix: str) -> Path:
+    """The next free name under output/diffusion_models, which the loaders list."""
+    root = Path(folder_paths.get_output_directory()) / "diffusion_models"
+    refusal = OctavoError(
+        f"The filename_prefix {quoted(filename_prefix)} is not a name inside {quoted(root)}. "
+        "Use a name such as 'flux_int8' or 'flux/int8'."
+    )
+    path = PureWindowsPath(filename_prefix)  # which takes either slash
+    if path.anchor or ".." in path.parts or not path.name.strip() or re.search(r'[\0-\x1f:*?"<>|]', filename_prefix):
+        raise refusal
+    try:
+        folder, name, counter, *_ = folder_paths.get_save_image_path(path.as_posix(), str(root))
+    except Exception as error:  # a plain Exception if a link leads out of the folder
+        raise refusal from error
+    return Path(folder) / f"{name}_{counter:05}_.safetensors"
+
+
+def _markers(model: Any) -> dict[str, Tensor]:
+    """The keys from which ComfyUI learns what an SDXL model predicts."""
+    kinds, sampling = comfy.model_base.ModelType, model.model_config.sampling_settings
+    if not isinstance(model, comfy.model_base.SDXL):
+        return {}
+    if model.model_type is kinds.V_PREDICTION:
+        return {key: torch.tensor([]) for key in ("v_pred", *(["ztsnr"] if sampling.get("zsnr") else []))}
+    if model.model_type is kinds.V_PREDICTION_EDM:
+        return {
+            f"edm_vpred.{key}": torch.tensor(sampling[key]) for key in ("sigma_max", "sigma_min") if key in sampling
+        }
+    if model.model_type is kinds.EDM:
+        return {"edm_mean": model.latent_format.latents_mean, "edm_std": model.latent_format.latents_std}
+    return {}
+
+
+def _patched(patcher: Any, key: str) -> dict[str, Tensor]:
+    """The tensors of a weight that is not ours, with its patches on."""
+    weight = patcher.patch_weight_to_device(key, patcher.load_device, return_weight=True)
+    return weight.state_dict(key) if isinstance(weight, QuantizedTensor) else {key: weight}
+
+
+def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tuple[str, Tensor]]:
+    ours = layers_of(patcher)
+    modules: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in state.items():
+        modules.setdefault(key.rpartition(".")[0], {})[key] = tensor
+    for name in tracked(modules):
+        tensors = modules[name]
+        if name in ours:
+            tensors = {key: tensor for key, tensor in tensors.items() if key == f"{name}.bias"}
+        for key in tensors.keys() & patcher.patches.keys():
+            tensors |= _patched(patcher, key)
+        if name in ours:
+            tensors |= {f"{name}.{part}": t for part, t in baked_layer(patcher, name, stock).tensors().items()}
+        for key, tensor in tensors.items():
+            unreadable = tensor.dtype == getattr(torch, "float8_e8m0fnu", None)  # by stock's dynamic VRAM reader
+            yield key, tensor.view(torch.uint8) if unreadable else tensor
+
+
+def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
+    """Write a new file. Unless `stock`, it may hold layers that only Octavo reads, and that stock ComfyUI refuses."""
+    if unsaved := [*patcher.injections, *patcher.weight_wrapper_patches]:
+        raise OctavoError(
+            f"The model has a patch that a file cannot hold ({quoted(unsaved[0])}). "
+            "Load LoRAs with the ordinary LoRA loader, or save the model from before that node."
+        )
+    path = _target(filename_prefix)
+    unload(patcher)
+    state, markers = patcher.model.diffusion_model.state_dict(prefix=_MODEL), _markers(patcher.model)
+    # ComfyUI's Load Diffusion Model drops whatever is outside the prefix, so a model with markers goes without one.
+    prefix = "" if markers else next(iter(patcher.model.model_config.process_unet_state_dict_for_saving({"": None})))
+    layers = {name.removeprefix(_MODEL): module.layer() for name, module in layers_of(patcher).items()}
+    made = {name: Choice(layer.weight.format, layer.weight_only) for name, layer in layers.items()}
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        yield from markers.items()
+        yield from ((prefix + key.removeprefix(_MODEL), t) for key, t in _tensors(patcher, state, stock))
+
+    names = [*markers, *(prefix + key for key in state)]
+    write_file(path, names, tensors(), stamped(source_metadata(patcher), made))
+    if stock and (changed := sum(not layer.weight.stock for layer in layers.values())):
+        log.warning("Octavo: %d layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.", changed)
+    log.info("Octavo: saved %s, %.1f MB.", quoted(path), path.stat().st_size / 1e6)
+    return path
