@@ -9,10 +9,7 @@ from collections.abc import Sequence
 from . import __version__
 from .errors import OctavoError, log
 
-COMMANDS: tuple[str, ...] = (
-    "convert",
-    "inspect",
-)
+COMMANDS: tuple[str, ...] = ("demo", "convert", "inspect", "link")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,12 +1,17 @@
 """The nodes: V3 schemas, and thin methods that call `host`."""
 
+import folder_paths
 from comfy_api.latest import ComfyExtension, io
 
+from .. import demo
 from . import load, quantize, save
 
-MODULES = (load, save, quantize,)
+MODULES = (load, quantize, save)
 
 
 class OctavoExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        folder_paths.add_model_folder_path("diffusion_models", str(demo.MODEL.parent))
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [node for module in MODULES for node in module.NODES]

@@ -1,0 +1,45 @@
+"""Real ComfyUI servers for tests and benchmarks.
+
+    with serve(folder, ["--lowvram"], env={...}) as server:
+        picture = draw_demo(server, "int8")
+        server.log()
+
+`shared_server()` is one server for the whole test run, since a start takes many seconds.
+"""
+
+import atexit
+import functools
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from comfyui_octavo.demo.run import demo_prompt, node_id
+from comfyui_octavo.host.link import PACKAGE
+from comfyui_octavo.host.server import serve
+
+WORKFLOWS = sorted(path.stem for path in (PACKAGE / "workflows").glob("*.json"))
+
+
+@functools.cache
+def shared_server():
+    """With latent previews on, as most users have them, and the nodes of stand_in_nodes.py."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    base = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="octavo-tests-")))
+    (base / "custom_nodes").mkdir()
+    shutil.copy(Path(__file__).with_name("stand_in_nodes.py"), base / "custom_nodes")
+    return stack.enter_context(serve(base, ["--preview-method", "latent2rgb"]))
+
+
+def pixels(picture):
+    return torch.from_numpy(np.asarray(picture.convert("RGB"), dtype=np.float32) / 255)
+
+
+def draw_demo(server, precision, subject="sailboat"):
+    """The demo workflow's picture, from 0 to 1. A precision of None draws it with stock nodes alone."""
+    prompt = demo_prompt(precision, subject)
+    return pixels(server.pictures(server.run(prompt)[node_id(prompt, "SaveImage")])[0])
