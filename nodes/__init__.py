@@ -4,9 +4,9 @@ import folder_paths
 from comfy_api.latest import ComfyExtension, io
 
 from .. import demo
-from . import load, quantize, save
+from . import calibrate, compare, load, quantize, report, save
 
-MODULES = (load, quantize, save)
+MODULES = (load, quantize, save, calibrate, report, compare)
 
 
 class OctavoExtension(ComfyExtension):

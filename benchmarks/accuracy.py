@@ -1,0 +1,217 @@
+"""End-to-end SNR of every precision, of Q8_0 and of calibration, on the demo model and three trained transformers.
+
+Needs `pip install transformers scikit-image`, and downloads 1.2 GB of models from Hugging Face on its first run.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from comfyui_octavo import demo
+from comfyui_octavo.host.locate import start_comfyui
+from comfyui_octavo.quant.calibration import Quantized, Run, Settings, Subject, calibrate
+from comfyui_octavo.quant.calibration.error import decibels, relative_error, sampled_powers
+from comfyui_octavo.quant.formats import PRECISIONS, Int8, format_for
+from comfyui_octavo.quant.plan import Options, plan_layers
+
+STOCK = "stock int8 ConvRot"
+CALIBRATED = {"calibrated": Settings(), "calibrated, `smooth` off": Settings(smooth=False)}
+TRANSFORMERS = {
+    "t5": "google-t5/t5-base",
+    "dinov2": "facebook/dinov2-small",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+FIT_PHOTOS = (
+    "astronaut.png coffee.png rocket.jpg ihc.png camera.png brick.png hubble_deep_field.jpg motorcycle_left.png"
+)
+HELD_OUT_PHOTOS = "chelsea.png coins.png retina.jpg"
+TEST_PHOTOS = "clock_motion.png moon.png cell.png page.png grass.png gravel.png microaneurysms.png text.png"
+
+Forward = Callable[[str, Tensor], Tensor]  # a Linear's output, from its name and its input
+
+
+class Case(NamedTuple):
+    subject: Subject
+    names: list[str]  # the layers that Octavo quantizes
+    tests: list[Run]  # on inputs that calibration never sees
+    calibrated: Callable[[Settings], list[Tensor]]  # the tests' outputs
+
+
+def outputs(case: Case, forward: Forward, names: Any) -> list[Tensor]:
+    with case.subject.standing_in(names, lambda name, x, _: forward(name, x)):
+        return [test() for test in case.tests]
+
+
+def shapes(subject: Subject) -> dict[str, tuple[int, int]]:
+    return {name: (module.out_features, module.in_features) for name, module in subject.modules.items()}
+
+
+def photos(names: str) -> list[dict[str, Tensor]]:
+    """scikit-image's sample photographs."""
+    images = (Image.open(str(files("skimage") / "data" / name)).convert("RGB") for name in names.split())
+    pixels = (torch.tensor(np.array(image.resize((224, 224)))).movedim(2, 0)[None] / 255 for image in images)
+    return [{"pixel_values": (values - 0.45) / 0.226} for values in pixels]
+
+
+def passages(repository: str) -> tuple[list[Any], list[Any], list[Any]]:
+    """128 tokens each. To calibrate: Python's language reference. To test: other topics of it, and a licence."""
+    from transformers import AutoTokenizer
+
+    reference = [text for _, text in sorted(topics.items()) if len(text) > 2500]
+    licence = (Path(__file__).parents[1] / "LICENSE").read_text()
+    texts = [*reference[:20], *reference[-4:], *(licence[start:] for start in range(0, 8000, 2000))]
+    tokenizer = AutoTokenizer.from_pretrained(repository)
+    encoded = (tokenizer(" ".join(text.split())[200:], truncation=True, max_length=128) for text in texts)
+    inputs = [{"input_ids": torch.tensor([item.input_ids])} for item in encoded]
+    return inputs[:16], inputs[16:20], inputs[20:]
+
+
+def transformer(key: str) -> Case:
+    """The output is the last hidden state."""
+    from transformers import AutoModel, T5EncoderModel
+
+    model = (T5EncoderModel if key == "t5" else AutoModel).from_pretrained(TRANSFORMERS[key], dtype=torch.float32)
+    inputs = map(photos, (FIT_PHOTOS, HELD_OUT_PHOTOS, TEST_PHOTOS)) if key == "dinov2" else passages(TRANSFORMERS[key])
+
+    def runs(items: list[Any]) -> list[Run]:
+        return [partial(lambda item: model(**item)[0], item) for item in items]
+
+    fit_on, held_out, tests = map(runs, inputs)
+    subject = Subject.of(model.eval())
+    plan = plan_layers(shapes(subject), Options())
+
+    def calibrated(settings: Settings) -> list[Tensor]:
+        layers = calibrate(subject, plan, fit_on, held_out, settings, torch.device("cpu")).layers
+        return outputs(case, lambda name, x: subject.output(name, x, layers[name]), layers)
+
+    case = Case(subject, [name for name, choice in plan.items() if choice.format], tests, calibrated)
+    return case
+
+
+def demo_model() -> Case:
+    """The output is the finished picture. It is calibrated on one subject, and tested on all four with new noise."""
+    start_comfyui()
+    import comfy.sample
+    import comfy.sd
+    from comfy_extras.nodes_lotus import LotusConditioning
+
+    from comfyui_octavo.host.calibrate import calibrate_model
+    from comfyui_octavo.host.quantize import linears
+
+    model = comfy.sd.load_diffusion_model(str(demo.MODEL), {"dtype": torch.float32})
+    blank, latent = LotusConditioning.execute()[0], torch.zeros(1, 64, 64, 64)
+    prompts = [[[blank[0][0], {"guidance": number + 1}]] for number in range(len(demo.SUBJECTS))]
+
+    def tests(patcher: Any) -> list[Run]:
+        def draw(seed: int) -> Tensor:
+            noise, prompt = comfy.sample.prepare_noise(latent, seed), prompts[seed % len(prompts)]
+            schedule = (16, 1.0, "euler", "beta", prompt, blank, latent)
+            return comfy.sample.sample(patcher, noise, *schedule, disable_pbar=True, seed=seed)[:, :3]
+
+        return [partial(draw, seed) for seed in range(100, 112)]
+
+    def calibrated(settings: Settings) -> list[Tensor]:
+        return [
+            test() for test in tests(calibrate_model(model, prompts[-1], blank, {"samples": latent}, settings=settings))
+        ]
+
+    modules, device = linears(model), model.load_device
+    subject = Subject(modules, lambda name: modules[name].weight.to(device), lambda name: modules[name].bias)
+    plan = plan_layers(shapes(subject), Options())
+    return Case(subject, [name for name, choice in plan.items() if choice.format], tests(model), calibrated)
+
+
+def stock(case: Case) -> Forward:
+    """comfy-kitchen's own quantizer and Linear, on the same layers and with the same rotation groups."""
+    from comfy_kitchen.tensor import QuantizedTensor
+
+    def quantize(weight: Tensor) -> Tensor:
+        group = Int8.rotated(weight.shape[1]).group
+        settings = {"per_channel": True, "convrot": bool(group), "convrot_groupsize": group}
+        return QuantizedTensor.from_float(weight.detach(), "TensorWiseINT8Layout", **settings)
+
+    weights = {name: quantize(case.subject.weight(name)) for name in case.names}
+    return lambda name, x: F.linear(x, weights[name], case.subject.bias(name))
+
+
+def q8_0(case: Case) -> Forward:
+    """GGUF's Q8_0: a float16 scale for each 32 weights, and float activations."""
+
+    def rounded(weight: Tensor) -> Tensor:
+        blocks = weight.unflatten(1, (-1, 32))
+        scale = blocks.abs().amax(2, keepdim=True) / 127
+        return ((blocks / scale).nan_to_num(0).round() * scale.half()).flatten(1)
+
+    weights = {name: rounded(case.subject.weight(name)) for name in case.names}
+    return lambda name, x: F.linear(x, weights[name], case.subject.bias(name))
+
+
+def plain(case: Case, options: Options) -> Forward:
+    formats = {name: format_for(options.precision, case.subject.modules[name].in_features) for name in case.names}
+    weights = {name: format.quantize(case.subject.weight(name)) for name, format in formats.items()}
+    return lambda name, x: case.subject.output(name, x, Quantized(weights[name], options.weight_only))
+
+
+def methods(case: Case) -> Iterator[tuple[str, list[Tensor]]]:
+    yield STOCK, outputs(case, stock(case), case.names)
+    for precision in PRECISIONS:
+        yield f"`{precision}`", outputs(case, plain(case, Options(precision)), case.names)
+    yield "`int8`, weight-only", outputs(case, plain(case, Options(activations="float")), case.names)
+    yield "Q8_0, weight-only", outputs(case, q8_0(case), case.names)
+    for label, settings in CALIBRATED.items():
+        yield label, case.calibrated(settings)
+
+
+def sampling_misses(case: Case) -> list[float]:
+    """For each int8 layer, the dB between its sampled error and the full computation, on its first call."""
+    quantized, misses = plain(case, Options()), {}
+
+    def forward(name: str, x: Tensor) -> Tensor:
+        y, weight, bias = quantized(name, x), case.subject.weight(name), case.subject.bias(name)
+        if name not in misses:
+            full = (y - F.linear(x, weight, bias)).square().sum()
+            misses[name] = abs(decibels(float(sampled_powers(x, weight, bias, y)[0] / full)))
+        return y
+
+    outputs(case._replace(tests=case.tests[:1]), forward, case.names)
+    return list(misses.values())
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    known = ["demo", *TRANSFORMERS]
+    parser.add_argument("--models", nargs="+", choices=known, default=known)
+    keys = parser.parse_args().models
+    table: dict[str, list[float]] = {}
+    misses = []
+    for key in keys:
+        case = demo_model() if key == "demo" else transformer(key)
+        truths = [test() for test in case.tests]
+        misses += sampling_misses(case)
+        for label, results in methods(case):
+            snr = fmean(decibels(relative_error(*pair)) for pair in zip(results, truths, strict=True))
+            table.setdefault(label, []).append(snr)
+            print(f"{key}: {label}: {snr:.2f} dB", flush=True)
+    print(f"\n| SNR, dB | {' | '.join(keys)} | mean gain on stock |\n|---|{'---:|' * (len(keys) + 1)}")
+    for label, row in table.items():
+        print(f"| {label} | {' | '.join(f'{snr:.1f}' for snr in row)} | {fmean(row) - fmean(table[STOCK]):+.1f} |")
+    print(
+        f"\nSampled error is within 0.5 dB of the full computation on {sum(miss <= 0.5 for miss in misses)} of "
+        f"{len(misses)} int8 layers; the 95th percentile is {np.percentile(misses, 95):.2f} dB."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The node that quantizes a model to suit the user's own prompt."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..errors import log, quoted
+from ..host.calibrate import STEPS, calibrate_model, recipe_of
+from ..host.recipes import check_recipe_name, save_recipe
+from ..quant.calibration import Settings
+from ..quant.plan import Options
+from .inputs import CATEGORY, quantize_inputs
+
+
+class OctavoCalibrate(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="OctavoCalibrate",
+            display_name="Calibrate Model (Octavo)",
+            category=CATEGORY,
+            description="Quantizes a float model with less loss, by measuring it on your own prompt. "
+            "It takes about as long as 100 sampling steps, and keeps plain quantization if that turns out better.",
+            inputs=[
+                io.Model.Input("model", tooltip="A float model from ComfyUI's own loader. LoRAs on it are merged."),
+                io.Conditioning.Input("positive", tooltip="A prompt like those that you will use."),
+                io.Conditioning.Input("negative", tooltip="The negative prompt. As in KSampler, cfg 1 skips it."),
+                io.Latent.Input("latent_image", tooltip="A latent as for KSampler. A smaller one is quicker."),
+                *quantize_inputs(),
+                io.Float.Input(
+                    "budget",
+                    default=Settings.budget,
+                    min=0,
+                    max=1,
+                    step=0.01,
+                    optional=True,
+                    tooltip="The share of the weights that may stay in float or run weight-only: 0.05 is 5%.",
+                ),
+                io.Float.Input(
+                    "cfg", default=1.0, min=0, max=100, step=0.1, optional=True, tooltip="The cfg that you sample with."
+                ),
+                io.Int.Input(
+                    "steps",
+                    default=STEPS,
+                    min=1,
+                    max=100,
+                    optional=True,
+                    advanced=True,
+                    tooltip="How many steps, spread over the noise schedule, to gather statistics from.",
+                ),
+                io.Boolean.Input(
+                    "smooth",
+                    default=Settings.smooth,
+                    optional=True,
+                    tooltip="Balance each layer's input channels. It lowers the error at no cost in speed, but only "
+                    "Octavo can load the result exactly. Turn it off to save an exact file for stock ComfyUI.",
+                ),
+                io.String.Input(
+                    "recipe_name",
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    tooltip="If given, the plan is saved under this name in output/octavo_recipes, for the loaders.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The quantized model.")],
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        positive: Any,
+        negative: Any,
+        latent_image: dict[str, Any],
+        precision: str,
+        activations: str = "quantized",
+        keep_float: str = "",
+        budget: float = Settings.budget,
+        cfg: float = 1.0,
+        steps: int = STEPS,
+        smooth: bool = Settings.smooth,
+        recipe_name: str = "",
+    ) -> io.NodeOutput:
+        if recipe_name:
+            check_recipe_name(recipe_name)  # before the minutes of work
+        options, settings = Options(precision, activations, keep_float), Settings(budget, smooth)
+        calibrated = calibrate_model(model, positive, negative, latent_image, options, settings, steps, cfg)
+        if recipe_name:
+            log.info("Octavo: saved the recipe as %s.", quoted(save_recipe(recipe_of(calibrated), recipe_name)))
+        return io.NodeOutput(calibrated)
+
+
+NODES = [OctavoCalibrate]
