@@ -19,7 +19,7 @@ def figures(column: Column, reference: Column) -> str:
     size = f"{column.size / 1e6:.1f} MB"
     if column is reference:
         return size
-    error = np.square(np.stack(column.pictures).astype(float) - np.stack(reference.pictures)).mean()
+    error = np.square(np.array(column.pictures, float) - np.array(reference.pictures)).mean()
     return f"{size}, PSNR {10 * math.log10(255**2 / error) if error else math.inf:.1f} dB"
 
 

@@ -11,6 +11,7 @@ import argparse
 import math
 import time
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -130,7 +131,7 @@ def train(seconds: float, batch: int, device: torch.device) -> Weights:
         adam.step()
         with torch.no_grad():
             for name, momentum in momenta.items():
-                weight, gradient = weights[name], weights[name].grad
+                weight, gradient = weights[name], cast(Tensor, weights[name].grad)
                 update = orthogonalized(gradient.lerp(momentum.lerp_(gradient, 0.05), 0.95))
                 weight.mul_(1 - 2e-4 * rate).sub_(
                     update, alpha=0.015 * rate * max(1, weight.shape[1] / weight.shape[2]) ** 0.5
