@@ -1,0 +1,167 @@
+"""OctavoCalibrate on real ComfyUI models, and what becomes of its result."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from support import models  # isort: skip  (starts ComfyUI)
+
+import comfy.hooks
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import folder_paths
+
+from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.host.loading import load_diffusion_model
+from comfyui_octavo.host.quantize import linears, quantize_model
+from comfyui_octavo.host.recipes import recipe_names, recipe_path
+from comfyui_octavo.host.report import report_of
+from comfyui_octavo.host.saving import save_model
+from comfyui_octavo.host.state import layers_of
+from comfyui_octavo.nodes.calibrate import OctavoCalibrate
+from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.quant.recipe import Recipe
+from support import snr
+
+LATENT = {"samples": torch.zeros(1, 4, 12, 12)}
+
+
+@pytest.fixture(autouse=True)
+def _as_the_executor_runs_nodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path / "output"))
+    with torch.inference_mode():
+        yield
+
+
+def calibrated(model, precision="int8", positive=None, **inputs):
+    prompt = models.conditioning(model)
+    inputs = {"steps": 3, "budget": 0} | inputs
+    return OctavoCalibrate.execute(model, positive or prompt, prompt, LATENT, precision, **inputs)[0]
+
+
+@pytest.fixture(scope="module")
+def flux():
+    with torch.inference_mode():
+        model = models.load()
+        return model, calibrated(model, budget=0.05)
+
+
+def same_weights(one, other):
+    one, other = ({name: m.layer().weight for name, m in layers_of(model).items()} for model in (one, other))
+    return one.keys() == other.keys() and all(torch.equal(one[n].codes.cpu(), other[n].codes.cpu()) for n in one)
+
+
+@pytest.mark.parametrize(("family", "precision", "cfg"), [("wan", "int8", 3), ("sd3", "mxfp8", 1), ("sd15", "int8", 1)])
+def test_it_beats_plain_quantization_on_new_noise_and_leaves_the_parent_alone(family, precision, cfg):
+    model = models.load(family)
+    truth = models.sample(model, cfg=cfg)
+    ours, plain = calibrated(model, precision, cfg=cfg, steps=2), quantize_model(model, Options(precision))
+    assert snr(models.sample(ours, cfg=cfg), truth) > snr(models.sample(plain, cfg=cfg), truth) + 0.5
+    assert torch.equal(models.sample(model, cfg=cfg), truth)
+    assert not layers_of(model)
+
+
+def test_the_budget_holds_and_the_report_tells_what_was_done(flux):
+    report = report_of(flux[1])
+    promoted = sum(row.weights for row in report.rows if row.promoted)
+    assert 0 < promoted <= 0.05 * sum(row.weights for row in report.rows if row.basis or row.promoted)
+    assert report.calibration.snr > report.calibration.plain_snr + 2
+    assert all(row.basis == "activations" and 38 < row.snr < 75 for row in report.quantized)
+    assert "Output SNR on fresh noise" in report.text()
+
+
+def test_a_file_for_octavo_reloads_exactly_and_stock_refuses_it(flux):
+    ours = flux[1]
+    path = str(save_model(ours, "exact", stock=False))
+    again = load_diffusion_model(path, Options("as_saved"))
+    assert same_weights(ours, again)
+    assert [m.layer().weight.tag(m.layer().weight_only) for m in layers_of(again).values()] == [
+        m.layer().weight.tag(m.layer().weight_only) for m in layers_of(ours).values()
+    ]
+    with pytest.raises(Exception, match="octavo_"):
+        comfy.sd.load_diffusion_model(path)
+
+
+def test_the_default_file_is_right_in_stock_comfyui_and_exact_without_smoothing(flux):
+    model, smoothed = flux
+    assert snr(models.sample(comfy.sd.load_diffusion_model(str(save_model(smoothed, "a")))), models.sample(model)) > 30
+    ours = calibrated(model, smooth=False)
+    assert same_weights(ours, load_diffusion_model(str(save_model(ours, "b")), Options("as_saved")))
+
+
+def test_its_recipe_repeats_the_plan_in_a_loader(tmp_path):
+    ours = calibrated(models.load(), budget=0.05, recipe_name="my plan", steps=1)
+    assert recipe_names() == ["none", "my plan_00001.json"]
+    save_file(models.state_dict(), tmp_path / "float.safetensors")
+    recipe = Recipe.read(recipe_path("my plan_00001.json"))
+    loaded = layers_of(load_diffusion_model(str(tmp_path / "float.safetensors"), Options(), recipe))
+    assert loaded.keys() == layers_of(ours).keys()
+    for name, module in layers_of(ours).items():
+        assert loaded[name].layer().weight_only == module.layer().weight_only
+        assert torch.equal(loaded[name].layer().weight.smooth.cpu(), module.layer().weight.smooth.cpu())
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "bypass", "hook"])
+def test_a_lora_counts_once(kind):
+    model = models.load()
+    lora, prompt = models.lora(model, share=0.5), models.conditioning(model)
+    truth = models.sample(models.with_lora(model, lora))
+    assert snr(models.sample(model), truth) < 25
+    if kind == "hook":
+        prompt = comfy.hooks.set_hooks_for_conditioning(prompt, comfy.hooks.create_hook_lora(lora, 1, 0))
+    elif kind == "bypass":
+        model = comfy.sd.load_bypass_lora_for_models(model, None, lora, 1, 0)[0]
+    else:
+        model = models.with_lora(model, lora)
+    ours = calibrated(model, positive=prompt, steps=2)
+    assert report_of(ours).calibration.snr > 35
+    assert snr(models.sample(ours, positive=prompt), truth) > 35
+
+
+def test_weights_that_the_host_offloads_and_patches_as_it_runs(monkeypatch):
+    model = models.load()
+    model = models.with_lora(model, models.lora(model, share=0.5))
+    resident = calibrated(model, steps=2)
+    load, patched_late = type(model).load, []
+
+    def barely_fits(patcher, device_to, *_, **options):
+        load(patcher, device_to, lowvram_model_memory=1)
+        patched_late.extend(name for name, module in linears(patcher).items() if module.weight_function)
+
+    monkeypatch.setattr(type(model), "load", barely_fits)
+    monkeypatch.setattr("comfyui_octavo.host.calibrate._SPARE_BYTES", 1 << 60)
+    offloaded = calibrated(model, steps=2)
+    assert patched_late
+    assert report_of(offloaded).calibration.snr == pytest.approx(report_of(resident).calibration.snr, abs=0.5)
+
+
+def test_it_shows_progress_and_can_be_interrupted(monkeypatch):
+    model, shares = models.load(), []
+    truth = models.sample(model)
+
+    def cancel_halfway(value, total, *_, **__):
+        shares.append(value / total)
+        comfy.model_management.interrupt_current_processing(value / total > 0.3)
+
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", cancel_halfway)
+    monkeypatch.setattr(comfy.utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        calibrated(model, budget=0.05)
+    monkeypatch.undo()
+    assert len(shares) > 5
+    assert shares[-1] < 0.5
+    assert torch.equal(models.sample(model), truth)
+
+
+def test_bad_input_is_refused_before_any_work(flux):
+    model, ours = flux
+    with pytest.raises(OctavoError, match="needs a float model"):
+        calibrated(ours)
+    with pytest.raises(OctavoError, match="nothing to calibrate"):
+        calibrated(model, keep_float="*")
+    for name in ("../plan", "a/b", "c:plan", "plan\n"):
+        with pytest.raises(OctavoError, match="cannot name a recipe"):
+            calibrated(model, recipe_name=name)
+    with pytest.raises(OctavoError, match="no recipe"):
+        recipe_path("../plan.json")
