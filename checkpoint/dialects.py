@@ -2,59 +2,32 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..errors import OctavoError, quoted
+from ..errors import quoted
 from ..kernels.encoding import MX_BLOCK, rotate
-from ..quant.formats import Format, Fp8, Int8, MxFp8
+from ..quant.formats import NEEDS_OCTAVO, Format, Fp8, Int8, MxFp8
 from ..quant.formats.int8 import LARGEST_GROUP
+from .clues import CODE_DTYPES, MATRIX, SHORT_NAMES, Clues
 from .header import DTYPES, Entry, dtype_name
 from .mx import BlockScaled, swizzled_shape
-from .reader import TensorFile
+from .stock import reads_legacy, stock_problem, tags_seen
 from .stored import Foreign, Scaled, Stored
-from .tags import E4M3, E5M2, INT8, MXFP8, TAG, RawTag, Tag, merge_tags, read_tag, stock_rotation
+from .tags import E5M2, MXFP8, TAG, Tag, merge_tags, read_tag
 
 FOREIGN_FORMATS = ("nvfp4", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8")
 """What ComfyUI is known to decode and Octavo does not, for use where there is no ComfyUI to ask."""
 
 SCALES = ("weight_scale", "scale_weight", "weight_scale_inv", "SCB")
 _SMOOTHING = ("weight_smooth", "pre_quant_scale", "hadanorm_sigma")
-_MATRIX = "quarot_hadamard"
 INPUT_SCALES = ("input_scale", "scale_input")  # our kernels scale each token as it comes
-_KNOWN = {"weight", TAG, *SCALES, *_SMOOTHING, _MATRIX, *INPUT_SCALES, "weight_scalar", "weight_format"}
-_CODE_DTYPES = {INT8: torch.int8, E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, MXFP8: torch.float8_e4m3fn}
-_SHORT_NAMES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
+_KNOWN = {"weight", TAG, *SCALES, *_SMOOTHING, MATRIX, *INPUT_SCALES, "weight_scalar", "weight_format"}
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _E8M0 = DTYPES.get("F8_E8M0")
 _DEFAULT_BLOCK = 128
 _LARGEST_ROTATION = 1 << 14
-
-
-@dataclass
-class Clues:
-    """Everything that a file holds about one layer."""
-
-    file: TensorFile
-    key: str
-    parts: dict[str, Entry]  # its tensors other than the bias, by what follows `key`
-    header_tag: RawTag | None
-    header_misnamed: bool  # the header has it under another prefix
-    legacy: Entry | None  # the file's `scaled_fp8` marker
-
-    def refusal(self, cause: str, remedy: str = "") -> OctavoError:
-        return self.file.refusal(self.key, cause, remedy)
-
-    def one_of(self, names: tuple[str, ...]) -> str | None:
-        found = [name for name in names if name in self.parts]
-        if len(found) > 1:
-            raise self.refusal(f"has both {found[0]} and {found[1]}, and nothing says which one applies")
-        return found[0] if found else None
-
-    def read(self, part: str) -> torch.Tensor:
-        return self.file.read(f"{self.key}.{part}")
 
 
 def describe(clues: Clues, foreign_formats: Collection[str]) -> Stored:
@@ -63,8 +36,8 @@ def describe(clues: Clues, foreign_formats: Collection[str]) -> Stored:
     tag = merge_tags(clues.file, clues.key, own_tag, clues.header_tag)
     weight = clues.parts["weight"]
     common: dict[str, Any] = {"file": clues.file, "key": clues.key, "shape": weight.shape, "problems": []}
-    stock_tag = own_tag if clues.header_tag is None or clues.header_misnamed else clues.header_tag
-    if clues.header_misnamed:
+    stock_tags = tags_seen(clues, own_tag)
+    if clues.header_key != clues.key and (own_tag is None or not clues.key.endswith(clues.header_key)):
         common["problems"].append("the header names it under another prefix than its tensors")
     if tag.name and not tag.family and tag.name not in foreign_formats:
         raise clues.refusal(
@@ -72,59 +45,63 @@ def describe(clues: Clues, foreign_formats: Collection[str]) -> Stored:
             "Update Octavo and ComfyUI, use the loader of the tool that made it, or quantize the float original.",
         )
     if weight.dtype in _FLOATS or not weight.numel:
-        return _float(clues, tag, stock_tag, common)
+        return _float(clues, tag, any(seen is not None for seen in stock_tags), common)
     common |= {"parts": tuple(clues.parts), "rounded": True, "plain": False}
     scale = clues.one_of(SCALES)
-    if tag.name and (not tag.family or ("num_experts" in tag.raw and tag.name in _CODE_DTYPES)):
+    if tag.name and (not tag.family or ("num_experts" in tag.raw and tag.name in CODE_DTYPES)):
         if not any("scale" in part for part in clues.parts):
             raise clues.refusal(f"is {quoted(tag.name)} but its scales are missing")
         return Foreign(**common, label=tag.name, host_tag=tag.raw)
     if own_tag == {} and not clues.header_tag and weight.dtype == torch.int8:
         raise clues.refusal("has int8 codes under a blank tag, so nothing says whether they are rotated")
-    if unknown := clues.parts.keys() - _KNOWN:
+    unknown = clues.parts.keys() - _KNOWN
+    if clues.parts.keys() & _KNOWN == {"weight"}:  # in a file merely cast to fp8, a module may have other parameters
+        unknown = {part for part in unknown if "scale" in part or "weight" in part}
+        common["parts"] = ("weight",)
+    if unknown:
         raise clues.refusal(f"is quantized and has a tensor {quoted(min(unknown))} whose meaning is unknown")
     codes = _code_dtype(clues, tag)
     if scale is None and (codes == torch.int8 or tag.family == MXFP8 or (tag.raw and not tag.name)):
         raise clues.refusal(f"holds {dtype_name(weight.dtype)} codes but its scale is missing")
     if scale is None and (tag.name or clues.parts.keys() & set(INPUT_SCALES)):
         raise clues.refusal("is marked as scaled fp8 but its scale is missing")
-    if scale == "scale_weight" and clues.legacy and stock_tag is None:
-        stock_tag = {"format": E4M3}
-    elif scale not in (None, "weight_scale"):
+    if scale not in (None, "weight_scale") and not (scale == "scale_weight" and reads_legacy(clues)):
         common["problems"].append(f"its scale is named {scale}, which stock does not look for")
     common["weight_only"] = tag.weight_only or bool(clues.legacy and clues.legacy.numel == 2)
     in_mx_blocks = tag.family == MXFP8 or (not tag.name and scale and clues.parts[scale].dtype in (torch.uint8, _E8M0))
     layer = (
         _mx(clues, tag, codes, scale, common) if scale and in_mx_blocks else _scaled(clues, tag, codes, scale, common)
     )
-    if problem := _stock_problem(clues, layer, codes, stock_tag):
+    if (tag.name or "").startswith(NEEDS_OCTAVO) and not layer.smooth_part and layer.format != Fp8(per_row=True):
+        raise clues.refusal(f"is tagged {quoted(tag.name)}, but its weight_smooth is missing")
+    if problem := next(filter(None, (stock_problem(clues, layer, codes, seen) for seen in stock_tags)), None):
         layer.problems.append(problem)
     return layer
 
 
-def _float(clues: Clues, tag: Tag, stock_tag: RawTag | None, common: dict[str, Any]) -> Stored:
+def _float(clues: Clues, tag: Tag, tagged: bool, common: dict[str, Any]) -> Stored:
     dtype = dtype_name(clues.parts["weight"].dtype)
     scale = clues.one_of(SCALES)
-    if tag.name or tag.rotation or _MATRIX in clues.parts:
+    if tag.name or tag.rotation or MATRIX in clues.parts:
         said = quoted(tag.name) if tag.name else "rotated"
         raise clues.refusal(f"is tagged as {said} but its weight is {dtype}, which may be values or codes")
     if scale and not (clues.parts[scale].dtype in _FLOATS and bool((clues.read(scale) == 1).all())):
         raise clues.refusal(f"has a {dtype} weight and a scale, and nothing says whether the scale was applied")
     if smoothing := clues.one_of(_SMOOTHING):
         raise clues.refusal(f"has a {dtype} weight and {smoothing}, and nothing says whether it was applied")
-    if stock_tag is not None:
-        common["problems"].append("it is a float weight with a blank tag, which stock refuses")
+    if tagged:
+        common["problems"].append("it is a float weight under a tag, which stock refuses or casts")
     return Stored(**common, parts=tuple(part for part in clues.parts if part in _KNOWN), label=dtype)
 
 
 def _code_dtype(clues: Clues, tag: Tag) -> torch.dtype:
     """The dtype knows better than the tag which fp8 it is, and the tag what plain bytes are."""
     held = clues.parts["weight"].dtype
-    said = _CODE_DTYPES[tag.family] if tag.family else None
+    said = CODE_DTYPES[tag.family] if tag.family else None
     if held == torch.uint8 and said is None and clues.legacy and "scale_weight" in clues.parts:
         said = torch.float8_e5m2 if clues.legacy.dtype == torch.float8_e5m2 else torch.float8_e4m3fn
     codes = said if held == torch.uint8 and said != torch.int8 else held
-    if codes is None or codes not in _SHORT_NAMES or (said and (said == torch.int8) != (codes == torch.int8)):
+    if codes is None or codes not in SHORT_NAMES or (said and (said == torch.int8) != (codes == torch.int8)):
         tagged = f"the tag {quoted(tag.name)}" if tag.name else "no format tag"
         raise clues.refusal(f"has a {dtype_name(held)} weight and {tagged}, so nothing says what its bytes mean")
     if "weight_format" in clues.parts and bool(clues.read("weight_format").reshape(-1).view(torch.uint8).any()):
@@ -139,7 +116,7 @@ def _mx(clues: Clues, tag: Tag, codes: torch.dtype, scale: str, common: dict[str
         raise clues.refusal(f"has {found}, where MXFP8 is an e4m3 matrix with E8M0 scales")
     if tag.block not in (None, MX_BLOCK):
         raise clues.refusal(f"has the impossible group size {tag.block}: MXFP8's is {MX_BLOCK}")
-    if tag.rotation or clues.one_of((*_SMOOTHING[1:], _MATRIX)):
+    if tag.rotation or clues.one_of((*_SMOOTHING[1:], MATRIX)):
         raise clues.refusal("is MXFP8 with a rotation or smoothing that no known tool writes")
     swizzled, plain = swizzled_shape(shape), (shape[0], -(-shape[1] // MX_BLOCK))
     if entry.shape not in (swizzled, plain, (math.prod(swizzled),)):
@@ -164,8 +141,8 @@ def _smooth_part(clues: Clues, width: int) -> str | None:
     part = clues.one_of(_SMOOTHING)
     if part and (clues.parts[part].numel != width or clues.parts[part].dtype not in _FLOATS):
         raise clues.refusal(f"has {part} of shape {list(clues.parts[part].shape)}, not {width} floats")
-    if part == "hadanorm_sigma" and _MATRIX not in clues.parts:
-        raise clues.refusal(f"has hadanorm_sigma, but the {_MATRIX} that goes with it is missing")
+    if part == "hadanorm_sigma" and MATRIX not in clues.parts:
+        raise clues.refusal(f"has hadanorm_sigma, but the {MATRIX} that goes with it is missing")
     return part
 
 
@@ -203,7 +180,7 @@ def _is_power_of_4(size: int) -> bool:
 
 def _rotation(clues: Clues, tag: Tag, columns: int) -> tuple[int, bool]:
     """ConvRot's group, and whether the layer's own matrix applies instead. A tool that stores one uses no other."""
-    if (entry := clues.parts.get(_MATRIX)) is None:
+    if (entry := clues.parts.get(MATRIX)) is None:
         if tag.rotation and (not _is_power_of_4(tag.rotation) or columns % tag.rotation):
             raise clues.refusal(
                 f"has the impossible rotation group size {tag.rotation}: it must be a power of 4 that divides {columns}"
@@ -211,10 +188,10 @@ def _rotation(clues: Clues, tag: Tag, columns: int) -> tuple[int, bool]:
         return tag.rotation, False
     size = entry.shape[0] if entry.shape else 0
     if entry.shape != (size, size) or not 0 < size <= _LARGEST_ROTATION or columns % size or entry.dtype not in _FLOATS:
-        raise clues.refusal(f"has a {_MATRIX} of shape {list(entry.shape)}, which cannot rotate {columns} inputs")
-    matrix, identity = clues.read(_MATRIX).float(), torch.eye(size)
+        raise clues.refusal(f"has a {MATRIX} of shape {list(entry.shape)}, which cannot rotate {columns} inputs")
+    matrix, identity = clues.read(MATRIX).float(), torch.eye(size)
     if not torch.allclose(matrix @ matrix.T, identity, atol=0.02):
-        raise clues.refusal(f"has a {_MATRIX} that is not a rotation")
+        raise clues.refusal(f"has a {MATRIX} that is not a rotation")
     is_convrot = _is_power_of_4(size) and torch.allclose(matrix, rotate(identity, size), atol=1e-3)
     return (size, False) if is_convrot else (0, True)
 
@@ -236,7 +213,7 @@ def _scaled(clues: Clues, tag: Tag, codes: torch.dtype, scale: str | None, commo
     common["plain"] = scale is None and not (rotation or by_matrix or smooth)
     return Scaled(
         **common,
-        label=format.precision if format else _SHORT_NAMES[codes] + scaling,
+        label=format.precision if format else SHORT_NAMES[codes] + scaling,
         format=format,
         host_tag={"format": E5M2} if is_hosts else None,
         code_dtype=codes,
@@ -247,30 +224,3 @@ def _scaled(clues: Clues, tag: Tag, codes: torch.dtype, scale: str | None, commo
         rotated_by_matrix=by_matrix,
         smooth_part=smooth,
     )
-
-
-def _stock_problem(clues: Clues, layer: Stored, codes: torch.dtype, tag: RawTag | None) -> str | None:
-    """What goes wrong when stock ComfyUI, which sees only `tag`, reads a quantized layer."""
-    if tag is None:
-        if codes == torch.int8 and not (clues.header_tag or _MATRIX in clues.parts):
-            return "it has no tag, so stock takes its codes for values and Octavo takes them as not rotated"
-        return None if layer.plain else "it has no tag that stock sees, so stock takes its codes for values"
-    name = tag.get("format")
-    if name not in _CODE_DTYPES:
-        return f"stock refuses the format {quoted(name)}" if name else "its tag names no format, which stock refuses"
-    if clues.parts["weight"].dtype != _CODE_DTYPES[name]:
-        held = dtype_name(clues.parts["weight"].dtype)
-        return f"its {_SHORT_NAMES[codes]} codes are stored as {held}, which stock casts to {name}"
-    if layer.smooth_part:
-        return f"stock ignores its {layer.smooth_part}"
-    if not isinstance(layer, Scaled):
-        return None
-    if layer.rotated_by_matrix or layer.rotation != stock_rotation(tag):
-        return f"stock ignores its {_MATRIX}" if _MATRIX in clues.parts else "stock does not see its rotation"
-    if len(layer.shape) != 2:
-        return "stock applies scales only to Linear layers"
-    if layer.scale_part and layer.grid != (1, 1):
-        shape = clues.parts[layer.scale_part].shape
-        if layer.block or name != INT8 or shape != layer.grid:
-            return "the shape of its scales makes stock fail or misread it, at the latest under a LoRA"
-    return None

@@ -134,7 +134,8 @@ def read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Entry]
     file.seek(8)
     try:
         document = json_object(file.read(length))
-        metadata = document.pop("__metadata__", None) or {}
+        metadata = document.pop("__metadata__", None)
+        metadata = {} if metadata is None else metadata
         if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
             raise ValueError("its metadata is not all text")
         entries = {name: _entry(path, name, info, 8 + length) for name, info in document.items()}

@@ -14,7 +14,8 @@ from ..quant.formats import PRECISIONS
 from ..quant.plan import Choice
 from ..quant.recipe import FLOAT, Recipe
 from ..quant.recipe import Entry as RecipeEntry
-from .dialects import FOREIGN_FORMATS, SCALES, Clues, describe
+from .clues import Clues
+from .dialects import FOREIGN_FORMATS, SCALES, describe
 from .header import AGAIN, Entry, json_object
 from .mx import BlockScaled, settle
 from .reader import TensorFile
@@ -100,11 +101,8 @@ class ModelFile:
     @property
     def host_prefix(self) -> str:
         """The prefix under which ComfyUI will find the model."""
-        if self.prefix in _OTHER_PREFIXES or (
-            not self.prefix and any(key.startswith(_OTHER_PARTS) for key in self.others)
-        ):
-            return _HOST_PREFIXES[0]
-        return self.prefix
+        unfit = self.prefix in _OTHER_PREFIXES or (not self.prefix and self.others)
+        return _HOST_PREFIXES[0] if unfit else self.prefix
 
     def other_tags_metadata(self) -> dict[str, str]:
         """The header's tags for what is outside the model, as metadata."""
@@ -176,7 +174,7 @@ class ModelFile:
         for name, found in names.items():
             key = self.prefix + name
             listed_as, tag = listed.get(name, (key, None))
-            layers[name] = describe(Clues(self.file, key, found, tag, listed_as != key, legacy), foreign_formats)
+            layers[name] = describe(Clues(self.file, key, found, tag, listed_as, legacy), foreign_formats)
             if strays and tag is None and TAG not in found and not layers[name].plain:
                 raise self.file.refusal(
                     key, f"has no tag, while the header tags {quoted(strays[0])}, which is no layer"

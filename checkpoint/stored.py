@@ -70,8 +70,9 @@ class Stored:
 
     def values(self, device: torch.device) -> Tensor:
         """The weight of a plain float layer that does the same."""
-        weight = self.read("weight", device)
-        return weight.float() if weight.dtype == torch.float64 else weight
+        if self.file.entries[f"{self.key}.weight"].dtype == torch.float64:  # which no kernel takes
+            return self.read("weight").float().to(device)
+        return self.read("weight", device)
 
     def weight(self, device: torch.device) -> Weight:
         """The stored values, if it has a `format`."""

@@ -121,10 +121,3 @@ def merge_tags(file: TensorFile, layer: str, *raws: RawTag | None) -> Tag:
         raise file.refusal(layer, "has the impossible rotation group size 0")
     name, weight_only = found.get("format"), bool(found.get("full_precision_matrix_mult"))
     return Tag(name, _family(name), rotation, found.get("group_size"), weight_only, merged)
-
-
-def stock_rotation(raw: RawTag) -> int:
-    """The rotation that stock ComfyUI takes a tag to mean."""
-    fields = {**(raw["params"] if isinstance(raw.get("params"), dict) else {}), **raw}
-    rotated = raw.get("format") == INT8 and fields.get("convrot")
-    return fields.get("convrot_groupsize", DEFAULT_ROTATION) if rotated else 0

@@ -30,6 +30,7 @@ from .state import ModelState
 from .swap import swap_layers
 
 _MODEL = "diffusion_model."
+_WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
 
 
 @contextmanager
@@ -66,6 +67,8 @@ class _Load:
         names = {modules.get(name, f"/{name}"): name for name in self.outline.layers}
         stored = {module: self.outline.layers[name] for module, name in names.items()}
         steps = plan_steps(stored, self.outline.linears, options, recipe)
+        largest = max((rows * columns for rows, columns in self.outline.linears.values()), default=0)
+        comfy.model_management.free_memory(largest * _WORKING_BYTES, comfy.model_management.get_torch_device())
         self.layers: dict[str, Layer] = {}
         self.state = dict(self.outline.tensors)
         for module, step in tracked(list(steps.items())):

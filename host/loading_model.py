@@ -23,7 +23,7 @@ from ..errors import OctavoError, quoted
 from ..kernels.encoding import MX_BLOCK, round_up
 
 _ROW_BITS = 32
-_IN_A_BLOCK = re.compile(r"\.\d+\.")
+_IN_A_BLOCK = re.compile(r"\.\d+\.(?!.*parametrizations)")  # torch loads those from keys of other names
 _STOCK_REMEDY = "If ComfyUI's own loader draws good pictures with it, use that and then OctavoQuantizeModel."
 
 
@@ -141,7 +141,7 @@ def outline(model: ModelFile) -> Outline:
     linears = {
         name: (module.out_features, module.in_features)
         for name, module in skeleton.named_modules()
-        if isinstance(module, config.custom_operations.Linear)
+        if type(module) is config.custom_operations.Linear  # a subclass has a `forward` to keep
     }
     processed = config.process_unet_state_dict(dict(state))
     renamed = {id(tensor): key for key, tensor in processed.items()}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from comfyui_octavo.checkpoint import header, tags
 from comfyui_octavo.checkpoint.model import ModelFile
-from comfyui_octavo.checkpoint.reader import CPU, TensorFile
+from comfyui_octavo.checkpoint.reader import CPU, TensorFile, raw_bytes
 from comfyui_octavo.checkpoint.summary import summarize
 from comfyui_octavo.errors import OctavoError
 from support import DEVICE, snr, with_outliers
@@ -109,6 +109,11 @@ def test_a_scaled_convolution_reads_as_float(path):
     assert snr(read_all(path)["conv"], weight) > 28
 
 
+def test_a_file_merely_cast_to_fp8_keeps_a_modules_other_parameters(path):
+    save_file({f"norm.{part}": torch.ones(8).to(E4M3) for part in ("weight", "beta")}, path)
+    assert list(ModelFile(path).tensors) == ["norm.beta"]
+
+
 def _poisoned(value):
     def poison(tensor):
         tensor = tensor.clone()
@@ -142,6 +147,7 @@ BAD_LAYERS = {
     "no scale": (_bad(weight_scale=None), "scale is missing"),
     "no fp8 scale": (_bad(FP8, _fp8, weight_scale=None), "scale is missing"),
     "no nvfp4 scale": (_bad({"format": "nvfp4"}, weight=as_bytes, weight_scale=None), "scales are missing"),
+    "no smoothing": (_bad({"format": "octavo_int8_tensorwise"}), "weight_smooth is missing"),
     "no weight": (_bad(weight=None), "weight is missing"),
     "short scale": (_bad(weight_scale=lambda s: s[:128]), r"shape \[128, 1\]"),
     "row or column scale": (_bad(weight_scale=lambda s: s.T), r"shape \[1, 256\]"),
@@ -295,11 +301,10 @@ TAG_FIELDS = ["format", "convrot", "convrot_groupsize", "quarot", "group_size", 
 def originals(tmp_path_factory):
     torch.manual_seed(0)
     folder, state = tmp_path_factory.mktemp("originals"), tiny_state(blocks=1)
-    return (
-        folder,
-        {name: write(folder / name, state, dialect).read_bytes() for name, dialect in DIALECTS.items()},
-        state,
-    )
+    for name, dialect in DIALECTS.items():
+        write(folder / name, state, dialect)
+    save_file(state, folder / "float")
+    return folder
 
 
 def _open_or_refuse(path):
@@ -315,30 +320,26 @@ def _open_or_refuse(path):
 
 @settings(max_examples=400)
 @given(st.sampled_from(list(DIALECTS)), st.data())
-def test_a_mutated_header_gives_the_tensors_that_it_describes_or_our_error(originals, name, data):
-    folder, files, _ = originals
-    length = int.from_bytes(files[name][:8], "little")
-    text, body = files[name][8 : 8 + length], files[name][8 + length :]
+def test_a_mutated_header_gives_the_same_bytes_or_our_error(originals, name, data):
+    original = (originals / name).read_bytes()
+    length = int.from_bytes(original[:8], "little")
+    text, body = original[8 : 8 + length], original[8 + length :]
     if data.draw(st.booleans()):
-        start = data.draw(st.integers(0, length + 7))
-        whole = (
-            files[name][:start] + data.draw(st.binary(max_size=3)) + files[name][start + data.draw(st.integers(0, 3)) :]
-        )
+        start = data.draw(st.integers(0, length + 4))
+        whole = original[:start] + data.draw(st.binary(max_size=3)) + original[start + data.draw(st.integers(0, 3)) :]
     else:
         document = json.loads(text)
         key = data.draw(st.sampled_from(sorted(document)))
         field = data.draw(st.sampled_from(["dtype", "shape", "data_offsets", "_quantization_metadata", "octavo", None]))
         (document[key] if field else document)[field or key] = data.draw(LIKELY | JSON)
         whole = _with_header(json.dumps(document).encode())(None) + body
-    path = folder / "mutant.safetensors"
+    path = originals / "mutant.safetensors"
     path.write_bytes(whole)
     if (values := _open_or_refuse(path)) is not None:
         assert all(tensor.float().isfinite().all() for tensor in values.values())
         file = TensorFile(path)
-        for key, tensor in load_file(path).items():
-            ours = file.read(key)
-            assert (ours.dtype, ours.shape) == (tensor.dtype, tensor.shape)
-            assert not ours.numel() or torch.equal(as_bytes(ours.reshape(-1)), as_bytes(tensor.reshape(-1)))
+        for key, tensor in load_file(originals / name).items():
+            assert key not in file.entries or bytes(raw_bytes(file.read(key))) == bytes(raw_bytes(tensor))
 
 
 @settings(max_examples=400)
@@ -350,10 +351,12 @@ def test_a_mutated_header_gives_the_tensors_that_it_describes_or_our_error(origi
     st.booleans(),
 )
 def test_a_mutated_tag_gives_the_right_weight_or_our_error(originals, name, changes, in_header):
-    folder, _, state = originals
+    state = load_file(originals / "float")
     dialect = DIALECTS[name]
     mutant = {**dialect.tag, **changes}
-    path = write(folder / "mutant.safetensors", state, dialect._replace(**{"header" if in_header else "tag": mutant}))
+    path = write(
+        originals / "mutant.safetensors", state, dialect._replace(**{"header" if in_header else "tag": mutant})
+    )
     if (values := _open_or_refuse(path)) is not None:
         assert values[LAYER].isfinite().all()
         # A tag that validly asks for another rotation is no longer about the same weight.

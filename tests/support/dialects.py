@@ -124,6 +124,9 @@ DIALECTS = {
     "int8 per row": Dialect(scaled, INT8, stock=True),
     "int8 per tensor": Dialect(lambda w: scaled(w, block="tensor"), INT8, stock=True, db=33),
     "int8 in the header only": Dialect(_convrot, header=CONVROT, stock=True, prefix=PREFIX, header_prefix=PREFIX),
+    "int8 with tags, and a header without the prefix": Dialect(
+        _convrot, CONVROT, stock=True, header=CONVROT, prefix=PREFIX
+    ),
     "int8 with fp16 scales": Dialect(lambda w: edit(scaled(w), weight_scale=torch.Tensor.half), INT8, stock=True),
     "fp8": Dialect(_fp8, FP8, stock=True, db=30),
     "fp8 unscaled": Dialect(lambda w: {"weight": w.to(E4M3)}, stock=True, db=25),
