@@ -49,6 +49,14 @@ def _stand_ins(layers: Mapping[str, Stored], tensors: Mapping[str, Tensor]) -> d
     return {**tensors, **weights}
 
 
+def _outside(model: ModelFile) -> dict[str, Tensor]:
+    """Stand-ins for the rest of the file, from which some families take markers or small modules."""
+    entries = {key: model.file.entries[key] for key in model.others}
+    return {
+        key: model.file.read(key) if e.numel <= 1 else torch.zeros(()).expand(e.shape) for key, e in entries.items()
+    }
+
+
 def _runs(ids: Tensor, keys: list[str]) -> list[tuple[str, slice]] | None:
     """The runs of source rows that a vector of row ids stands for; None if some were never filled in."""
     breaks = [0, *((ids[1:] != ids[:-1] + 1).nonzero().flatten() + 1).tolist(), len(ids)]
@@ -137,7 +145,7 @@ def outline(model: ModelFile) -> Outline:
     config.set_inference_dtype(weight_dtype, compute_dtype)
     device = comfy.model_management.get_torch_device()
     config.custom_operations = comfy.ops.pick_operations(weight_dtype, compute_dtype, device, model_config=config)
-    skeleton = config.get_model(state, "", device=CPU).diffusion_model
+    skeleton = config.get_model(_outside(model) | state, "", device=CPU).diffusion_model
     linears = {
         name: (module.out_features, module.in_features)
         for name, module in skeleton.named_modules()
