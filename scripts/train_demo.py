@@ -121,7 +121,7 @@ def train(seconds: float, batch: int, device: torch.device) -> Weights:
         rate = min(step / 40, 1, (1 - done) / 0.7)
         chosen = torch.randint(len(pictures), (batch,), device=device)
         clean = pictures[chosen] * LATENT.scale_factor
-        noise, sigma = torch.randn_like(clean), torch.sigmoid(0.5 + 1.4 * torch.randn(batch, device=device))
+        noise, sigma = torch.randn_like(clean), torch.sigmoid(1.0 + 1.5 * torch.randn(batch, device=device))
         noisy = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1))
         velocity, preview = forward(weights, noisy, sigma, subjects[chosen], rope)
         loss = F.mse_loss(velocity, noise - clean)
