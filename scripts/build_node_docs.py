@@ -1,4 +1,4 @@
-"""Rewrite the tables in each node's help page, and in docs/nodes.md, from the nodes' schemas.
+"""Rewrite the reference part of each node's help page, and the table in docs/nodes.md, from the schemas.
 
 Only what stands between the two marker comments is replaced. With --check, nothing is written.
 """
@@ -16,31 +16,31 @@ BEGIN, END = "<!-- From the schemas, by scripts/build_node_docs.py. -->", "<!-- 
 FILE_LISTS = ("unet_name", "ckpt_name", "recipe")  # their options are whatever the user's folders hold
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    rows = [[cell.replace("|", "\\|").replace("*", "\\*") for cell in row] for row in rows]
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+def escaped(text: str | None) -> str:
+    return re.sub(r"[|*<]", r"\\\g<0>", text or "")
 
 
-def input_row(entry: Any) -> list[str]:
-    default = getattr(entry, "default", None)
-    options = [] if entry.id in FILE_LISTS else getattr(entry, "options", None) or []
-    values = ", ".join(f"`{option}`" for option in options) or entry.get_io_type().replace("COMBO", "a file")
-    name = f"`{entry.id}`" + (" (advanced)" if entry.advanced else "")
-    return [name, values, "" if default in (None, "") else f"`{default}`", entry.tooltip or ""]
+def input_item(entry: Any) -> str:
+    listed = entry.id not in FILE_LISTS
+    default, options = getattr(entry, "default", None), getattr(entry, "options", None)
+    facts = [", ".join(f"`{option}`" for option in options)] if listed and options else []
+    facts += [f"default `{default}`"] if default not in (None, "") else []
+    facts += ["advanced"] if entry.advanced else []
+    return f"- **{entry.id}**" + (f" ({'; '.join(facts)})" if facts else "") + f": {escaped(entry.tooltip)}"
 
 
-def help_tables(schema: Any) -> str:
-    parts = [f"# {schema.display_name}", schema.description]
-    parts.append(table(["Input", "Takes", "Default", "Meaning"], [input_row(entry) for entry in schema.inputs]))
-    if schema.outputs:
-        parts.append(table(["Output", "Meaning"], [[out.get_io_type(), out.tooltip or ""] for out in schema.outputs]))
+def help_text(schema: Any) -> str:
+    """Lists, not tables: ComfyUI shows the page in a narrow panel."""
+    parts = [f"# {schema.display_name}", schema.description, "## Inputs", "\n".join(map(input_item, schema.inputs))]
+    if outputs := [f"- **{out.get_io_type()}**: {escaped(out.tooltip)}" for out in schema.outputs]:
+        parts += ["## Outputs", "\n".join(outputs)]
     return "\n\n".join(parts)
 
 
-def refreshed(path: Path, tables: str) -> str:
+def refreshed(path: Path, text: str) -> str:
     old = path.read_text(encoding="utf-8") if path.exists() else f"{BEGIN}{END}\n"
     before, _, after = re.split(f"({re.escape(BEGIN)}.*{re.escape(END)})", old, flags=re.DOTALL)
-    return f"{before}{BEGIN}\n\n{tables}\n\n{END}{after}"
+    return f"{before}{BEGIN}\n\n{text}\n\n{END}{after}"
 
 
 def pages() -> dict[Path, str]:
@@ -49,10 +49,10 @@ def pages() -> dict[Path, str]:
     from comfyui_octavo.nodes import MODULES
 
     schemas = [node.define_schema() for module in MODULES for node in module.NODES]
-    rows = [[f"[{s.display_name}](../web/docs/{s.node_id}.md)", f"`{s.node_id}`", s.description] for s in schemas]
-    tables = {PACKAGE / "web" / "docs" / f"{schema.node_id}.md": help_tables(schema) for schema in schemas}
-    tables[PACKAGE / "docs" / "nodes.md"] = table(["Node", "Id", "What it does"], rows)
-    return {path: refreshed(path, text) for path, text in tables.items()}
+    rows = [f"| [{s.display_name}](../web/docs/{s.node_id}.md) | `{s.node_id}` | {s.description} |" for s in schemas]
+    texts = {PACKAGE / "web" / "docs" / f"{schema.node_id}.md": help_text(schema) for schema in schemas}
+    texts[PACKAGE / "docs" / "nodes.md"] = "\n".join(["| Node | Id | What it does |", "| --- | --- | --- |", *rows])
+    return {path: refreshed(path, text) for path, text in texts.items()}
 
 
 def main() -> None:

@@ -22,7 +22,10 @@ from support.browser import api_format, open_page
 # A node stands one column before the first node that reads it, and level with that node where there is room.
 BUILD = """({title, note, nodes}) => {
   app.graph.clear();
-  const made = {}, readers = {};
+  const made = {}, readers = {}, sizes = [
+    [/(Save|Preview)(Image|Video|Any)|Report/, 400, 360], [/Compare/, 620, 380], [/TextEncode/, 300, 130],
+    [/CLIPLoader|UNETLoader|OctavoLoad|Lora/, 330, 0],
+  ];
   for (const [id, {class_type, inputs, _meta}] of Object.entries(nodes)) {
     const node = made[id] = LiteGraph.createNode(class_type, _meta?.title);
     if (!node) throw Error(`${title}: there is no node ${class_type}`);
@@ -36,9 +39,8 @@ BUILD = """({title, note, nodes}) => {
     }
     for (const widget of node.widgets ?? []) if (widget.name === "control_after_generate") widget.value = "fixed";
     const [width, height] = node.computeSize();
-    const shows = !readers[id].length && node.constructor.nodeData.output_node;
-    const wide = /Loader|OctavoLoad|TextEncode/.test(class_type);
-    node.setSize(shows ? [400, height + 290] : [wide ? 340 : width, class_type === "CLIPTextEncode" ? 130 : height]);
+    const [, ...room] = sizes.find(([pattern]) => class_type.match(pattern)) ?? [null, 0, 0];
+    node.setSize([Math.max(width, room[0], 60 + 8 * node.title.length), Math.max(height, room[1])]);
   }
   const rank = id => Math.max(0, ...readers[id].map(reader => rank(reader) + 1));
   const columns = [];
@@ -48,7 +50,9 @@ BUILD = """({title, note, nodes}) => {
     const level = id => Math.min(...readers[id].map(reader => made[reader].pos[1]), 1e4) % 1e4;
     left -= Math.max(...column.map(id => made[id].size[0])) + 50;
     let top = 0;
-    for (const id of column.sort((a, b) => level(a) - level(b))) {
+    const slot = id => Math.min(...made[id].outputs.flatMap(out => out.links ?? []).map(
+      link => app.graph.links.get(link).target_slot), 99);
+    for (const id of column.sort((a, b) => level(a) - level(b) || slot(a) - slot(b))) {
       made[id].pos = [left, top = Math.max(top, level(id))];
       top += made[id].size[1] + 60;
     }
@@ -57,10 +61,12 @@ BUILD = """({title, note, nodes}) => {
   card.id = Object.keys(made).length + 1;
   app.graph.add(card);
   card.widgets[0].value = note;
-  card.setSize([640, 70 + 18 * note.split("\\n").length + note.length / 8]);
+  card.setSize([560, 70 + 13 * note.split("\\n").length]);
   card.pos = [left, -card.size[1] - 60];
   const {nodes: saved, links, last_node_id, last_link_id, version} = app.graph.serialize();
-  const scale = Math.min(1, 1450 / -left), offset = [100 / scale - left, 170 / scale - card.pos[1]];
+  const bottom = Math.max(...saved.map(node => node.pos[1] + node.size[1]));
+  const scale = Math.max(0.6, Math.min(1, 1480 / -left, 730 / (bottom - card.pos[1])));
+  const offset = [100 / scale - left, 110 / scale - card.pos[1]];
   return JSON.stringify({version, last_node_id, last_link_id, nodes: saved, links, groups: [],
                          extra: {ds: {scale, offset}}});
 }"""

@@ -78,11 +78,14 @@ class Toy(Graph):
         latent = self.sample(model, f"Sample {name}", steps=16, scheduler="beta", **self.scene)
         return self.add("SplitImageWithAlpha", "Keep RGB", image=self.add("VAEDecode", samples=latent, vae=self.vae))
 
+    def enlarged(self, picture: Link) -> Link:
+        return self.add("ImageScaleBy", "Enlarge", image=picture, upscale_method="lanczos", scale_by=6)
+
 
 def demo() -> Graph:
     g = Toy("Demo", "Press **Run**: nothing needs downloading. Then try another `precision`.")
     model = g.load(MODEL.name)
-    g.add("SaveImage", images=g.draw(model, "a picture"), filename_prefix="octavo")
+    g.add("SaveImage", images=g.enlarged(g.draw(model, "a picture")), filename_prefix="octavo")
     g.add("OctavoReport", model=model)
     return g
 
@@ -102,9 +105,9 @@ def calibrate() -> Graph:
         "list. For your own model, connect its loader, prompts and latent instead.",
     )
     model = g.add("OctavoCalibrate", model=g.add("UNETLoader", unet_name=MODEL.name), precision="int8", **g.scene)
-    g.add("OctavoReport", model=model)
+    g.add("PreviewImage", images=g.enlarged(g.draw(model, "a picture")))
+    g.add("PreviewAny", "Every layer", source=g.add("OctavoReport", model=model))
     g.add("OctavoSaveModel", model=model)
-    g.add("PreviewImage", images=g.draw(model, "a picture"))
     return g
 
 

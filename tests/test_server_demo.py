@@ -47,6 +47,7 @@ def test_the_comparison_shows_a_picture_and_its_figures():
 
 def test_a_calibrated_model_is_saved_and_the_stock_loader_draws_with_it():
     server, prompt = shared_server(), api_workflow("octavo_calibrate")
+    prompt[node_id(prompt, "ImageScaleBy")]["inputs"]["scale_by"] = 1
     outputs = server.run(prompt)
     assert "int8" in outputs[node_id(prompt, "OctavoReport")]["text"][0]
     assert snr(pixels(server.pictures(outputs[node_id(prompt, "PreviewImage")])[0]), drawn(None)) > CLOSE

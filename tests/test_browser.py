@@ -1,0 +1,132 @@
+"""What a user does, in headless Chromium with ComfyUI's own front end. Screenshots go to pytest's temporary folder."""
+
+import base64
+import importlib.util
+import os
+import re
+
+import pytest
+
+if not os.environ.get("CI"):  # there, a missing browser is a failure
+    pytest.importorskip("playwright")
+
+
+from comfyui_octavo.demo.run import node_id
+from comfyui_octavo.host.link import FOLDER_NAME, PACKAGE
+from comfyui_octavo.host.server import api_workflow
+from support.browser import CHROMIUM, api_format, open_page
+from support.server import WORKFLOWS, shared_server
+
+pytestmark = pytest.mark.skipif(
+    not (os.environ.get("CI") or (CHROMIUM and importlib.util.find_spec("comfyui_frontend_package"))),
+    reason="needs Chromium on PATH, and ComfyUI's front end",
+)
+
+SCREEN_POINT = """([type, method]) => {
+  const point = app.graph.findNodesByType(type)[0][method](0), {scale, offset} = app.canvas.ds;
+  const canvas = app.canvas.canvas.getBoundingClientRect();
+  return [canvas.left + (point[0] + offset[0]) * scale, canvas.top + (point[1] + offset[1]) * scale];
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser_page():
+    with open_page(shared_server()) as page:
+        yield page
+
+
+@pytest.fixture
+def page(browser_page, tmp_path):
+    browser_page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
+    browser_page.wait_for_function("!app.graph.nodes.length")
+    yield browser_page
+    browser_page.screenshot(path=tmp_path / "screen.png")
+    browser_page.keyboard.press("Escape")
+
+
+def drop(page, name, kind, data):
+    """Drop a file on the canvas of an empty workflow."""
+    transfer = page.evaluate_handle(
+        """([name, type, data]) => {
+          const transfer = new DataTransfer();
+          transfer.items.add(new File([Uint8Array.from(atob(data), c => c.charCodeAt(0))], name, {type}));
+          return transfer;
+        }""",
+        [name, kind, base64.b64encode(data).decode()],
+    )
+    page.dispatch_event("#graph-canvas", "drop", {"dataTransfer": transfer})
+    page.wait_for_function("app.graph.nodes.length && !app.configuringGraph")
+
+
+def add_by_search(page, words, x, y):
+    page.mouse.dblclick(x, y, delay=30)
+    page.get_by_role("combobox", name="Add a node").fill(words)
+    page.get_by_role("option", name=words).first.click()
+    page.get_by_role("dialog").wait_for(state="hidden")
+    page.mouse.move(x, y, steps=3)
+    page.mouse.click(x, y)
+
+
+def test_search_finds_every_node(page):
+    names = [info["display_name"] for name, info in shared_server().json("/object_info").items() if "Octavo" in name]
+    page.mouse.dblclick(800, 450, delay=30)
+    page.get_by_role("combobox", name="Add a node").fill("octavo")
+    assert names
+    for name in names:
+        page.get_by_role("option", name=name).wait_for()
+
+
+def test_nodes_are_added_wired_explained_and_run(page):
+    add_by_search(page, "Load Diffusion Model (Octavo)", 400, 300)
+    add_by_search(page, "Save Model (Octavo)", 900, 500)
+    page.mouse.move(*page.evaluate(SCREEN_POINT, ["OctavoLoadDiffusionModel", "getOutputPos"]))
+    page.mouse.down()
+    page.mouse.move(*page.evaluate(SCREEN_POINT, ["OctavoSaveModel", "getInputPos"]), steps=8)
+    page.mouse.up()
+    prompt = api_format(page)
+    loader = node_id(prompt, "OctavoLoadDiffusionModel")
+    assert prompt[node_id(prompt, "OctavoSaveModel")]["inputs"]["model"] == [loader, 0]
+    assert prompt[loader]["inputs"]["precision"] == "int8"
+
+    page.evaluate("id => app.graph.getNodeById(id).widgets[0].value = 'octavo_demo.safetensors'", loader)
+    page.get_by_test_id("info-button").click()
+    page.get_by_text("never replaces an earlier one").wait_for()
+    assert "scripts/build_node_docs.py" not in page.locator("body").inner_text()
+    page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
+
+    page.get_by_test_id("queue-button").click()
+    page.get_by_text(re.compile(r"output/diffusion_models: octavo.*\.safetensors")).wait_for()
+
+
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_a_workflow_opens_as_its_api_twin(page, name):
+    drop(page, f"{name}.json", "application/json", (PACKAGE / "workflows" / f"{name}.json").read_bytes())
+    assert (
+        page.evaluate("app.graph.nodes.map(n => n.type).filter(type => !LiteGraph.registered_node_types[type])") == []
+    )
+    opened, twin = api_format(page), api_workflow(name)
+    assert opened.keys() == twin.keys()
+    for key, node in twin.items():  # a later ComfyUI may give its own nodes more inputs
+        assert opened[key]["class_type"] == node["class_type"]
+        assert opened[key]["inputs"].items() >= node["inputs"].items(), "run scripts/build_workflows.py"
+
+
+def test_the_demo_runs_from_the_template_browser_and_its_png_restores_the_graph(page, tmp_path):
+    page.get_by_role("button", name="Templates").click()
+    page.get_by_role("button", name=FOLDER_NAME).click()
+    page.wait_for_function("document.querySelector('[role=dialog] img')?.naturalWidth")
+    page.screenshot(path=tmp_path / "templates.png", animations="disabled")
+    page.get_by_role("dialog").get_by_text("octavo_demo").first.click()
+    page.wait_for_function("app.graph.findNodesByType('OctavoReport').length")
+    prompt = api_format(page)
+
+    page.get_by_test_id("queue-button").click()
+    for kind in ("SaveImage", "OctavoReport"):
+        page.wait_for_function("kind => app.graph.findNodesByType(kind)[0].imgs?.[0]?.naturalWidth", arg=kind)
+    page.screenshot(path=tmp_path / "demo.png")
+
+    shown = page.evaluate("id => app.nodeOutputs[id]", node_id(prompt, "SaveImage"))["images"][0]
+    page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
+    page.wait_for_function("!app.graph.nodes.length")
+    drop(page, "saved.png", "image/png", (shared_server().base / "output" / shown["filename"]).read_bytes())
+    assert api_format(page) == prompt
