@@ -31,7 +31,8 @@ _HELD_OUT_STEPS = 4
 _SEEDS = (0x0C7A70, 0x0C7A71)  # of the noise that is fitted on, and of the noise that checks the fit
 _SPARE_BYTES = 8 << 30  # of free device memory, beyond what we would keep there
 _TICKS = 1000
-_SKIPS_LAYERS = ("torch.compile", "easycache", "lazycache")  # wrappers under which a Linear's `forward` may not run
+# Wrappers under which a Linear's `forward` may not run.
+_SKIPS_LAYERS = ("octavo_accelerate", "torch.compile", "easycache", "lazycache")
 
 
 def _runner(model: Any) -> Any:

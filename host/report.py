@@ -13,6 +13,7 @@ from ..kernels.encoding import decode
 from ..quant.calibration import Calibration
 from ..quant.calibration.error import decibels, relative_error
 from ..quant.formats import Weight
+from .fused import status
 from .linear import OctavoLinear
 from .progress import tracked
 from .quantize import linears, short_name
@@ -59,6 +60,7 @@ class Report:
     bytes: int  # of the whole model
     calibration: Calibration | None
     patched: int  # quantized layers with a LoRA or another patch on top
+    acceleration: list[str]  # what OctavoAccelerate does, if it is on the model
 
     @property
     def quantized(self) -> list[Row]:
@@ -78,7 +80,7 @@ class Report:
         counts = [f"{count} in {format}" for format, count in formats.items()]
         counts.append(f"{len(self.rows) - len(self.quantized)} left as they were")
         lines = [
-            f"Size: {size(self.bytes)}, from {size(self.float_bytes)} with 16-bit Linears",
+            f"Size: {size(self.bytes)}, from {size(self.float_bytes)} with the quantized layers at 16 bits",
             f"Linears: {', '.join(counts)}",
             *(f"Path of {count}: {path}" for path, count in Counter(row.path for row in self.quantized).items()),
         ]
@@ -105,6 +107,8 @@ class Report:
         lines = [f"Octavo report: {self.model}", *self.totals()]
         if any(row.harm is not None for row in self.rows):
             lines.append("Harm is a layer's estimated share of the output's error, before any layer was promoted")
+        if self.acceleration:
+            lines += ["", "OctavoAccelerate", *self.acceleration]
         if self.worst:
             lines += ["", "Worst layers", *_table([line[:-1] for line in (head, *map(cells, self.worst))], "<<>><>")]
         return "\n".join([*lines, "", "All Linears", *_table([head, *map(cells, self.rows)], "<<>><><")])
@@ -161,4 +165,5 @@ def report_of(patcher: Any) -> Report:
     modules = linears(patcher)
     rows = [_row(patcher, state, name, modules[name]) for name in tracked(modules)]
     patched = sum(isinstance(modules[name], OctavoLinear) and name + ".weight" in patcher.patches for name in modules)
-    return Report(type(patcher.model).__name__, rows, patcher.model_size(), state.notes.get("calibration"), patched)
+    calibration = state.notes.get("calibration")
+    return Report(type(patcher.model).__name__, rows, patcher.model_size(), calibration, patched, status(patcher))

@@ -11,8 +11,10 @@ import comfy.model_management
 import comfy.sd
 import comfy.utils
 import folder_paths
+from comfy_extras.nodes_easycache import EasyCacheNode
 
 from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.host.fused import accelerate, status
 from comfyui_octavo.host.loading import load_diffusion_model
 from comfyui_octavo.host.quantize import linears, quantize_model
 from comfyui_octavo.host.recipes import recipe_names, recipe_path
@@ -117,6 +119,13 @@ def test_a_lora_counts_once(kind):
     ours = calibrated(model, positive=prompt, steps=2)
     assert report_of(ours).calibration.snr > 35
     assert snr(models.sample(ours, positive=prompt), truth) > 35
+
+
+def test_nodes_that_skip_layers_are_off_while_calibrating_and_stay_on_the_result():
+    model = models.load()
+    ours = calibrated(accelerate(EasyCacheNode.execute(model, 3.0, 0.0, 1.0, False)[0]))
+    assert same_weights(ours, calibrated(model))
+    assert status(ours)
 
 
 def test_weights_that_the_host_offloads_and_patches_as_it_runs(monkeypatch):

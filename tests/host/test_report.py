@@ -11,6 +11,7 @@ import folder_paths
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.compare import compare, ssim
+from comfyui_octavo.host.fused import accelerate
 from comfyui_octavo.host.loading import load_diffusion_model
 from comfyui_octavo.host.quantize import linears, quantize_model, short_name
 from comfyui_octavo.host.report import report_of
@@ -44,7 +45,7 @@ def test_the_text_has_every_linear_and_the_worst_comes_first():
     model = models.load()
     linears(model)[QKV].weight.data[:, 0] *= 100
     quantized = quantize_model(model, Options("int8_per_row", keep_float="single_blocks.1"))
-    report = report_of(models.with_lora(quantized, models.lora(model)))
+    report = report_of(accelerate(models.with_lora(quantized, models.lora(model))))
     worst, everything = report.text().split("Worst layers\n")[1].split("All Linears\n")
     lines = {line.split()[0]: line for line in everything.splitlines()[1:]}
     assert list(lines) == [short_name(name) for name in linears(model)]
@@ -52,6 +53,7 @@ def test_the_text_has_every_linear_and_the_worst_comes_first():
     assert "keep_float" in lines["single_blocks.1.linear1"]
     assert layers_of(quantized)[QKV].path(quantized.load_device) in lines[short_name(QKV)]
     assert f"{len(layers_of(quantized))} quantized layers carry a LoRA" in report.text()
+    assert "\nAttention: " in report.text()
 
 
 def test_the_picture_copes_with_exact_layers_ruined_layers_and_none():
