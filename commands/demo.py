@@ -29,12 +29,10 @@ def run(args: argparse.Namespace) -> int:
     columns = []
     with tempfile.TemporaryDirectory(prefix="octavo-demo-") as base, serve(Path(base)) as server:
         for precision in (None, *PRECISIONS):
-            logged = len(server.log())
             columns.append(draw_column(server, precision))
             print(f"{columns[-1].name}: {figures(columns[-1], columns[0])}", flush=True)
-            for line in server.log()[logged:].splitlines():
-                if "Octavo: " in line:
-                    print("   ", line.partition("Octavo: ")[2], flush=True)
+            for note in columns[-1].notes:
+                print("   ", note, flush=True)
     draw_sheet(columns).save(out)
     print(f"Wrote {quoted(out)}.")
     return 0

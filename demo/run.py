@@ -1,10 +1,13 @@
 """Running the demo workflow in one precision."""
 
+import re
 from typing import NamedTuple
 
 from PIL import Image
 
+from ..checkpoint.convert import convert
 from ..host.server import Prompt, Server, api_workflow
+from ..quant.plan import Options
 from . import MODEL, SUBJECTS
 
 
@@ -14,6 +17,7 @@ class Column(NamedTuple):
     name: str
     size: int  # of the model's file, in bytes
     pictures: list[Image.Image]  # one for each subject
+    notes: list[str]  # what Octavo logged meanwhile: the path taken, and any fallback
 
 
 def node_id(prompt: Prompt, class_type: str) -> str:
@@ -37,17 +41,13 @@ def demo_prompt(precision: str | None, subject: str) -> Prompt:
 
 
 def draw_column(server: Server, precision: str | None) -> Column:
-    """Draw every subject, then save the model to learn its size."""
-    pictures = []
+    """Draw every subject, then convert the model's file to learn its size."""
+    pictures, logged = [], len(server.log())
     for subject in SUBJECTS:
         prompt = demo_prompt(precision, subject)
         pictures += server.pictures(server.run(prompt)[node_id(prompt, "SaveImage")])
+    notes = re.findall(r"Octavo: (.*)", server.log()[logged:])
     if not precision:
-        return Column("float", MODEL.stat().st_size, pictures)
-    loader = node_id(prompt, "OctavoLoadDiffusionModel")
-    save = {"class_type": "OctavoSaveModel", "inputs": {"model": [loader, 0], "filename_prefix": precision}}
-    server.run({loader: prompt[loader], "save": save})
-    (saved,) = (server.base / "output").rglob("*.safetensors")
-    size = saved.stat().st_size
-    saved.unlink()
-    return Column(precision, size, pictures)
+        return Column("float", MODEL.stat().st_size, pictures, notes)
+    converted = convert(MODEL, server.base / f"{precision}.safetensors", Options(precision))
+    return Column(precision, converted.bytes_after, pictures, notes)
