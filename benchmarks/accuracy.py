@@ -179,7 +179,7 @@ def sampling_misses(case: Case) -> list[float]:
 
     def forward(name: str, x: Tensor) -> Tensor:
         y, weight, bias = quantized(name, x), case.subject.weight(name), case.subject.bias(name)
-        if name not in misses:
+        if name not in misses and weight.any():  # the demo has layers of zeros, with no error to sample
             full = (y - F.linear(x, weight, bias)).square().sum()
             misses[name] = abs(decibels(float(sampled_powers(x, weight, bias, y)[0] / full)))
         return y

@@ -85,11 +85,18 @@ def test_a_file_for_octavo_reloads_exactly_and_stock_refuses_it(flux):
         comfy.sd.load_diffusion_model(path)
 
 
-def test_the_default_file_is_right_in_stock_comfyui_and_exact_without_smoothing(flux):
+def test_the_default_file_is_as_right_in_stock_comfyui_as_a_plain_one(flux):
+    """The truth goes through the stock loader too: on a GPU it picks bfloat16, which alone moves this model far."""
     model, smoothed = flux
-    assert snr(models.sample(comfy.sd.load_diffusion_model(str(save_model(smoothed, "a")))), models.sample(model)) > 30
-    ours = calibrated(model, smooth=False)
-    assert same_weights(ours, load_diffusion_model(str(save_model(ours, "b")), Options("as_saved")))
+    truth, scores = models.sample(comfy.sd.load_diffusion_model_state_dict(models.state_dict())), []
+    for patcher in (smoothed, quantize_model(model, Options())):
+        scores.append(snr(models.sample(comfy.sd.load_diffusion_model(str(save_model(patcher, "stock")))), truth))
+    assert scores[0] > max(scores[1] - 1.5, 20)
+
+
+def test_the_default_file_is_exact_without_smoothing():
+    ours = calibrated(models.load(), smooth=False)
+    assert same_weights(ours, load_diffusion_model(str(save_model(ours, "exact")), Options("as_saved")))
 
 
 def test_its_recipe_repeats_the_plan_in_a_loader(tmp_path):
