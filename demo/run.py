@@ -1,6 +1,8 @@
 """Running the demo workflow in one precision."""
 
+import io
 import re
+from contextlib import redirect_stderr
 from typing import NamedTuple
 
 from PIL import Image
@@ -49,5 +51,6 @@ def draw_column(server: Server, precision: str | None) -> Column:
     notes = re.findall(r"Octavo: (.*)", server.log()[logged:])
     if not precision:
         return Column("float", MODEL.stat().st_size, pictures, notes)
-    converted = convert(MODEL, server.base / f"{precision}.safetensors", Options(precision))
+    with redirect_stderr(io.StringIO()):  # its progress bar
+        converted = convert(MODEL, server.base / f"{precision}.safetensors", Options(precision))
     return Column(precision, converted.bytes_after, pictures, notes)

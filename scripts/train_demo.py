@@ -207,7 +207,7 @@ def samples(weights: Weights, each: int, device: torch.device) -> Image.Image:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=60, help="how long to train (default: 60, on an H100)")
+    parser.add_argument("--seconds", type=float, default=60, help="how long to train (default: 60, for a GPU)")
     parser.add_argument("--batch", type=int, default=160, help="pictures a step (default: 160)")
     parser.add_argument("--out", type=Path, required=True, help="the model file; samples go beside it, as a PNG")
     args = parser.parse_args()

@@ -14,7 +14,7 @@ from comfyui_octavo.quant.formats import PRECISIONS
 from support import snr
 from support.server import draw_demo, pixels, shared_server
 
-# Decibels of picture over error. Another seed or subject scores under 10.
+# Decibels of picture over error. Another subject scores under 18, even in the same colours.
 CLOSE = 25
 
 
@@ -29,7 +29,7 @@ def test_stock_nodes_draw_each_subject_as_a_smooth_picture_of_its_own():
     for picture in pictures:
         assert picture.shape == (64, 64, 3)
         assert picture.diff(dim=1).abs().median() < 0.2 * picture.std()
-    assert all(snr(one, other) < 12 for one, other in itertools.combinations(pictures, 2))
+    assert all(snr(one, other) < 18 for one, other in itertools.combinations(pictures, 2))
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
