@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from . import __version__
 from .errors import OctavoError, log
 
-COMMANDS: tuple[str, ...] = ("demo", "convert", "inspect", "link")
+COMMANDS: tuple[str, ...] = ("demo", "convert", "inspect", "doctor", "bench", "link")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

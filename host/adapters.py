@@ -52,8 +52,7 @@ def rounded_again(
 
 
 def _branch(module: OctavoLinear, factors: Factors) -> Branch:
-    dtype = torch.bfloat16 if factors.up.is_cuda else torch.float32
-    return Branch.beside(module.layer().weight, *factors, dtype)
+    return Branch.beside(module.layer().weight, *factors)
 
 
 class Adapters:

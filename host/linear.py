@@ -48,6 +48,10 @@ class OctavoLinear(_StockLinear):
         self.quant_format = layer.weight.format.disk_name
         self.layout_type = self.weight._layout_cls  # type: ignore[attr-defined]
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self.hold(self.layer())  # a wrapper made outside inference mode cannot be moved inside it, nor the reverse
+        return super()._apply(fn, recurse)
+
     def layer(self) -> Layer:
         weight: Any = self.weight
         return Layer(unwrap(weight), weight._params.weight_only)

@@ -10,6 +10,7 @@ from ..errors import log
 from .copying import copy_patcher, unload
 from .linear import Layer, OctavoLinear
 from .patcher import adopt
+from .saving import source_metadata
 from .state import ModelState, layers_of
 
 _COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -44,10 +45,11 @@ def _summary(patcher: Any) -> str:
     weights = [module.layer().weight for module in modules]
     counts = Counter(weight.format.precision for weight in weights)
     after = patcher.model_size()
-    before = after + sum(2 * weight.shape[0] * weight.shape[1] - weight.nbytes for weight in weights)
+    before = after + sum(module.weight.numel() * module.weight.element_size() for module in modules)
+    before -= sum(weight.nbytes for weight in weights)
     paths = dict.fromkeys(module.path(patcher.load_device) for module in modules)
     layers = " and ".join(f"{count} layers in {precision}" for precision, count in counts.items())
-    return f"{layers}, {_size(before)} at 16 bits -> {_size(after)}, on {'; '.join(paths)}"
+    return f"{layers}, {_size(before)} as floats -> {_size(after)}, on {'; '.join(paths)}"
 
 
 def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Any:
@@ -56,6 +58,7 @@ def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged
     base = copy_patcher(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
     for name in merged:
         base.patches.pop(name + ".weight", None)
+    state.metadata = state.metadata or source_metadata(parent)
     base.model.octavo_state, base.cached_patcher_init = state, None
     adopt(base)
     log.info("Octavo: %s.", _summary(base))

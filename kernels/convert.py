@@ -42,7 +42,8 @@ def decode(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
             bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
             return bits.to(tl.float16, bitcast=True) * 256.0
     elif codes.dtype == tl.int8:
-        return codes.to(tl.float16)
+        # As the low bits of 1024 + 128. The conversion instruction runs at an eighth of the rate.
+        return (codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
     else:
         return codes
 
@@ -54,9 +55,9 @@ def from_e8m0(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def swizzled(row: tl.tensor, block: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where the scale of a block of 32 lies, in a matrix WIDTH values wide."""
-    return ((row // 128) * ((WIDTH + 127) // 128) + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
+def swizzled(row: tl.tensor, block: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Where the scale of a block of 32 lies, in a matrix this many values wide."""
+    return ((row // 128) * ((width + 127) // 128) + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
 
 
 @triton.jit

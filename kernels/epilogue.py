@@ -1,15 +1,18 @@
 """What the GEMM kernels share: the order of their tiles, and everything between the accumulator and the output."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import hardware
 from .convert import dot16, from_e8m0, swizzled
-from .launch import vector
+from .launch import aligned, vector
 from .operands import RANK_STEP, Epilogue
+from .tiles import Tile
 
 _RANK_STEP = tl.constexpr(RANK_STEP)
 
@@ -33,14 +36,14 @@ def finish(
     operands: tl.tuple,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Scales, bias, low-rank branch and gate, in float32. `operands` is what `epilogue_operands` gave."""
+    """Scales, bias, low-rank branch and gate, in float32."""
     a_scale, b_scale, bias, low, up, rank, gate = operands
     y = total.to(tl.float32) * tl.load(a_scale + rows, rows < m, 0.0)[:, None]
     if S.scales == "tensor":
         y *= tl.load(b_scale)
     elif S.scales == "row":
         y *= tl.load(b_scale + columns, columns < n, 0.0)[None, :]
-    elif S.scales == "folded":
+    elif S.scales == "mx" and S.tile.kernel != "weight_only":  # folded; the weight-only kernel scales each block
         y *= from_e8m0(tl.load(b_scale + swizzled(columns, 0, S.k), columns < n, 0))[None, :]
     if bias is not None:
         y += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)[None, :]
@@ -64,24 +67,66 @@ def store(y: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, m: 
     tl.store(places, y, inside)
 
 
-def epilogue_operands(a_scale: Tensor, b_scale: Tensor, epilogue: Epilogue) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The kernel arguments that `finish` reads, and what of them a compiled variant depends on."""
-    bias, low, up, gate, _, accumulate = epilogue
-    if low is not None and up is not None:
-        low, up = vector(low.to(torch.bfloat16)), vector(up.to(torch.bfloat16))
-    rank = 0 if low is None else low.shape[1]
+class Operands(NamedTuple):
+    """The kernel arguments that `finish` reads."""
+
+    a_scale: Tensor
+    b_scale: Tensor
+    bias: Tensor | None
+    low: Tensor | None
+    up: Tensor | None
+    rank: int
+    gate: Tensor | None
+
+
+class Job(NamedTuple):
+    """A product whose operands have been checked, and put as the kernels read them."""
+
+    a: Tensor
+    b: Tensor
+    out: Tensor
+    operands: Operands
+    scales: str  # of b: "tensor", "row" or "mx"
+    accumulate: bool
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return self.a.shape[0], self.b.shape[0], self.b.shape[1]
+
+    def pointer_spec(self, tile: Tile) -> "PointerSpec":
+        strides = self.a.stride(0), self.b.stride(0), self.out.stride(0)
+        native_e4m3 = hardware.card_of(self.a.device).has_e4m3
+        return PointerSpec(*self.sizes[1:], *strides, tile, self.scales, self.accumulate, native_e4m3)
+
+
+@dataclass(frozen=True)
+class PointerSpec:
+    """For the kernels that use `store`. M is not compiled in."""
+
+    n: int
+    k: int
+    a_stride: int
+    b_stride: int
+    out_stride: int
+    tile: Tile
+    scales: str
+    accumulate: bool
+    native_e4m3: bool
+
+
+def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue) -> Job:
+    bias, low, up, gate, out, accumulate = epilogue
+    shape, rank = (len(a), len(b)), 0 if low is None else low.shape[1]
+    if a.shape[1] != b.shape[1]:
+        raise ValueError(f"Cannot multiply {tuple(a.shape)} by the transpose of {tuple(b.shape)}.")
     if rank % RANK_STEP:
         raise ValueError(f"A low-rank branch must be padded to a multiple of {RANK_STEP}; this one has rank {rank}.")
-    scales = "folded" if b_scale.dtype == torch.uint8 else "tensor" if b_scale.numel() == 1 else "row"
-    variant = (scales, accumulate, low is not None, bias is None or bias.dtype, gate is None or gate.dtype)
-    return (vector(a_scale), vector(b_scale), vector(bias), low, up, rank, vector(gate)), variant
-
-
-def output_for(a: Tensor, n: int, dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
-    """Where a kernel writes: a new matrix, or the epilogue's."""
-    out = epilogue.out
-    if out is None:
-        return a.new_empty((a.shape[0], n), dtype=dtype)
-    if out.shape != (a.shape[0], n) or out.stride(1) != 1 or out.data_ptr() & 15:
-        raise ValueError(f"`out` must be {a.shape[0]} x {n}, 16-byte aligned, with dense rows; it is {out.shape}.")
-    return out
+    if out is not None and (out.shape != shape or out.stride(1) != 1):
+        raise ValueError(f"`out` must be {shape} with dense rows; it is {tuple(out.shape)}, strides {out.stride()}.")
+    low, up = (None if factor is None else aligned(factor.bfloat16().contiguous()) for factor in (low, up))
+    operands = Operands(a_scale.contiguous(), b_scale.contiguous(), vector(bias), low, up, rank, vector(gate))
+    scales = "mx" if b_scale.dtype == torch.uint8 else "tensor" if b_scale.numel() == 1 else "row"
+    return Job(
+        aligned(a), aligned(b), a.new_empty(shape, dtype=dtype) if out is None else out, operands, scales, accumulate
+    )

@@ -1,26 +1,13 @@
 """The entry point of the int8 and fp8 GEMMs: it picks the kernel and its tile."""
 
-import functools
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from .epilogue import epilogue_operands, output_for
+from .epilogue import prepare
 from .gemm_pointer import gemm_pointer
 from .gemm_tma import fits_tma, gemm_tma
-from .launch import aligned
-from .operands import NO_EPILOGUE, Epilogue
+from .operands import E4M3, NO_EPILOGUE, Epilogue
 from .tiles import Tile, choose_tile
-
-
-@functools.cache
-def _launch_of(kernel: str) -> Callable[..., None]:
-    if kernel == "hopper":  # imported late, so that a change in Gluon costs only this kernel
-        from .gemm_hopper import gemm_hopper
-
-        return gemm_hopper
-    return gemm_tma if kernel == "tma" else gemm_pointer
 
 
 def gemm(
@@ -38,13 +25,16 @@ def gemm(
     `b_scale` is one float32, one a row, or the swizzled bytes of folded MXFP8. `kernel` is the best one to use, of
     "hopper", "tma" and "pointer": a card or a shape that it cannot take gets the next. `tile` overrides the choice.
     """
-    a, b = aligned(a), aligned(b)
-    (m, k), (n, b_width) = a.shape, b.shape
-    if k != b_width or a.dtype != b.dtype:
-        raise ValueError(f"Cannot multiply {a.dtype} {tuple(a.shape)} by the transpose of {b.dtype} {tuple(b.shape)}.")
-    out = output_for(a, n, dtype, epilogue)
-    operands, variant = epilogue_operands(a_scale, b_scale, epilogue)
-    if tile is None:
-        tile = choose_tile(a.device, kernel if fits_tma(a, b, out) else "pointer", m, n, k, out.element_size())
-    _launch_of(tile.kernel)(a, b, out, operands, variant, tile)
-    return out
+    if a.dtype != b.dtype:
+        raise ValueError(f"Both operands must be int8, or both e4m3; they are {a.dtype} and {b.dtype}.")
+    if a.dtype == E4M3:
+        a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
+    job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
+    tile = tile or choose_tile(a.device, kernel if fits_tma(job) else "pointer", *job.sizes, job.out.element_size())
+    if tile.kernel == "hopper":
+        from .gemm_hopper import gemm_hopper  # imported late, so that a change in Gluon costs only this kernel
+
+        gemm_hopper(job, tile)
+    else:
+        (gemm_tma if tile.kernel == "tma" else gemm_pointer)(job, tile)
+    return job.out

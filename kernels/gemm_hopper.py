@@ -7,12 +7,8 @@ rows without waiting for one another. The LoRA factors and the residual arrive t
 Gluon is not a stable interface. If this kernel does not compile or is wrong, `gemm_tma` takes over.
 """
 
-import functools
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -21,8 +17,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from . import hardware
 from .convert import from_e8m0, swizzled
-from .epilogue import place_tile
-from .launch import Launcher
+from .epilogue import Job, place_tile
+from .launch import launch
 from .tiles import Tile
 
 # Renamed between Triton 3.6 and 3.9.
@@ -37,15 +33,9 @@ _BYTES, _WORDS = (gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=
 
 @dataclass(frozen=True)
 class Spec:
-    k: int
     tile: Tile
     scales: str
     accumulate: bool
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """`fits_tma` has made Triton's checks, which cost more than a launch."""
 
 
 @gluon.jit
@@ -87,12 +77,12 @@ def _fill(
 @gluon.jit
 def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr) -> None:
     a, b, out, low, up = matrices
-    m, n, rank = sizes
+    m, n, k, rank = sizes
     lefts, rights, full, empty = rings
     stage, phase = 0, 1  # the first round finds every stage empty
     for tile in range(gl.program_id(0), gl.cdiv(m, 128) * gl.cdiv(n, S.tile.n), gl.num_programs(0)):
         row, column = place_tile(tile, m, n, S.tile)
-        for depth in range(0, S.k, 128):
+        for depth in range(0, k, 128):
             stage, phase = _fill(a, b, (row, column, depth), rings, stage, phase, S)
         if low is not None:
             lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
@@ -110,9 +100,10 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr)
 
 
 @gluon.jit
-def _release(empty: gl.tensor, stage: gl.tensor, wanted: gl.tensor) -> None:
+def _release_previous(empty: gl.tensor, stage: gl.tensor, wanted: gl.tensor, S: gl.constexpr) -> None:
     _sync_warps()  # one thread arrives for all four warps
-    mbarrier.arrive(empty.index(stage), pred=wanted)
+    # Worked out, not carried: Triton 3.6 does not carry `previous = stage` round a loop, and the card then hangs.
+    mbarrier.arrive(empty.index((stage + S.tile.stages - 1) % S.tile.stages), pred=wanted)
 
 
 @gluon.jit
@@ -128,17 +119,15 @@ def _multiply(
 ) -> tuple[gl.tensor, ...]:
     """`total`, if KEEP, plus the products of the next stages. One product is in flight while the next is issued."""
     lefts, rights, full, empty = rings
-    previous = stage
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
         left, right = lefts.index(2 * stage + GROUP), rights.index(stage).permute((1, 0))
         running = hopper.warpgroup_mma(left, right, total, use_acc=True if KEEP else step > 0, is_async=True)
         total = hopper.warpgroup_mma_wait(1, (running,))
-        _release(empty, previous, step > 0)
-        previous = stage
+        _release_previous(empty, stage, step > 0, S)
         stage, phase = _next(stage, phase, S)
     total = hopper.warpgroup_mma_wait(0, (total,))
-    _release(empty, previous, True)
+    _release_previous(empty, stage, True, S)
     return total, stage, phase
 
 
@@ -158,11 +147,12 @@ def _compute(
     S: gl.constexpr,
 ) -> None:
     a, _, out, low, up = matrices
-    m, n, rank = sizes
+    m, n, k, rank = sizes
     a_scale, b_scale, bias, gate = vectors
     lefts, rights, full, empty = rings
     N: gl.constexpr = S.tile.n
-    CODES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 32])
+    # Triton has no int8 instruction 256 wide.
+    CODES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if a.dtype == gl.int8 else N, 32])
     FLOATS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
     HALF: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N // 2, 16])
     stage, phase = 0, 0
@@ -173,8 +163,8 @@ def _compute(
         rows = row + gl.arange(0, 64, gl.SliceLayout(1, FLOATS))
         columns = column + gl.arange(0, N, gl.BlockedLayout([N // 128], [32], [4], [0]))
         row_scale = gl.load(a_scale + rows, rows < m, 0.0)
-        if S.scales == "folded":
-            column_scale = gl.load(b_scale + swizzled(columns, 0, S.k), columns < n, 0)
+        if S.scales == "mx":
+            column_scale = gl.load(b_scale + swizzled(columns, 0, k), columns < n, 0)
         else:
             column_scale = gl.load(b_scale + columns * (S.scales == "row"), columns < n, 0.0)
         if bias is not None:
@@ -183,18 +173,24 @@ def _compute(
             gates = gl.load(gate + columns, columns < n, 0.0)
 
         total = gl.zeros((64, N), gl.int32 if a.dtype == gl.int8 else gl.float32, CODES)
-        total, stage, phase = _multiply(total, (S.k + 127) // 128, rings, stage, phase, GROUP, False, S)
-        if S.scales == "folded":
+        total, stage, phase = _multiply(total, gl.cdiv(k, 128), rings, stage, phase, GROUP, False, S)
+        if S.scales == "mx":
             column_scale = from_e8m0(column_scale)
+        if gate is not None and low is None:  # a third vector in every thread would spill registers
+            column_scale *= gates.to(gl.float32)
+            if bias is not None:
+                offsets = offsets.to(gl.float32) * gates.to(gl.float32)
         y = gl.convert_layout(total.to(gl.float32), FLOATS) * row_scale[:, None] * _across(column_scale, FLOATS)
         if bias is not None:
             y += _across(offsets, FLOATS)
         if low is not None:
             lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
             y, stage, phase = _multiply(y, gl.cdiv(rank, 64), (lows, ups, full, empty), stage, phase, GROUP, True, S)
-        if gate is not None:
-            y *= _across(gates, FLOATS)
+            if gate is not None:
+                y *= _across(gates, FLOATS)
 
+        if S.accumulate:  # or the compiler puts the arithmetic off, holds the vectors too long, and spills
+            y = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], gl.float32, False, 1)
         halves = gl.split(gl.permute(gl.reshape(y, (64, 2, N // 2)), (0, 2, 1)))
         for half in gl.static_range(2):
             part = gl.convert_layout(halves[half], HALF)
@@ -214,13 +210,14 @@ def _compute(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["m"])
+@gluon.jit(do_not_specialize=["m", "k"])
 def octavo_gemm_hopper(
     a: gl.tensor,
     b: gl.tensor,
     out: gl.tensor,
     m: gl.int32,
     n: gl.int32,
+    k: gl.int32,
     a_scale: gl.tensor,
     b_scale: gl.tensor,
     bias: gl.tensor,
@@ -239,7 +236,7 @@ def octavo_gemm_hopper(
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
-    matrices, sizes, rings = (a, b, out, low, up), (m, n, rank), (lefts, rights, full, empty)
+    matrices, sizes, rings = (a, b, out, low, up), (m, n, k, rank), (lefts, rights, full, empty)
     vectors = (a_scale, b_scale, bias, gate)
     gl.warp_specialize(
         [
@@ -252,27 +249,14 @@ def octavo_gemm_hopper(
     )
 
 
-@functools.cache
-def _launcher(device: torch.device, k: int, tile: Tile, variant: tuple, *dtypes: torch.dtype) -> tuple[Launcher, int]:
-    launcher = Launcher(octavo_gemm_hopper, device, Spec(k, tile, variant[0], variant[1]), num_warps=4)
-    return launcher, hardware.card_of(device).processors
-
-
-def gemm_hopper(a: Tensor, b: Tensor, out: Tensor, operands: tuple[Any, ...], variant: tuple, tile: Tile) -> None:
-    """For a 16-bit `out`, and a tile of 128 x (128 or 256) x 128."""
-    (m, k), n = a.shape, b.shape[0]
-    launch, processors = _launcher(a.device, k, tile, variant, a.dtype, out.dtype)
-    a_scale, b_scale, bias, low, up, rank, gate = operands
-    if a.dtype == torch.uint8:
-        a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
-    if low is not None:
-        low = _Descriptor(low, [m, rank], [rank, 1], [64, 64], _WORDS)
-        up = _Descriptor(up, [n, rank], [rank, 1], [tile.n, 64], _WORDS)
-    launch(
-        min(processors, -(-m // 128) * -(-n // tile.n)),
-        1,
-        _Descriptor(a, [m, k], [a.stride(0), 1], [64, 128], _BYTES),
-        _Descriptor(b, [n, k], [b.stride(0), 1], [tile.n, 128], _BYTES),
-        _Descriptor(out, [m, n], [out.stride(0), 1], [64, tile.n // 2], _WORDS),
-        *(m, n, a_scale, b_scale, bias, low, up, rank, gate),
-    )
+def gemm_hopper(job: Job, tile: Tile) -> None:
+    """For a 16-bit output, and a tile of 128 x (128 or 256) x 128."""
+    (m, n, k), device, operands = job.sizes, job.a.device, job.operands
+    describe = TensorDescriptor.from_tensor
+    if operands.low is not None:
+        low, up = describe(operands.low, [64, 64], _WORDS), describe(operands.up, [tile.n, 64], _WORDS)
+        operands = operands._replace(low=low, up=up)
+    a, b = describe(job.a, [64, 128], _BYTES), describe(job.b, [tile.n, 128], _BYTES)
+    args = (a, b, describe(job.out, [64, tile.n // 2], _WORDS), m, n, k, *operands)
+    grid = min(hardware.card_of(device).processors, tile.count_in(m, n)), 1
+    launch(octavo_gemm_hopper, device, grid, *args, spec=Spec(tile, job.scales, job.accumulate), num_warps=tile.warps)

@@ -1,32 +1,14 @@
 """The int8 and fp8 GEMM on plain pointers: for Ampere, Ada and AMD, for shapes that TMA cannot take, and split-K."""
 
-import functools
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .epilogue import finish, place_tile, store
-from .launch import Launcher
+from .epilogue import Job, finish, place_tile, store
+from .launch import launch
 from .tiles import Tile
 
-_SUM_TILE = 16, 64
-
-
-@dataclass(frozen=True)
-class Spec:
-    n: int
-    k: int
-    a_stride: int
-    b_stride: int
-    out_stride: int
-    tile: Tile
-    scales: str
-    accumulate: bool
-    sum_m: int = _SUM_TILE[0]
-    sum_n: int = _SUM_TILE[1]
+_SUM_M, _SUM_N = tl.constexpr(16), tl.constexpr(64)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -92,10 +74,10 @@ def octavo_gemm_sum_splits(
     S: tl.constexpr,
 ) -> None:
     """Adds the parts in a fixed order, so that the result repeats, which atomics on floats would not."""
-    rows = tl.program_id(0) * S.sum_m + tl.arange(0, S.sum_m)
-    columns = tl.program_id(1) * S.sum_n + tl.arange(0, S.sum_n)
+    rows = tl.program_id(0) * _SUM_M + tl.arange(0, _SUM_M)
+    columns = tl.program_id(1) * _SUM_N + tl.arange(0, _SUM_N)
     inside = (rows[:, None] < m) & (columns[None, :] < S.n)
-    total = tl.zeros((S.sum_m, S.sum_n), parts.dtype.element_ty)
+    total = tl.zeros((_SUM_M, _SUM_N), parts.dtype.element_ty)
     for part in tl.static_range(S.tile.split):
         total += tl.load(parts + (part * m + rows).to(tl.int64)[:, None] * S.n + columns[None, :], inside, 0)
     store(
@@ -103,25 +85,13 @@ def octavo_gemm_sum_splits(
     )
 
 
-@functools.cache
-def _launchers(
-    device: torch.device, sizes: tuple[int, int, int, int, int], tile: Tile, variant: tuple, *dtypes: torch.dtype
-) -> tuple[Launcher, Launcher]:
-    spec = Spec(*sizes, tile, variant[0], variant[1])
-    multiply = Launcher(octavo_gemm_pointer, device, spec, num_warps=tile.warps, num_stages=tile.stages)
-    return multiply, Launcher(octavo_gemm_sum_splits, device, spec)
-
-
-def gemm_pointer(a: Tensor, b: Tensor, out: Tensor, operands: tuple, variant: tuple, tile: Tile) -> None:
-    (m, k), n = a.shape, b.shape[0]
-    sizes = (n, k, a.stride(0), b.stride(0), out.stride(0))
-    multiply, add_up = _launchers(a.device, sizes, tile, variant, a.dtype, out.dtype)
-    if a.dtype == torch.uint8:
-        a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
-    tiles = -(-m // tile.m) * -(-n // tile.n)
-    if tile.split == 1:
-        multiply(tiles, 1, a, b, out, m, *operands)
-        return
-    parts = a.new_empty((tile.split, m, n), dtype=torch.int32 if a.dtype == torch.int8 else torch.float32)
-    multiply(tiles, tile.split, a, b, parts, m, *operands)
-    add_up(-(-m // _SUM_TILE[0]), -(-n // _SUM_TILE[1]), parts, out, m, *operands)
+def gemm_pointer(job: Job, tile: Tile) -> None:
+    (m, n, _), device, spec = job.sizes, job.a.device, job.pointer_spec(tile)
+    sums = job.out
+    if tile.split > 1:
+        sums = job.a.new_empty((tile.split, m, n), dtype=torch.int32 if job.a.dtype == torch.int8 else torch.float32)
+    grid, args = (tile.count_in(m, n), tile.split), (job.a, job.b, sums, m, *job.operands)
+    launch(octavo_gemm_pointer, device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)
+    if tile.split > 1:
+        grid = triton.cdiv(m, _SUM_M.value), triton.cdiv(n, _SUM_N.value)
+        launch(octavo_gemm_sum_splits, device, grid, sums, job.out, m, *job.operands, spec=spec)

@@ -1,17 +1,14 @@
 """The int8 and fp8 GEMM for Hopper and later: persistent, with loads and stores by the tensor memory accelerator."""
 
-import functools
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import hardware
-from .epilogue import finish, place_tile
-from .launch import Launcher
+from .epilogue import Job, finish, place_tile
+from .launch import launch
 from .tiles import Tile
 
 
@@ -21,12 +18,6 @@ class Spec:
     tile: Tile
     scales: str
     accumulate: bool
-    flatten: bool
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """`fits_tma` has made Triton's checks, which cost more than a launch."""
 
 
 @triton.jit
@@ -63,7 +54,7 @@ def octavo_gemm_tma(
 ) -> None:
     SUM: tl.constexpr = tl.int32 if a.dtype == tl.int8 else tl.float32
     tiles = tl.cdiv(m, S.tile.m) * tl.cdiv(n, S.tile.n)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=S.flatten):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row, column = place_tile(tile, m, n, S.tile)
         total = tl.zeros((S.tile.m, S.tile.n), SUM)
         for step in range((S.k + S.tile.k - 1) // S.tile.k):
@@ -74,30 +65,14 @@ def octavo_gemm_tma(
         _write(out, row, column, y, S.tile.parts, S)
 
 
-def fits_tma(a: Tensor, b: Tensor, out: Tensor) -> bool:
-    return not (a.stride(0) | b.stride(0) | out.stride(0) | b.shape[0]) & 15
+def fits_tma(job: Job) -> bool:
+    return not (job.a.stride(0) | job.b.stride(0) | job.out.stride(0) | job.out.data_ptr() | len(job.b)) & 15
 
 
-@functools.cache
-def _launcher(device: torch.device, k: int, tile: Tile, variant: tuple, *dtypes: torch.dtype) -> tuple[Launcher, int]:
-    scales, accumulate, low_rank = variant[:3]
-    spec = Spec(k, tile, scales, accumulate, flatten=tile.flatten)
-    programs = hardware.card_of(device).processors * tile.resident or 1 << 30
-    return Launcher(octavo_gemm_tma, device, spec, num_warps=tile.warps, num_stages=tile.stages), programs
-
-
-def gemm_tma(a: Tensor, b: Tensor, out: Tensor, operands: tuple, variant: tuple, tile: Tile) -> None:
-    (m, k), n = a.shape, b.shape[0]
-    launch, programs = _launcher(a.device, k, tile, variant, a.dtype, out.dtype)
-    if a.dtype == torch.uint8:
-        a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
-    launch(
-        min(programs, -(-m // tile.m) * -(-n // tile.n)),
-        1,
-        _Descriptor(a, [m, k], [a.stride(0), 1], [tile.m, tile.k]),
-        _Descriptor(b, [n, k], [b.stride(0), 1], [tile.n, tile.k]),
-        _Descriptor(out, [m, n], [out.stride(0), 1], [tile.m, tile.n // tile.parts]),
-        m,
-        n,
-        *operands,
-    )
+def gemm_tma(job: Job, tile: Tile) -> None:
+    (m, n, k), device = job.sizes, job.a.device
+    blocks = (job.a, [tile.m, tile.k]), (job.b, [tile.n, tile.k]), (job.out, [tile.m, tile.n // tile.parts])
+    args = (*(TensorDescriptor.from_tensor(*block) for block in blocks), m, n, *job.operands)
+    grid = min(hardware.card_of(device).processors * tile.resident, tile.count_in(m, n)), 1
+    spec = Spec(k, tile, job.scales, job.accumulate)
+    launch(octavo_gemm_tma, device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)

@@ -1,8 +1,6 @@
 """Quantize to and from MXFP8, byte for byte as comfy-kitchen and cuBLAS lay it out."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -12,7 +10,7 @@ from torch import Tensor
 from . import hardware
 from .convert import decode, from_e8m0, largest, swizzled, to_e4m3
 from .encoding import MX_BLOCK, round_up
-from .launch import Launcher, aligned
+from .launch import aligned, launch
 
 
 @dataclass(frozen=True)
@@ -53,9 +51,8 @@ def octavo_dequantize_mx(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, m:
     tl.store(out + rows * S.width + columns, values * scale, inside)
 
 
-@functools.cache
-def _launcher(kernel: Any, device: torch.device, dtype: torch.dtype, width: int, stride: int) -> Launcher:
-    return Launcher(kernel, device, Spec(width, stride, hardware.card_of(device).has_e4m3))
+def _spec(matrix: Tensor) -> Spec:
+    return Spec(matrix.shape[1], matrix.stride(0), hardware.card_of(matrix.device).has_e4m3)
 
 
 def quantize_mx(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,16 +61,14 @@ def quantize_mx(x: Tensor) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     codes = x.new_empty((round_up(rows, MX_BLOCK), round_up(width, MX_BLOCK)), dtype=torch.uint8)
     scales = x.new_empty((round_up(rows, 128), round_up(width, 128) // MX_BLOCK), dtype=torch.uint8)
-    launch = _launcher(octavo_quantize_mx, x.device, x.dtype, width, x.stride(0))
-    launch(len(scales) // 32, scales.shape[1] // 4, x, codes, scales, rows)
+    grid = len(scales) // 32, scales.shape[1] // 4
+    launch(octavo_quantize_mx, x.device, grid, x, codes, scales, rows, spec=_spec(x))
     return codes, scales
 
 
 def dequantize_mx(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of MXFP8 codes, in the codes' shape."""
-    codes = aligned(codes)
-    rows, width = codes.shape
-    out = codes.new_empty((rows, width), dtype=dtype)
-    launch = _launcher(octavo_dequantize_mx, codes.device, dtype, width, codes.stride(0))
-    launch(triton.cdiv(rows, 32), triton.cdiv(width, 128), codes, aligned(scales), out, rows)
+    codes, out = aligned(codes), codes.new_empty(codes.shape, dtype=dtype)
+    grid = triton.cdiv(len(codes), 32), triton.cdiv(codes.shape[1], 128)
+    launch(octavo_dequantize_mx, codes.device, grid, codes, scales.contiguous(), out, len(codes), spec=_spec(codes))
     return out

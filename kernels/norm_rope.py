@@ -1,15 +1,13 @@
 """RMS norm and rotary position embedding of queries and keys, in one pass and in place."""
 
-import functools
 from dataclasses import dataclass
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import torch_ops
-from .launch import Launcher, vector
+from .launch import launch, vector
 
 
 @dataclass(frozen=True)
@@ -51,15 +49,6 @@ def octavo_norm_rope(
     _turn(k + token * S.k_stride, k_gain, rope + token * (2 * S.dim), S)
 
 
-@functools.cache
-def _launcher(
-    device: torch.device, sizes: tuple[int, int, int, int, int], eps: float, *dtypes: torch.dtype
-) -> Launcher:
-    width, dim, run, q_stride, k_stride = sizes
-    spec = Spec(width // dim, triton.next_power_of_2(width // dim), dim, q_stride, k_stride, run == dim, eps)
-    return Launcher(octavo_norm_rope, device, spec, num_warps=4)
-
-
 def norm_rope_(q: Tensor, k: Tensor, q_gain: Tensor, k_gain: Tensor, eps: float, rope: Tensor) -> None:
     """RMS-normalise q and k [T, heads * D] over runs as long as their gains, then turn each pair, in place.
 
@@ -68,14 +57,8 @@ def norm_rope_(q: Tensor, k: Tensor, q_gain: Tensor, k_gain: Tensor, eps: float,
     (tokens, width), dim, run = q.shape, 2 * rope.shape[1], q_gain.shape[0]
     if k.shape != q.shape or rope.shape[0] != tokens or k_gain.shape[0] != run or width % dim:
         raise ValueError(f"q {tuple(q.shape)}, k {tuple(k.shape)} and rope {tuple(rope.shape)} do not belong together.")
-    if (
-        dim & (dim - 1)
-        or run not in (dim, width)
-        or (q.data_ptr() | k.data_ptr()) & 15
-        or q.stride(1) * k.stride(1) != 1
-    ):
+    if dim & (dim - 1) or run not in (dim, width) or q.stride(1) != 1 or k.stride(1) != 1:
         torch_ops.norm_rope_(q, k, q_gain, k_gain, eps, rope)
         return
-    dtypes = (q.dtype, k.dtype, q_gain.dtype, k_gain.dtype, rope.dtype)
-    launch = _launcher(q.device, (width, dim, run, q.stride(0), k.stride(0)), eps, *dtypes)
-    launch(tokens, 1, q, k, vector(q_gain), vector(k_gain), vector(rope))
+    spec = Spec(width // dim, triton.next_power_of_2(width // dim), dim, q.stride(0), k.stride(0), run == dim, eps)
+    launch(octavo_norm_rope, q.device, (tokens, 1), q, k, vector(q_gain), vector(k_gain), vector(rope), spec=spec)

@@ -1,6 +1,5 @@
 """The first half of a low-rank branch, read from the quantizer's codes. The GEMM's epilogue does the second."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from . import hardware
 from .convert import decode, dot16
-from .launch import Launcher, aligned, vector
+from .launch import aligned, launch
 from .operands import RANK_STEP
 
 
@@ -35,24 +34,20 @@ def octavo_project_down(
         depth = start + tl.arange(0, S.depth)[None, :]
         codes = tl.load(a + rows[:, None] * S.stride + depth, (rows[:, None] < m) & (depth < S.k), 0)
         factors = tl.load(down + ranks[:, None] * S.k + depth, depth < S.k, 0.0)
-        total = dot16(decode(codes, S.native_e4m3).to(tl.float32).to(tl.bfloat16), factors.T, total)
+        total = dot16(decode(codes, S.native_e4m3).to(tl.float16), factors.T, total)
     total *= tl.load(a_scale + rows, rows < m, 0.0)[:, None]
     tl.store(low + rows[:, None] * rank + ranks[None, :], total, rows[:, None] < m)
 
 
-@functools.cache
-def _launcher(device: torch.device, k: int, stride: int, dtype: torch.dtype) -> Launcher:
-    spec = Spec(k, stride, hardware.card_of(device).has_e4m3)
-    return Launcher(octavo_project_down, device, spec, num_warps=4, num_stages=3)
-
-
 def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
-    """`a @ down.T` in bfloat16, [M, rank], for codes a of any kind and a padded rank."""
+    """`a @ down.T` in bfloat16, [M, rank], for codes a of any kind. `down` has a padded rank, and fits float16."""
     a = aligned(a)
     (m, k), rank = a.shape, down.shape[0]
     if down.shape[1] != k or rank % RANK_STEP:
         raise ValueError(f"`down` must be a multiple of {RANK_STEP} rows by {k}; it is {tuple(down.shape)}.")
-    low = a.new_empty((m, rank), dtype=torch.bfloat16)
-    launch = _launcher(a.device, k, a.stride(0), a.dtype)
-    launch(-(-m // launch.spec.rows), rank // RANK_STEP, a, vector(a_scale), vector(down.bfloat16()), low, m, rank)
+    low, spec = a.new_empty((m, rank), dtype=torch.bfloat16), Spec(k, a.stride(0), hardware.card_of(a.device).has_e4m3)
+    args = (a, a_scale.contiguous(), down.half().contiguous(), low, m, rank)
+    launch(
+        octavo_project_down, a.device, (triton.cdiv(m, spec.rows), rank // RANK_STEP), *args, spec=spec, num_stages=3
+    )
     return low

@@ -4,7 +4,6 @@ A program holds a row in registers, as a tuple of equal chunks: padding 5,120 va
 three eighths of the work.
 """
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from . import hardware, torch_ops
 from .convert import largest, to_e4m3, to_int8
-from .launch import Launcher, aligned, vector
+from .launch import aligned, launch, vector
 from .operands import CODE_MAX, NO_PROLOGUE, SMALLEST_AMAX, Prologue
 from .rotate import rotate
 
@@ -33,6 +32,7 @@ class Spec:
     group: int
     code_max: float
     native_e4m3: bool
+    native_tanh: bool
     norm: str | None
     eps: float
     gain_offset: float
@@ -72,12 +72,13 @@ def _normalise(chunks: tl.tuple, S: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _activate(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Both activations are x * sigmoid(something); the constants carry log2(e)."""
-    if S.act == "gelu_tanh":
-        exponent = x * tl.fma(x * x, -0.10294324, -2.3022082)
+    """Both activations are x * (1 + tanh(something)) / 2."""
+    inner = x * tl.fma(x * x, 0.035677408, 0.79788456) if S.act == "gelu_tanh" else x * 0.5
+    if S.native_tanh:  # good to 11 bits, in one instruction where the other way takes ten
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1)
     else:
-        exponent = x * -1.442695
-    return tl.fdiv(x, 1.0 + tl.exp2(tl.minimum(exponent, 100.0)))
+        tanh = 1.0 - 2.0 / (1.0 + tl.exp(tl.minimum(2.0 * inner, 80.0)))
+    return tl.fma(x * 0.5, tanh, x * 0.5)
 
 
 @triton.jit
@@ -160,39 +161,6 @@ def _warps(width: int) -> int:
     return 2 if width <= 4096 else 4 if width <= 8192 else 8 if width <= 24576 else 16
 
 
-_Matrix = tuple[int, int, torch.dtype] | None  # width, row stride, dtype
-
-
-@functools.cache
-def _launcher(
-    device: torch.device,
-    dtype: torch.dtype,
-    group: int,
-    x: tuple[int, int, torch.dtype],
-    smooth: torch.dtype | None,
-    steps: tuple[str | None, float, float, str | None] = (None, 0.0, 0.0, None),
-    up: _Matrix = None,
-    head: _Matrix = None,
-    *vectors: torch.dtype | None,
-) -> Launcher:
-    width, stride, x_dtype = x
-    head_width, head_stride, head_dtype = head or (0, 0, x_dtype)
-    warps = _warps(width + head_width)
-    card = hardware.card_of(device)
-    # bfloat16 after a prologue is what the unfused model has too. float16 could overflow there.
-    free = x_dtype == torch.bfloat16 or (x_dtype == torch.float16 and not vectors)
-    spec = Spec(
-        *(width, head_width, stride, up[1] if up else 0, head_stride, warps * 256, group),
-        *(CODE_MAX[dtype], card.has_e4m3, *steps, free and smooth is None and head_dtype == x_dtype),
-    )
-    # Without contraction into fused multiply-adds, codes equal the twin's bit for bit.
-    return Launcher(octavo_quantize_rows, device, spec, num_warps=warps, enable_fp_fusion=False)
-
-
-def _describe(matrix: Tensor | None) -> _Matrix:
-    return None if matrix is None else (matrix.shape[1], matrix.stride(0), matrix.dtype)
-
-
 def quantize_rows(
     x: Tensor, dtype: torch.dtype, group: int = 0, smooth: Tensor | None = None, prologue: Prologue = NO_PROLOGUE
 ) -> tuple[Tensor, Tensor]:
@@ -200,21 +168,35 @@ def quantize_rows(
 
     `dtype` is int8, uint8 for e4m3, or a 16-bit float. `group` is 0, 4, 16, 64 or 256.
     """
-    x, smooth = aligned(x), vector(smooth)
-    rows, width = x.shape
-    key: tuple = (x.device, dtype, group, (width, x.stride(0), x.dtype), None if smooth is None else smooth.dtype)
-    gain = shift = up = head = None
-    if prologue is not NO_PROLOGUE:
-        if prologue.head is not None and prologue.head.shape[1] % 256:  # the tiles would straddle the seam
-            return quantize_rows(torch_ops.apply_prologue(x, prologue), dtype, group, smooth)
-        gain, shift = vector(prologue.gain), vector(prologue.shift)
-        up = None if prologue.up is None else aligned(prologue.up)
-        head = None if prologue.head is None else aligned(prologue.head)
-        width += 0 if head is None else head.shape[1]
-        key += ((prologue.norm, prologue.eps, prologue.gain_offset, prologue.act), _describe(up), _describe(head))
-        key += (None if gain is None else gain.dtype, None if shift is None else shift.dtype)
-    if width > _WIDEST:
+    head_width = 0 if prologue.head is None else prologue.head.shape[1]
+    rows, total = len(x), head_width + x.shape[1]
+    if total % (group or 1) or group not in (0, 4, 16, 64, 256):
+        raise ValueError(f"The rotation group must be a power of 4, up to 256, that divides {total}; it is {group}.")
+    if total > _WIDEST or head_width % 256:  # beyond the registers, or a tile would straddle the seam
         return torch_ops.quantize_rows(x, dtype, group, smooth, prologue)
-    codes, scale = x.new_empty((rows, width), dtype=dtype), x.new_empty(rows, dtype=torch.float32)
-    _launcher(*key)(rows, 1, x, codes, scale, smooth, gain, shift, up, head)
+    x, card, warps = aligned(x), hardware.card_of(x.device), _warps(total)
+    up, head = (None if matrix is None else aligned(matrix) for matrix in (prologue.up, prologue.head))
+    # bfloat16 after a prologue is what the unfused model has too. float16 could overflow there.
+    narrow = x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and prologue is NO_PROLOGUE)
+    spec = Spec(
+        width=x.shape[1],
+        head_width=head_width,
+        stride=x.stride(0),
+        up_stride=0 if up is None else up.stride(0),
+        head_stride=0 if head is None else head.stride(0),
+        chunk=warps * 256,
+        group=group,
+        code_max=CODE_MAX[dtype],
+        native_e4m3=card.has_e4m3,
+        native_tanh=card.sm >= 75,
+        norm=prologue.norm,
+        eps=prologue.eps,
+        gain_offset=prologue.gain_offset,
+        act=prologue.act,
+        rounding_is_free=narrow and smooth is None,
+    )
+    codes, scale = x.new_empty((rows, total), dtype=dtype), x.new_empty(rows, dtype=torch.float32)
+    args = (x, codes, scale, vector(smooth), vector(prologue.gain), vector(prologue.shift), up, head)
+    # Without contraction into fused multiply-adds, unrotated codes equal the twin's bit for bit.
+    launch(octavo_quantize_rows, x.device, (rows, 1), *args, spec=spec, num_warps=warps, enable_fp_fusion=False)
     return codes, scale

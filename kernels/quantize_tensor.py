@@ -1,6 +1,5 @@
 """Quantize to int8 with one scale for the whole tensor, optionally transposing on the way."""
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .convert import largest, to_int8
-from .launch import Launcher, aligned
+from .launch import aligned, launch
 from .operands import SMALLEST_AMAX
 
 _TILE = 64
@@ -49,20 +48,13 @@ def octavo_quantize_tensor(
     tl.store(codes + place, to_int8(values * tl.div_rn(top, tl.load(amax))), inside)
 
 
-@functools.cache
-def _launchers(device: torch.device, dtype: torch.dtype, spec: Spec) -> tuple[Launcher, Launcher]:
-    quantize = Launcher(octavo_quantize_tensor, device, spec, enable_fp_fusion=False)
-    return Launcher(octavo_tensor_amax, device, spec), quantize
-
-
 def quantize_tensor(x: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
     """int8 codes, [K, M] if transposed, and one float32 scale."""
     x = aligned(x)
     rows, width = x.shape
-    find_amax, quantize = _launchers(x.device, x.dtype, Spec(width, x.stride(0), transpose))
-    grid = triton.cdiv(rows, _TILE), triton.cdiv(width, _TILE)
+    grid, spec = (triton.cdiv(rows, _TILE), triton.cdiv(width, _TILE)), Spec(width, x.stride(0), transpose)
     amax = x.new_full((), SMALLEST_AMAX, dtype=torch.float32)
     codes, scale = x.new_empty((width, rows) if transpose else (rows, width), dtype=torch.int8), torch.empty_like(amax)
-    find_amax(*grid, x, amax.view(torch.int32), rows)
-    quantize(*grid, x, amax, codes, scale, rows)
+    launch(octavo_tensor_amax, x.device, grid, x, amax.view(torch.int32), rows, spec=spec)
+    launch(octavo_quantize_tensor, x.device, grid, x, amax, codes, scale, rows, spec=spec, enable_fp_fusion=False)
     return codes, scale

@@ -40,7 +40,7 @@ def rotate(x: tl.tensor, GROUP: tl.constexpr, HELD: tl.constexpr) -> tl.tensor:
     # Index bits (76)(54)3210 become rows 1(54)0 and columns 2(76)3.
     tiles = tl.permute(tl.reshape(x, (TILES, 4, 4, 2, 2, 2, 2)), (0, 5, 2, 6, 4, 1, 3))
     tiles = tl.reshape(tiles, (TILES, 16, 16))
-    if HELD == tl.float32:
+    if tl.float32 == HELD:
         left = _matrix(True, GROUP >= 64, TILES, tl.bfloat16)
         high, low = _halves(tiles)
         tiles = dot16(left, high, dot16(left, low, None))

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .encoding import MX_BLOCK, swizzle, unswizzle
+from .hardware import card_of
+from .torch_ops import dequantize_mx
 
 Recipe = Literal["tensor", "row", "block"]
 
@@ -24,6 +26,17 @@ def _block_scales(scale: Tensor, codes: Tensor, swizzled: bool) -> Tensor:
     elif not torch.version.hip and not swizzled:
         scale = swizzle(scale)
     return scale.view(torch.float8_e8m0fnu)
+
+
+def _block_values(codes: Tensor, scale: Tensor, swizzled: bool) -> Tensor:
+    scale = scale.view(torch.uint8)
+    return dequantize_mx(codes.view(torch.uint8), scale if swizzled else swizzle(scale), torch.float32)
+
+
+def _finish(y: Tensor, outer_scales: tuple[Tensor, Tensor] | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if outer_scales is not None:
+        y = y * (outer_scales[0] * outer_scales[1]).reshape(())
+    return (y if bias is None else y + bias).to(dtype)
 
 
 def scaled_mm(
@@ -42,10 +55,13 @@ def scaled_mm(
     """`a @ b.T + bias` for e4m3 a [M, K] and b [N, K], with K and N multiples of 16.
 
     The scales are float32, one a tensor or one a row, or E8M0 bytes for each 32 values, `swizzled` or not.
-    `outer_scales` is a second level: one more float32 for each operand.
+    `outer_scales` is a second level: one more float32 for each operand. Block scales are emulated before Blackwell.
     """
     if recipe not in _SCALING_TYPES:
         raise ValueError(f"Unknown recipe {recipe!r}. Choose one of: {', '.join(_SCALING_TYPES)}.")
+    if recipe == "block" and not (torch.version.hip or card_of(a.device).has_block_scales):
+        y = _block_values(a, a_scale, swizzled) @ _block_values(b, b_scale, swizzled).T
+        return _finish(y, outer_scales, bias, dtype)
     if recipe == "block":
         a_scale, b_scale = _block_scales(a_scale, a, swizzled), _block_scales(b_scale, b, swizzled)
     elif recipe == "row":
@@ -62,6 +78,4 @@ def scaled_mm(
         )
     else:
         y = torch._scaled_mm(a, b, a_scale, b_scale, bias=fused, out_dtype=inner, use_fast_accum=fast_accumulation)
-    if outer_scales is not None:
-        y = y * (outer_scales[0] * outer_scales[1]).reshape(())
-    return (y + bias if bias is not None and fused is None else y).to(dtype)
+    return _finish(y, outer_scales, bias if fused is None else None, dtype)

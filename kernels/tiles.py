@@ -1,59 +1,111 @@
-"""Which tile a GEMM takes: by rule, from a table for each architecture, and never by timing a user's call."""
+"""Which tile a GEMM takes: by rule, from a table for each kind of card, and never by timing a user's call."""
 
 import functools
 from typing import NamedTuple
 
 import torch
 
-from . import hardware
+from . import hardware, tuning
 from .hardware import Card
+
+_SPLIT_FROM_K = 4096
+_SPLIT_UP_TO_ROWS = 128
 
 
 class Tile(NamedTuple):
+    kernel: str  # "hopper", "tma" or "pointer"; for the weight-only kernel, "weight_only"
     m: int
     n: int
     k: int
     warps: int
     stages: int
-    kernel: str = "pointer"
-    resident: int = 1  # persistent programs on each processor (TMA)
-    parts: int = 1  # pieces that the output tile is stored in (TMA)
-    flatten: bool = True
-    split: int = 1  # pieces that K is cut into (pointers)
+    resident: int = 1  # programs that share a processor
+    parts: int = 1  # pieces that the output is stored in
+    split: int = 1  # pieces that K is cut into
     band: int = 8  # rows of tiles that are walked together
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} {self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
+
+    def count_in(self, m: int, n: int) -> int:
+        return -(-m // self.m) * -(-n // self.n)
 
     def shared_bytes(self, out_bytes: int) -> int:
         """An upper bound for one program."""
-        staging = self.m * self.n // self.parts * out_bytes + 2048 if self.tma else 0
-        return self.stages * (self.m + self.n) * self.k + staging
+        if self.kernel == "pointer":  # the output passes through the stages' memory
+            return self.stages * (self.m + self.n) * self.k
+        return (
+            self.stages * (self.m + self.n) * self.k + self.m * self.n // self.parts * out_bytes + 2560 // self.resident
+        )
 
 
+# Each tile's throughput when the card is full, relative to the best. `octavo bench --tune` measures these.
+# These are from int8 on Hopper, apart from AMD's and the two small TMA tiles, which are estimates.
 _HOPPER = {
-    Tile(128, 256, 128, 8, 4, kernel="tma", parts=2): 1.0,
-    Tile(128, 128, 128, 4, 3, kernel="tma", resident=2, parts=2): 0.93,
+    Tile("hopper", 128, 256, 128, 4, 4, parts=2, band=16): 1.0,
+    Tile("hopper", 128, 128, 128, 4, 6, parts=2, band=16): 0.96,
 }
-_GLUON = {Tile(128, 256, 128, 4, 4, "hopper"): 1.0, Tile(128, 128, 128, 4, 6, "hopper"): 0.85}
-_POINTERS = {Tile(128, 128, 64, 4, 4): 1.0}
+_TMA = {
+    Tile("tma", 128, 128, 128, 4, 3, resident=2, parts=2): 1.0,
+    Tile("tma", 128, 256, 128, 8, 4, parts=2): 0.9,
+    Tile("tma", 128, 128, 64, 4, 4, parts=2): 0.85,
+    Tile("tma", 64, 128, 128, 4, 3, parts=2): 0.7,
+}
+_POINTER = {
+    Tile("pointer", 128, 128, 128, 4, 3): 1.0,
+    Tile("pointer", 128, 128, 64, 4, 4): 0.9,
+    Tile("pointer", 128, 256, 64, 8, 4): 0.75,
+    Tile("pointer", 64, 128, 64, 4, 4): 0.66,
+    Tile("pointer", 64, 64, 128, 4, 3): 0.64,
+}
+_AMD = {
+    Tile("pointer", 128, 128, 64, 8, 2): 1.0,
+    Tile("pointer", 64, 64, 64, 4, 2): 0.7,
+}
 
 
 def bucket(rows: int) -> int:
+    """Token counts that share a choice: eight steps to each doubling, and none finer than 64."""
     step = max(64, 1 << max(0, (rows - 1).bit_length() - 4))
     return -(-rows // step) * step
 
 
+def candidates(card: Card, kernel: str, out_bytes: int = 2) -> dict[Tile, float]:
+    """The tiles of the best kernel, from `kernel` down, that this card can run, each with its relative speed."""
+    if kernel == "hopper" and card.sm == 90 and out_bytes == 2:
+        table = _HOPPER
+    else:
+        table = _TMA if kernel != "pointer" and card.has_tma else _AMD if card.arch.startswith("gfx") else _POINTER
+    fitting = [tile for tile in table if tile.shared_bytes(out_bytes) * tile.resident <= card.shared_bytes]
+    if card.sm // 10 == 10:  # Blackwell's tensor memory is emptied through 16 KiB more
+        fitting = [tile for tile in fitting if tile.shared_bytes(out_bytes) + 16384 <= card.shared_bytes]
+    measured = tuning.speeds(card)
+    complete = all(tile.name in measured for tile in fitting)
+    return {tile: measured[tile.name] if complete else table[tile] for tile in fitting}
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_tile(device: torch.device, kernel: str, m: int, n: int, k: int, out_bytes: int) -> Tile:
-    card = hardware.card_of(device)
-    table = (
-        _GLUON
-        if kernel == "hopper" and out_bytes == 2
-        else _HOPPER
-        if kernel != "pointer" and card.has_tma and out_bytes == 2
-        else _POINTERS
-    )
-    return min(table, key=lambda t: -(-(-(-bucket(m) // t.m) * -(-n // t.n)) // card.processors) * t.m * t.n / table[t])
+    """The tile whose rounds over the processors take the least time."""
+    card, m = hardware.card_of(device), bucket(m)
+    if m <= _SPLIT_UP_TO_ROWS and k >= _SPLIT_FROM_K:
+        small = min(candidates(card, "pointer"), key=lambda tile: tile.m * tile.n)
+        split = min(8, 2 * card.processors // small.count_in(m, n))
+        if split > 1:  # too few tiles to keep the card reading
+            return small._replace(split=1 << split.bit_length() - 1)
+    speeds = candidates(card, kernel, out_bytes)
+    return min(speeds, key=lambda tile: -(-tile.count_in(m, n) // card.processors) * tile.m * tile.n / speeds[tile])
 
 
-@functools.lru_cache(maxsize=4096)
 def choose_weight_only_tile(device: torch.device, m: int, n: int, low_rank: bool) -> Tile:
-    return Tile(16, 64, 128, 4, 4) if m <= 16 else Tile(128, 128, 64, 4, 3)
+    """A tile one row high is the GEMV, which has no room for a branch's product."""
+    card = hardware.card_of(device)
+    stages = 2 if card.arch.startswith("gfx") else 3
+    if m == 1 and not low_rank:
+        return Tile("weight_only", 1, 8, 512, 4, stages)
+    if m <= 16:
+        return Tile("weight_only", 16, 64, 128, 4, stages)
+    if bucket(m) * n < card.processors * 128 * 128:
+        return Tile("weight_only", 64, 64, 64, 4, stages)
+    return Tile("weight_only", 256, 128, 64, 8, 4) if card.sm == 90 else Tile("weight_only", 128, 128, 64, 4, stages)

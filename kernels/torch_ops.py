@@ -14,10 +14,15 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
 }
 _CHUNK = 1 << 24  # values in a float32 temporary
+_CPU_PASS = 1 << 20  # a larger temporary is paged in afresh each time, which makes quantizing five times slower
 
 
-def _rows_per_chunk(width: int) -> int:
-    return max(1, _CHUNK // max(1, width))
+def _rows_per_chunk(width: int, values: int = _CHUNK) -> int:
+    return max(1, values // max(1, width))
+
+
+def _rows_per_pass(x: Tensor) -> int:
+    return _rows_per_chunk(x.shape[1], _CPU_PASS if x.is_cpu else _CHUNK)
 
 
 def apply_prologue(x: Tensor, prologue: Prologue) -> Tensor:
@@ -64,7 +69,7 @@ def quantize_rows(
     """Codes [M, K] and one float32 scale a row, of `rotate(prologue(x) * smooth, group)`."""
     width = x.shape[1] + (0 if prologue.head is None else prologue.head.shape[1])
     codes, scale = x.new_empty((len(x), width), dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
-    step = _rows_per_chunk(width)
+    step = _rows_per_pass(x)
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
         up, head = (None if t is None else t[rows] for t in (prologue.up, prologue.head))
@@ -78,7 +83,7 @@ def quantize_tensor(x: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]
     """int8 codes, [K, M] if transposed, and one float32 scale."""
     low, high = torch.aminmax(x)
     amax = torch.maximum(-low, high).float()
-    parts = [_encode(part.float(), amax, torch.int8) for part in x.split(_rows_per_chunk(x.shape[1]))]
+    parts = [_encode(part.float(), amax, torch.int8) for part in x.split(_rows_per_pass(x))]
     codes = torch.cat([part[0] for part in parts])
     return codes.T.contiguous() if transpose else codes, parts[0][1]
 
@@ -87,7 +92,7 @@ def quantize_mx(x: Tensor) -> tuple[Tensor, Tensor]:
     """MXFP8: e4m3 codes padded to 32 x 32, and swizzled E8M0 scale bytes."""
     x = F.pad(x, (0, -x.shape[1] % MX_BLOCK, 0, -x.shape[0] % MX_BLOCK))
     codes, exponents = [], []
-    for part in x.split(_rows_per_chunk(x.shape[1])):
+    for part in x.split(_rows_per_pass(x)):
         blocks = part.float().unflatten(1, (-1, MX_BLOCK))
         amax = blocks.abs().amax(2, keepdim=True)
         exponent = e8m0_exponent(amax)
@@ -148,9 +153,9 @@ def weight_only_gemm(
 
 
 def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
-    """The first half of a low-rank branch, from codes: `a @ down.T`, [M, rank], in down's dtype."""
+    """The first half of a low-rank branch, from codes: `a @ down.T`, [M, rank]."""
     products = [decode(part) @ down.float().T for part in a.split(_rows_per_chunk(a.shape[1]))]
-    return (torch.cat(products) * a_scale[:, None]).to(down.dtype)
+    return torch.cat(products) * a_scale[:, None]
 
 
 def norm_rope_(q: Tensor, k: Tensor, q_gain: Tensor, k_gain: Tensor, eps: float, rope: Tensor) -> None:

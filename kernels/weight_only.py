@@ -1,32 +1,15 @@
 """16-bit activations times 8-bit weights that are decoded inside the kernel: a GEMM, and a GEMV for a few rows."""
 
-import functools
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import hardware
 from .convert import decode, dot16, from_e8m0, swizzled
-from .epilogue import epilogue_operands, finish, output_for, place_tile, store
-from .launch import Launcher, aligned
+from .epilogue import finish, place_tile, prepare, store
+from .launch import launch
 from .operands import NO_EPILOGUE, Epilogue
 from .tiles import Tile, choose_weight_only_tile
-
-
-@dataclass(frozen=True)
-class Spec:
-    n: int
-    k: int
-    a_stride: int
-    b_stride: int
-    out_stride: int
-    tile: Tile
-    scales: str
-    accumulate: bool
-    native_e4m3: bool
 
 
 @triton.jit
@@ -41,7 +24,7 @@ def _load(starts: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _weights(b: tl.tensor, b_scale: tl.tensor, columns: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
     values = decode(_load(b + columns.to(tl.int64) * S.b_stride, step, S), S.native_e4m3)
-    if S.scales == "blocks":
+    if S.scales == "mx":
         BLOCKS: tl.constexpr = S.tile.k // 32
         blocks = step * BLOCKS + tl.arange(0, BLOCKS)[None, :]
         scale = from_e8m0(tl.load(b_scale + swizzled(columns[:, None], blocks, S.k), blocks * 32 < S.k, 0))
@@ -88,15 +71,6 @@ def octavo_weight_only(
     )
 
 
-@functools.cache
-def _launcher(
-    device: torch.device, sizes: tuple[int, int, int, int, int], tile: Tile, variant: tuple, *dtypes: torch.dtype
-) -> Launcher:
-    scales = "blocks" if variant[0] == "folded" else variant[0]
-    spec = Spec(*sizes, tile, scales, variant[1], hardware.card_of(device).has_e4m3)
-    return Launcher(octavo_weight_only, device, spec, num_warps=tile.warps, num_stages=tile.stages)
-
-
 def weight_only_gemm(
     a: Tensor,
     a_scale: Tensor,
@@ -107,15 +81,11 @@ def weight_only_gemm(
     tile: Tile | None = None,
 ) -> Tensor:
     """As `gemm`, for 16-bit codes a. MXFP8 weights need not be folded, but need bfloat16's range in a."""
-    a, b = aligned(a), aligned(b)
-    (m, k), (n, b_width) = a.shape, b.shape
-    if k != b_width or (b_scale.dtype == torch.uint8 and a.dtype != torch.bfloat16):
-        raise ValueError(f"Cannot multiply {a.dtype} {tuple(a.shape)} by the transpose of {b.dtype} {tuple(b.shape)}.")
-    out = output_for(a, n, dtype, epilogue)
-    operands, variant = epilogue_operands(a_scale, b_scale, epilogue)
-    if tile is None:
-        tile = choose_weight_only_tile(a.device, m, n, variant[2])
-    sizes = (n, k, a.stride(0), b.stride(0), out.stride(0))
-    launch = _launcher(a.device, sizes, tile, variant, a.dtype, b.dtype, out.dtype)
-    launch(-(-m // tile.m) * -(-n // tile.n), 1, a, b, out, m, *operands)
-    return out
+    if b_scale.dtype == torch.uint8 and a.dtype != torch.bfloat16:
+        raise ValueError(f"MXFP8 weights need bfloat16 codes for the activations, not {a.dtype}.")
+    job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
+    m, n, _ = job.sizes
+    tile = tile or choose_weight_only_tile(a.device, m, n, job.operands.rank > 0)
+    args, options = (job.a, job.b, job.out, m, *job.operands), {"num_warps": tile.warps, "num_stages": tile.stages}
+    launch(octavo_weight_only, a.device, (tile.count_in(m, n), 1), *args, spec=job.pointer_spec(tile), **options)
+    return job.out

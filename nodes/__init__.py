@@ -4,9 +4,9 @@ import folder_paths
 from comfy_api.latest import ComfyExtension, io
 
 from .. import demo
-from . import calibrate, compare, load, quantize, report, save
+from . import accelerate, calibrate, compare, load, quantize, report, save
 
-MODULES = (load, quantize, save, calibrate, report, compare)
+MODULES = (load, quantize, save, calibrate, report, compare, accelerate)
 
 
 class OctavoExtension(ComfyExtension):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.encoding import rotate
-from ..kernels.operands import RANK_STEP
+from ..kernels.operands import RANK_STEP, SMALLEST_AMAX
 from .formats import Weight
 
 
@@ -20,13 +20,14 @@ class Branch(NamedTuple):
     up: Tensor  # [N, rank]
 
     @classmethod
-    def beside(cls, weight: Weight, up: Tensor, down: Tensor, dtype: torch.dtype) -> Branch:
-        """From plain factors, on their device."""
+    def beside(cls, weight: Weight, up: Tensor, down: Tensor) -> Branch:
+        """From plain float32 factors, on their device: in 16 bits on a GPU."""
         if weight.smooth is not None:
             down = down / weight.smooth.to(down.device)
-        padding = -len(down) % RANK_STEP
-        down = F.pad(rotate(down, weight.format.rotation), (0, 0, 0, padding))
-        return cls(down.to(dtype), F.pad(up, (0, padding)).to(dtype).contiguous())
+        down, padding = rotate(down, weight.format.rotation), -len(down) % RANK_STEP
+        size = down.abs().amax(1).clamp(min=SMALLEST_AMAX)  # goes to `up`, so that `down` fits float16
+        down, up = F.pad(down / size[:, None], (0, 0, 0, padding)), F.pad(up * size, (0, padding)).contiguous()
+        return cls(down.half(), up.bfloat16()) if down.is_cuda else cls(down, up)
 
     def plain_down(self, weight: Weight) -> Tensor:
         """`down` for an input that is neither smoothed nor rotated, in float32."""

@@ -24,8 +24,7 @@ def _format(key: str) -> Format:
     return next(kind for kind in Format.__subclasses__() if kind.__name__ == name)(**fields)
 
 
-@torch.library.custom_op("octavo::linear", mutates_args=())
-def opaque_linear(
+def _run(
     x: Tensor,
     format: str,
     codes: Tensor,
@@ -41,6 +40,15 @@ def opaque_linear(
     return linear(x, weight, bias, weight_only, None if down is None or up is None else Branch(down, up))
 
 
-@opaque_linear.register_fake
-def _(x: Tensor, format: str, codes: Tensor, scale: Tensor, shape: Sequence[int], *rest: object) -> Tensor:
+def _shape_only(x: Tensor, format: str, codes: Tensor, scale: Tensor, shape: Sequence[int], *rest: object) -> Tensor:
     return x.new_empty((*x.shape[:-1], shape[0]))
+
+
+# Not torch.library.custom_op, which looks at the file of every loaded module: a third of a second at ComfyUI's start.
+_library = torch.library.Library("octavo", "FRAGMENT")
+if not hasattr(torch.ops.octavo, "linear"):  # the package may be loaded under two names
+    _library.define("linear" + torch.library.infer_schema(_run, mutates_args=()))
+    _library.impl("linear", _run, "CompositeExplicitAutograd")
+    _library.impl("linear", _shape_only, "Meta")
+
+opaque_linear = torch.ops.octavo.linear.default

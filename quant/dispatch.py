@@ -1,5 +1,6 @@
 """Picking a route: first by the card, then by a check against the reference, stepping down when one fails."""
 
+import functools
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, quoted, warn_once
-from ..kernels import hardware
+from ..kernels import hardware, replay
 from ..kernels.operands import NO_EPILOGUE, NO_PROLOGUE
-from .card import first_line
+from .card import first_line, triton_refusal
 from .formats import Format, Weight
 from .routes import ROUTES, WEIGHT_ONLY_ROUTES, Route
 
@@ -51,7 +52,7 @@ def _first_open(format: Format, weight_only: bool, device: torch.device) -> tupl
     for name, refusal in ladder(format, weight_only, device):
         if refusal is None:
             break
-        if why is None and ROUTES[name].meant_for(card):
+        if why is None and (ROUTES[name].meant_for(card) or (device, name) in _failures):
             why = refusal
     return name, why
 
@@ -59,8 +60,8 @@ def _first_open(format: Format, weight_only: bool, device: torch.device) -> tupl
 def describe(format: Format, weight_only: bool, device: torch.device) -> str:
     """The route that a layer takes on a device, and why if it is a fallback. It launches nothing."""
     name, why = _first_open(format, weight_only, device)
-    if why is None and not hardware.card_of(device).is_gpu:
-        why = f"Triton does not run on {device.type}"
+    if why is None and not (card := hardware.card_of(device)).is_gpu:
+        why = triton_refusal(card)
     elif why is None and not weight_only and name in WEIGHT_ONLY_ROUTES:
         why = "this layer's MXFP8 scales do not fold to one a row"
     return ROUTES[name].description + (f" ({why})" if why else "")
@@ -72,6 +73,7 @@ def step_down(name: str, device: torch.device, error: Exception) -> None:
         raise error
     _failures[device, name] = f"{ROUTES[name].description} failed, {first_line(error)}"
     _chosen.clear()
+    replay.forget()
 
 
 def _check(route: Route, weight: Weight, like: Tensor) -> None:
@@ -84,8 +86,11 @@ def _check(route: Route, weight: Weight, like: Tensor) -> None:
     truth = ROUTES[_LAST_RESORT].run(x[ends].float(), weight, None, NO_PROLOGUE, NO_EPILOGUE)
     if not 1e-3 < truth.abs().max() < 1e4:  # beyond float16, or NaN: the weight's fault, which no route would mend
         return
-    for _ in range(2):  # the second launch goes through the compiled handle
-        error = (route.run(x, weight, None, NO_PROLOGUE, NO_EPILOGUE)[ends] - truth).norm()
+    run = functools.partial(route.run, x, weight, None, NO_PROLOGUE, NO_EPILOGUE)
+    for _ in range(3):  # launched, recorded, replayed
+        error = (
+            replay.replayed((route, weight.format, weight.shape), (x, weight.codes, weight.scale), run)[ends] - truth
+        ).norm()
         if not error <= truth.norm() * _TOLERANCE[weight.format.code_dtype]:
             raise ArithmeticError(f"its result is {error / truth.norm():.0%} away from the reference")
 
@@ -99,7 +104,7 @@ def route_for(x: Tensor, weight: Weight, weight_only: bool) -> tuple[str, Route]
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             return name, ROUTES[name]  # a check cannot be captured
         try:
-            if x.is_cuda and name != _LAST_RESORT:
+            if not name.startswith("torch_"):  # those are the reference
                 _check(ROUTES[name], weight, x)
         except Exception as error:
             step_down(name, x.device, error)

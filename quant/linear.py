@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.operands import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue
+from ..kernels.replay import replayed
 from .branch import Branch
 from .dispatch import route_for, step_down
 from .formats import Weight
@@ -46,9 +47,15 @@ def linear(
     """`F.linear` with a quantized weight. With a gradient to carry, it is `F.linear` on the dequantized one."""
     if x.requires_grad and torch.is_grad_enabled():
         return torch.nn.functional.linear(x, dense(weight, branch).to(x.dtype), bias)
-    *leading, width = x.shape
-    y = multiply(x.reshape(-1, width), weight, weight_only, branch, NO_PROLOGUE, Epilogue(bias))
-    return y.view(*leading, weight.shape[0])
+    if not x.is_contiguous() and x.dim() > 2:
+        x = x.contiguous()
+
+    def run() -> Tensor:
+        y = multiply(x.reshape(-1, x.shape[-1]), weight, weight_only, branch, NO_PROLOGUE, Epilogue(bias))
+        return y.view(*x.shape[:-1], weight.shape[0])
+
+    format, codes, scale, shape, smooth = weight
+    return replayed((format, shape, weight_only), (x, codes, scale, smooth, bias, *(branch or ())), run)
 
 
 def dense(weight: Weight, branch: Branch | None) -> Tensor:

@@ -19,6 +19,8 @@ from .formats import Weight
 
 Run = Callable[[Tensor, Weight, Branch | None, Prologue, Epilogue], Tensor]
 
+_HEADROOM = 256  # a branch's `down` has values up to 1, so its product could pass float16's largest
+
 
 class Route(NamedTuple):
     description: str
@@ -43,7 +45,7 @@ def _through_codes(triton: bool, kernel: str | None) -> Run:
             dtype = torch.float32 if not triton else torch.bfloat16 if weight.scale.dtype == E4M3 else torch.float16
         codes, scale = ops.quantize_rows(x, dtype, weight.format.rotation, weight.smooth, prologue)
         if branch is not None:
-            epilogue = Epilogue(epilogue.bias, ops.project_down(codes, scale, branch.down), branch.up, *epilogue[3:])
+            epilogue = epilogue._replace(low=ops.project_down(codes, scale, branch.down), up=branch.up)
         if kernel is None:
             return ops.weight_only_gemm(codes, scale, _codes(weight), weight.scale, x.dtype, epilogue)
         if triton:
@@ -62,7 +64,9 @@ def _around(product: Callable[[Tensor, Weight, Tensor | None], Tensor]) -> Run:
         bias = None if epilogue.bias is None else epilogue.bias.to(x.dtype)
         y = product(x if weight.smooth is None else x * weight.smooth.to(x.dtype), weight, bias)
         if branch is not None:
-            epilogue = epilogue._replace(low=F.linear(x, branch.plain_down(weight).to(x.dtype)), up=branch.up)
+            epilogue = epilogue._replace(
+                low=F.linear(x, (branch.plain_down(weight) / _HEADROOM).to(x.dtype)), up=branch.up * _HEADROOM
+            )
         return torch_ops.apply_epilogue(y, epilogue._replace(bias=None), x.dtype)
 
     return run

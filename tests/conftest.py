@@ -1,6 +1,7 @@
 """Loads the checkout as `comfyui_octavo` and, for tests that ask, a real ComfyUI beside it."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,10 @@ sys.path[:] = [str(ROOT / "tests"), *(entry for entry in sys.path if Path(entry)
 _spec = importlib.util.spec_from_file_location("comfyui_octavo", ROOT / "__init__.py")
 sys.modules["comfyui_octavo"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["comfyui_octavo"])
+
+# Without a GPU the kernels run in Triton's interpreter. Tests that compile them start a process of their own.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

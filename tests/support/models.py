@@ -13,13 +13,13 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
 import random_models
 from random_models import with_lora
 
-__all__ = ["FAMILIES", "conditioning", "load", "lora", "sample", "state_dict", "with_lora"]
+__all__ = ["FAMILIES", "conditioning", "load", "lora", "random_models", "sample", "state_dict", "with_lora"]
 
 _BUILDERS = {
     "flux": lambda: random_models.flux(256, 1, 2, 256),
     "flux2": lambda: random_models.flux2(256, 1, 2, 256),
     "wan": lambda: random_models.wan(256, 512, 2),
-    "sd3": lambda: random_models.sd3(3),
+    "sd3": lambda: random_models.sd3(4),
     "sd15": random_models.sd15,
 }
 FAMILIES = tuple(_BUILDERS)

@@ -10,8 +10,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
 
-from comfyui_octavo.kernels import hardware
-from comfyui_octavo.kernels.launch import Launcher
+from comfyui_octavo.kernels import hardware, launch, tiles
 
 KIB = 1024
 CARDS = {
@@ -28,20 +27,20 @@ CARDS = {
 }
 
 
-def _compile(launcher, args, card):
-    kernel, signature, constants, attributes = launcher.kernel, {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, (*args, launcher.constants), strict=True)):
+def _compile(kernel, args, options, card):
+    signature, constants, attributes = {}, {}, {}
+    for index, (parameter, value) in enumerate(zip(kernel.params, args, strict=True)):
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
             continue
         signature[parameter.name] = "i32" if isinstance(value, int) else mangle_type(value)
-        if isinstance(value, int) and not parameter.do_not_specialize:
-            assert value % 16 == 0, f"{parameter.name} would be specialized, and a launcher holds one variant"
-        if isinstance(value, torch.Tensor | int) and not parameter.do_not_specialize:
+        if isinstance(value, torch.Tensor) or (
+            isinstance(value, int) and value % 16 == 0 and not parameter.do_not_specialize
+        ):
             attributes[(index,)] = [["tt.divisibility", 16]]
     target = GPUTarget("cuda", card.sm, 32) if card.sm else GPUTarget("hip", card.arch, 32)
     source = GluonASTSource if kernel.is_gluon() else ASTSource
-    return triton.compile(source(kernel, signature, constants, attributes), target, launcher.options)
+    return triton.compile(source(kernel, signature, constants, attributes), target, options)
 
 
 @contextlib.contextmanager
@@ -49,9 +48,9 @@ def compiling_for(arch):
     """Inside, calls on tensors of the device that is yielded compile their kernels into the list, and run nothing."""
     compiled, card = [], CARDS[arch]
 
-    def launch(launcher, _width, _height, *args):
-        compiled.append(_compile(launcher, args, card))
+    def start(kernel, _device, _grid, args, options):
+        compiled.append(_compile(kernel, args, options, card))
 
-    with mock.patch.object(hardware, "card_of", lambda _: card), mock.patch.object(Launcher, "__call__", launch):
-        # Launchers are cached by device, so each card gets a device of its own.
-        yield torch.device("meta", list(CARDS).index(arch)), compiled
+    with mock.patch.object(hardware, "card_of", lambda _: card), mock.patch.object(launch, "_start", start):
+        tiles.choose_tile.cache_clear()
+        yield torch.device("meta"), compiled

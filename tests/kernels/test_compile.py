@@ -1,0 +1,45 @@
+"""Each kernel compiles for cards that are not here, to their tensor-core instruction and within their shared memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from support.offline import CARDS
+
+TESTS = Path(__file__).parents[1]
+MMA = {"int8": r"mma\.sync.*s8\.s8", "fp8": r"mma\.sync.*e4m3", "float": r"mma\.sync.*f16"}
+PRODUCTS = {
+    **dict.fromkeys(["sm_80", "sm_86"], {kind: MMA[kind] for kind in ("int8", "float")}),
+    **dict.fromkeys(["sm_89", "sm_120"], MMA),
+    "sm_90": {"int8": r"wgmma.*s8\.s8", "fp8": r"wgmma.*e4m3", "float": r"mma.*f16"},
+    "sm_100": {"int8": r"tcgen05.*kind::i8", "fp8": r"tcgen05.*f8f6f4", "float": r"mma.*f16"},
+    "gfx1100": {"int8": r"v_wmma_i32.*iu8", "float": r"v_wmma_f32.*f16"},
+}
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_every_kernel(arch, tmp_path):
+    (tmp_path / "comfyui_octavo").symlink_to(TESTS.parent)
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), env.get("PYTHONPATH", "")])
+    command = [
+        sys.executable,
+        "-c",
+        "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_module('compile_all', run_name='__main__')",
+    ]
+    done = subprocess.run([*command, arch, TESTS / "support"], env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = json.loads(done.stdout)
+    assert {name.split()[0] for name in kernels} == {*PRODUCTS[arch], "no"}
+    for name, kernel in kernels.items():
+        assert kernel["shared"] <= CARDS[arch].shared_bytes, name
+        assert kernel["tma"] == ("tma" in name or "hopper" in name), name
+        if wanted := PRODUCTS[arch].get(name.split()[0]):
+            assert any(re.search(wanted, product) for product in kernel["products"]), (name, kernel["products"])

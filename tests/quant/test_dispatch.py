@@ -1,0 +1,146 @@
+"""Each platform gets a route that can run there, and a route that fails is left, once and aloud."""
+
+import sys
+
+import pytest
+import torch
+
+from comfyui_octavo.cli import main
+from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.kernels import hardware, replay
+from comfyui_octavo.kernels.operands import Epilogue, Prologue
+from comfyui_octavo.quant import card, diagnosis, dispatch, routes
+from comfyui_octavo.quant.branch import Branch
+from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
+from comfyui_octavo.quant.linear import dense, linear
+from support import DEVICE, snr
+
+FOLDED = MxFp8(folded=True)
+
+
+@pytest.fixture(autouse=True)
+def _own_tables(monkeypatch):
+    monkeypatch.setattr(dispatch, "_failures", {})
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setattr(replay, "_known", {})
+
+
+def on(monkeypatch, arch, kitchen=False):
+    from comfy_kitchen.registry import registry
+
+    monkeypatch.setattr(hardware, "card_of", lambda _: hardware.Card(arch))
+    monkeypatch.setattr(registry, "is_available", lambda _: kitchen)
+
+
+def path(format):
+    return dispatch.describe(format, False, DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("arch", "int8", "mxfp8"),
+    [
+        ("mps", "torch int8 (Triton does not run on mps)", "torch weight-only (Triton does not run on mps)"),
+        ("sm_75", "torch int8 (Triton has no working int8 dot on sm_75)", "torch weight-only (sm_75 has no fp8"),
+        ("gfx1030", "torch int8 (Triton has no working int8 dot on gfx1030)", "torch weight-only (gfx1030 has no"),
+        ("sm_86", "Triton int8 GEMM", "Triton weight-only GEMM (sm_86 has no fp8 tensor cores)"),
+        ("gfx1100", "Triton int8 GEMM", "Triton weight-only GEMM (gfx1100 has no fp8 tensor cores)"),
+        ("sm_89", "Triton int8 GEMM", "Triton fp8 GEMM"),
+        ("sm_90", "Triton int8 GEMM for Hopper", "Triton fp8 GEMM for Hopper"),
+        ("sm_120", "Triton int8 GEMM with TMA", "native MXFP8"),
+    ],
+)
+def test_the_route_is_chosen_from_the_architecture(monkeypatch, arch, int8, mxfp8):
+    pytest.importorskip("triton")
+    on(monkeypatch, arch)
+    assert path(Int8(256)) == int8 and path(FOLDED).startswith(mxfp8)
+
+
+def test_without_triton_a_card_uses_libraries_and_doctor_gives_the_remedy(monkeypatch):
+    def missing():
+        raise ImportError("No module named 'triton'")
+
+    on(monkeypatch, "sm_89", kitchen=True)
+    monkeypatch.setattr(card, "triton_ops", missing)
+    monkeypatch.setattr(diagnosis, "card_of", hardware.card_of)
+    assert path(Int8(256)).startswith("comfy-kitchen's CUDA int8 GEMM (Triton cannot be imported")
+    assert path(FOLDED).startswith("fp8 through torch's scaled_mm (Triton cannot be imported")
+    with monkeypatch.context() as windows:
+        windows.setattr(sys, "platform", "win32")
+        assert "triton-windows" in next(diagnosis.remedies(DEVICE))
+
+
+def test_unfolded_mxfp8_says_why_it_is_slower(monkeypatch):
+    on(monkeypatch, "sm_90")
+    assert "weight-only" in path(MxFp8()) and "do not fold" in path(MxFp8())
+
+
+def _layer(format, shape=(96, 320)):
+    smooth, up, down = (torch.randn(size, device=DEVICE) for size in (shape[1], (shape[0], 5), (5, shape[1])))
+    weight = quantize_smoothed(format, torch.randn(shape, device=DEVICE), (smooth / 4).exp().bfloat16())
+    return weight, Branch.beside(weight, up, down / 4)
+
+
+CASES = [(format, name) for format in (Int8(64), Fp8(), FOLDED) for name in format.routes + routes.WEIGHT_ONLY_ROUTES]
+
+
+@pytest.mark.parametrize("shape", [(96, 320), (75, 192)])
+@pytest.mark.parametrize(("format", "name"), CASES, ids=str)
+def test_every_route_gives_the_same_answer(format, name, shape):
+    """Triton's routes are interpreted without a GPU, where they all take the pointer kernel."""
+    route, here = routes.ROUTES[name], hardware.card_of(DEVICE)
+    if here.is_gpu and route.refusal(here) and name != "scaled_mm_blocks":  # which the shim emulates
+        pytest.skip(route.refusal(here))
+    if name.startswith("triton") and not here.is_gpu and (format, name) == (FOLDED, "triton_weight_only"):
+        pytest.skip("the interpreter truncates to bfloat16")
+    (weight, branch), sizes = _layer(format, shape), ((40, shape[1]), shape[0], shape[0], (40, shape[0]))
+    x, bias, gate, out = (torch.randn(size, device=DEVICE).half() for size in sizes)
+    truth = out + (torch.nn.functional.silu(x.float()) @ dense(weight, branch).T + bias) * gate
+    route.run(x, weight, branch, Prologue(act="silu"), Epilogue(bias, gate=gate, out=out, accumulate=True))
+    assert snr(out, truth) > (38 if format.code_dtype == torch.int8 else 29)
+
+
+def _break(monkeypatch, name, run):
+    monkeypatch.setitem(routes.ROUTES, name, routes.ROUTES[name]._replace(run=run, refusal=lambda _: None))
+
+
+def _raises(*_):
+    raise RuntimeError("Python.h: No such file")
+
+
+def _nan(x, weight, *_):
+    return x.new_full((len(x), weight.shape[0]), torch.nan)
+
+
+@pytest.mark.parametrize(("run", "why"), [(_raises, "Python.h"), (_nan, "away from the reference")])
+def test_a_route_that_fails_or_is_wrong_is_left_and_said_once(monkeypatch, caplog, run, why):
+    _break(monkeypatch, "triton_int8_hopper", run)
+    x, (weight, _) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
+    assert all(snr(linear(x, weight), x @ weight.dequantize().T) > 38 for _ in range(4))
+    assert caplog.text.count(why) == 1 and why in path(Int8(64))
+
+
+def test_running_out_of_memory_is_not_held_against_a_route(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    _break(monkeypatch, "triton_int8_hopper", full)
+    with pytest.raises(torch.OutOfMemoryError):
+        linear(torch.randn(40, 320, device=DEVICE), _layer(Int8(64))[0])
+    assert not dispatch._failures
+
+
+def test_routes_can_be_switched_off(monkeypatch):
+    on(monkeypatch, "sm_90")
+    monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "triton_int8_hopper,triton_int8_tma")
+    assert path(Int8()) == "Triton int8 GEMM (OCTAVO_SKIP_ROUTES names it)"
+    monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "triton")
+    with pytest.raises(OctavoError, match="'triton'"):
+        path(Int8())
+
+
+def test_doctor_exits_0_only_when_a_path_works(monkeypatch, capsys):
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert torch.__version__ in printed and printed.count(" ok ") == 5 * max(1, torch.cuda.device_count())
+    monkeypatch.setattr(diagnosis, "linear", _raises)
+    assert main(["doctor"]) == 1 and "FAILED" in capsys.readouterr().out

@@ -1,0 +1,75 @@
+"""Compile every kernel for the cards that are named, and print what came out as JSON. Not under the interpreter."""
+
+import json
+import re
+import sys
+
+import torch
+from offline import CARDS, compiling_for
+
+from comfyui_octavo.kernels import tiles
+from comfyui_octavo.kernels import triton_ops as ops
+from comfyui_octavo.kernels.operands import E4M3, Epilogue, Prologue
+
+INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_wmma)[\w.:]*")
+M, N, K = 4096, 3072, 3072
+
+
+def calls(card, device):
+    """By name, whose first word is the kind of product that the kernel must have."""
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    def codes(rows, dtype):
+        return empty(rows, K, dtype=dtype), empty(rows, dtype=torch.float32)
+
+    def gemm(dtype, tile, whole):
+        epilogue = Epilogue(empty(N), empty(M, 32), empty(N, 32), empty(N), empty(M, N), True) if whole else Epilogue()
+        b = codes(N, dtype) if dtype == torch.int8 else mx
+        return lambda: ops.gemm(*codes(M, dtype), *b, torch.bfloat16, epilogue, tile=tile)
+
+    def weight_only(rows, dtype, b):
+        return lambda: ops.weight_only_gemm(*codes(rows, dtype), *b, torch.bfloat16)
+
+    mx, x, vector = (empty(N, K, dtype=E4M3), empty(N, K // 32, dtype=E4M3)), empty(M, K), empty(K)
+    for kernel in ("hopper", "tma", "pointer")[0 if card.sm == 90 else 1 if card.has_tma else 2 :]:
+        table = list(tiles.candidates(card, kernel))
+        for tile in table[:1] if card.has_tma and kernel == "pointer" else table:
+            yield f"int8 {tile.name}", gemm(torch.int8, tile, tile == table[0])
+        if card.has_e4m3:
+            yield f"fp8 {kernel}", gemm(E4M3, table[0], False)
+    yield "int8 split", gemm(torch.int8, tiles.choose_tile(device, "pointer", 64, 256, 8192, 2), False)
+    yield "float weight-only", weight_only(M, torch.float16, codes(N, torch.int8))
+    yield "float weight-only, few rows", weight_only(8, torch.bfloat16, mx)
+    yield "no product: GEMV", weight_only(1, torch.bfloat16, mx)
+    yield "float branch", lambda: ops.project_down(*codes(M, torch.int8), empty(32, K))
+    prologue = Prologue("layer", 1e-6, vector, 1.0, vector, "gelu_tanh")
+    yield "float rotation", lambda: ops.quantize_rows(x, torch.int8, 256, vector, prologue)
+    yield "no product: MXFP8", lambda: ops.dequantize_mx(*ops.quantize_mx(x), torch.float32)
+    yield (
+        "no product: rope",
+        lambda: ops.norm_rope_(x, x, vector, vector, 1e-6, empty(M, 64, 2, 2, dtype=torch.float32)),
+    )
+    if card.sm == 80:  # it is slow to compile, and has nothing that depends on the card
+        yield "no product: tensor", lambda: ops.quantize_tensor(x, True)
+
+
+def compile_for(arch):
+    found = {}
+    with compiling_for(arch) as (device, compiled):
+        for name, call in calls(CARDS[arch], device):
+            compiled.clear()
+            call()
+            text = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in compiled)
+            shared = max(kernel.metadata.shared for kernel in compiled)
+            found[name] = {
+                "shared": shared,
+                "products": sorted(set(INSTRUCTION.findall(text))),
+                "tma": "cp.async.bulk" in text,
+            }
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_for(sys.argv[1])))
