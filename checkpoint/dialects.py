@@ -215,7 +215,8 @@ def _scaled(clues: Clues, tag: Tag, codes: torch.dtype, scale: str | None, commo
         **common,
         label=format.precision if format else SHORT_NAMES[codes] + scaling,
         format=format,
-        host_tag={"format": E5M2} if is_hosts else None,
+        # No card multiplies e5m2 by e5m2, so the host would round the activations to two bits for nothing.
+        host_tag={"format": E5M2, "full_precision_matrix_mult": True} if is_hosts else None,
         code_dtype=codes,
         scale_part=scale,
         grid=grid,

@@ -104,7 +104,8 @@ def test_any_float_source_is_quantized(path, dtype):
     loaded = load_diffusion_model(saved(path, state), Options(activations="float"))
     assert snr(weights(loaded)[QKV].dequantize(), state[f"{QKV}.weight"].float()) > 40
     assert all(module.layer().weight_only for module in layers_of(loaded).values())
-    assert snr(models.sample(loaded), float_sample()) > 12
+    same_values = {name: tensor.to(loaded.model.get_dtype_inference()) for name, tensor in state.items()}
+    assert snr(models.sample(loaded), models.sample(comfy.sd.load_diffusion_model_state_dict(same_values))) > 30
 
 
 @pytest.mark.parametrize("flag", [None, "fp16_unet", "bf16_unet", "fp32_unet"])
@@ -147,7 +148,8 @@ def test_nvfp4_goes_to_the_host_untouched_beside_our_layers(path):
     for name in left:
         codes = loaded.model.get_submodule(name).weight._qdata
         assert torch.equal(codes.cpu(), stored[name.removeprefix("diffusion_model.") + ".weight"])
-    assert snr(models.sample(loaded), float_sample()) > 12
+    same_values = {name: tensor.to(loaded.model.get_dtype_inference()) for name, tensor in state.items()}
+    assert snr(models.sample(loaded), models.sample(comfy.sd.load_diffusion_model_state_dict(same_values))) > 30
 
 
 def test_a_quantized_weight_whose_module_is_no_linear_becomes_float(path):

@@ -18,6 +18,7 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel
 from comfyui_octavo.host.fused import accelerate
 from comfyui_octavo.host.quantize import quantize_model
 from comfyui_octavo.host.state import layers_of
+from comfyui_octavo.quant.branch import Branch
 from comfyui_octavo.quant.plan import Options
 
 
@@ -123,7 +124,7 @@ def test_torch_compile_has_no_breaks_of_ours_and_few_graphs(side):
     def run(patcher):
         if side == "before":
             return [models.sample(patcher, steps=1)]
-        changes = [(12, 1.0), (16, 1.0), (20, 0.5), (24, -1.0)]
+        changes = [(12, 1.0), (12, -1.0), (16, 0.5), (12, 2.0)]
         return [models.sample(models.with_lora(patcher, lora, how), steps=1, side=size) for size, how in changes]
 
     model = models.random_models.load(
@@ -134,4 +135,20 @@ def test_torch_compile_has_no_breaks_of_ours_and_few_graphs(side):
     lora, plain = models.lora(model, 0.2), int8(model)
     results, graphs, breaks = _graphs_and_breaks(compiled(plain) if side == "after" else int8(compiled(model)), run)
     assert all(snr(*pair) > 38 for pair in zip(results, run(plain), strict=True))
-    assert not breaks and 1 <= graphs <= 2
+    assert not breaks and graphs == (2 if side == "after" else 1)  # the host's Flux needs a graph for each size
+
+
+def test_our_layers_need_one_more_graph_for_all_sizes_and_one_for_all_ranks():
+    quantized = int8(models.load())
+    comfy.model_management.load_models_gpu([quantized])
+    layer, device = layers_of(quantized)["diffusion_model.single_blocks.0.linear2"], quantized.load_device
+
+    def run(compiled):
+        for rows, rank in [(20, 8), (30, 8), (9, 4), (500, 40), (77, 128), (3, 64)]:
+            x, up, down = (torch.randn(size, device=device) for size in ((1, rows, 1280), (256, rank), (rank, 1280)))
+            layer.slot.branch = Branch.beside(layer.layer().weight, up, down)
+            assert torch.equal(compiled(x), layer(x))
+
+    with torch.inference_mode():
+        _, graphs, _ = _graphs_and_breaks(torch.compile(layer, backend="aot_eager", fullgraph=True), run)
+    assert graphs == 3
