@@ -7,7 +7,7 @@ from .epilogue import prepare
 from .gemm_pointer import gemm_pointer
 from .gemm_tma import fits_tma, gemm_tma
 from .operands import E4M3, NO_EPILOGUE, Epilogue
-from .tiles import Tile, choose_tile
+from .tiles import Span, Tile, choose_tiles
 
 
 def gemm(
@@ -30,11 +30,12 @@ def gemm(
     if a.dtype == E4M3:
         a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
     job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
-    tile = tile or choose_tile(a.device, kernel if fits_tma(job) else "pointer", *job.sizes, job.out.element_size())
-    if tile.kernel == "hopper":
-        from .gemm_hopper import gemm_hopper  # imported late, so that a change in Gluon costs only this kernel
+    (m, n, k), kernel = job.sizes, kernel if fits_tma(job) else "pointer"
+    for span in (Span(tile, 0, m),) if tile else choose_tiles(a.device, kernel, m, n, k, job.out.element_size()):
+        if span.tile.kernel == "hopper":
+            from .gemm_hopper import gemm_hopper  # imported late, so that a change in Gluon costs only this kernel
 
-        gemm_hopper(job, tile)
-    else:
-        (gemm_tma if tile.kernel == "tma" else gemm_pointer)(job, tile)
+            gemm_hopper(job, span)
+        else:
+            (gemm_tma if span.tile.kernel == "tma" else gemm_pointer)(job, span.tile)
     return job.out

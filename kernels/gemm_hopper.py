@@ -19,7 +19,7 @@ from . import hardware
 from .convert import from_e8m0, swizzled
 from .epilogue import Job, place_tile
 from .launch import launch
-from .tiles import Tile
+from .tiles import Span, Tile
 
 # Renamed between Triton 3.6 and 3.9.
 _copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -77,11 +77,12 @@ def _fill(
 @gluon.jit
 def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr) -> None:
     a, b, out, low, up = matrices
-    m, n, k, rank = sizes
+    first, m, n, k, rank = sizes
     lefts, rights, full, empty = rings
     stage, phase = 0, 1  # the first round finds every stage empty
-    for tile in range(gl.program_id(0), gl.cdiv(m, 128) * gl.cdiv(n, S.tile.n), gl.num_programs(0)):
-        row, column = place_tile(tile, m, n, S.tile)
+    for tile in range(gl.program_id(0), gl.cdiv(m - first, 128) * gl.cdiv(n, S.tile.n), gl.num_programs(0)):
+        row, column = place_tile(tile, m - first, n, S.tile)
+        row += first
         for depth in range(0, k, 128):
             stage, phase = _fill(a, b, (row, column, depth), rings, stage, phase, S)
         if low is not None:
@@ -147,7 +148,7 @@ def _compute(
     S: gl.constexpr,
 ) -> None:
     a, _, out, low, up = matrices
-    m, n, k, rank = sizes
+    first, m, n, k, rank = sizes
     a_scale, b_scale, bias, gate = vectors
     lefts, rights, full, empty = rings
     N: gl.constexpr = S.tile.n
@@ -156,9 +157,9 @@ def _compute(
     FLOATS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
     HALF: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N // 2, 16])
     stage, phase = 0, 0
-    for tile in range(gl.program_id(0), gl.cdiv(m, 128) * gl.cdiv(n, N), gl.num_programs(0)):
-        row, column = place_tile(tile, m, n, S.tile)
-        row += 64 * GROUP
+    for tile in range(gl.program_id(0), gl.cdiv(m - first, 128) * gl.cdiv(n, N), gl.num_programs(0)):
+        row, column = place_tile(tile, m - first, n, S.tile)
+        row += first + 64 * GROUP
         # Asked for now, in few registers, and spread over the threads only when the product is done.
         rows = row + gl.arange(0, 64, gl.SliceLayout(1, FLOATS))
         columns = column + gl.arange(0, N, gl.BlockedLayout([N // 128], [32], [4], [0]))
@@ -210,11 +211,12 @@ def _compute(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["m", "k"])
+@gluon.jit(do_not_specialize=["first", "m", "k"])
 def octavo_gemm_hopper(
     a: gl.tensor,
     b: gl.tensor,
     out: gl.tensor,
+    first: gl.int32,
     m: gl.int32,
     n: gl.int32,
     k: gl.int32,
@@ -236,7 +238,7 @@ def octavo_gemm_hopper(
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
-    matrices, sizes, rings = (a, b, out, low, up), (m, n, k, rank), (lefts, rights, full, empty)
+    matrices, sizes, rings = (a, b, out, low, up), (first, m, n, k, rank), (lefts, rights, full, empty)
     vectors = (a_scale, b_scale, bias, gate)
     gl.warp_specialize(
         [
@@ -249,14 +251,14 @@ def octavo_gemm_hopper(
     )
 
 
-def gemm_hopper(job: Job, tile: Tile) -> None:
+def gemm_hopper(job: Job, span: Span) -> None:
     """For a 16-bit output, and a tile of 128 x (128 or 256) x 128."""
-    (m, n, k), device, operands = job.sizes, job.a.device, job.operands
+    (tile, first, m), (_, n, k), device, operands = span, job.sizes, job.a.device, job.operands
     describe = TensorDescriptor.from_tensor
     if operands.low is not None:
         low, up = describe(operands.low, [64, 64], _WORDS), describe(operands.up, [tile.n, 64], _WORDS)
         operands = operands._replace(low=low, up=up)
     a, b = describe(job.a, [64, 128], _BYTES), describe(job.b, [tile.n, 128], _BYTES)
-    args = (a, b, describe(job.out, [64, tile.n // 2], _WORDS), m, n, k, *operands)
-    grid = min(hardware.card_of(device).processors, tile.count_in(m, n)), 1
+    args = (a, b, describe(job.out, [64, tile.n // 2], _WORDS), first, m, n, k, *operands)
+    grid = min(hardware.card_of(device).processors, tile.count_in(m - first, n)), 1
     launch(octavo_gemm_hopper, device, grid, *args, spec=Spec(tile, job.scales, job.accumulate), num_warps=tile.warps)

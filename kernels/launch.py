@@ -28,7 +28,7 @@ class _Constants:
 
     def __init__(self, spec: Any) -> None:
         self._name = repr(spec)
-        for name, value in (spec._asdict() if isinstance(spec, tuple) else vars(spec)).items():
+        for name, value in (spec._asdict() if hasattr(spec, "_asdict") else vars(spec)).items():
             setattr(self, name, tl.constexpr(_Constants(value) if isinstance(value, tuple) else value))
 
     def __repr__(self) -> str:

@@ -1,6 +1,5 @@
 """Which tile a GEMM takes: by rule, from a table for each kind of card, and never by timing a user's call."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from .hardware import Card
 
 _SPLIT_FROM_K = 4096
 _SPLIT_UP_TO_ROWS = 128
+_LAUNCH_COST = 128 * 256 * 1024  # in one processor's multiplications: about 5 microseconds on an H100
 
 
 class Tile(NamedTuple):
@@ -44,7 +44,7 @@ class Tile(NamedTuple):
 # These are from int8 on Hopper, apart from AMD's and the two small TMA tiles, which are estimates.
 _HOPPER = {
     Tile("hopper", 128, 256, 128, 4, 4, parts=2, band=16): 1.0,
-    Tile("hopper", 128, 128, 128, 4, 6, parts=2, band=16): 0.96,
+    Tile("hopper", 128, 128, 128, 4, 6, parts=2): 0.8,
 }
 _TMA = {
     Tile("tma", 128, 128, 128, 4, 3, resident=2, parts=2): 1.0,
@@ -65,12 +65,6 @@ _AMD = {
 }
 
 
-def bucket(rows: int) -> int:
-    """Token counts that share a choice: eight steps to each doubling, and none finer than 64."""
-    step = max(64, 1 << max(0, (rows - 1).bit_length() - 4))
-    return -(-rows // step) * step
-
-
 def candidates(card: Card, kernel: str, out_bytes: int = 2) -> dict[Tile, float]:
     """The tiles of the best kernel, from `kernel` down, that this card can run, each with its relative speed."""
     if kernel == "hopper" and card.sm == 90 and out_bytes == 2:
@@ -85,17 +79,35 @@ def candidates(card: Card, kernel: str, out_bytes: int = 2) -> dict[Tile, float]
     return {tile: measured[tile.name] if complete else table[tile] for tile in fitting}
 
 
-@functools.lru_cache(maxsize=4096)
-def choose_tile(device: torch.device, kernel: str, m: int, n: int, k: int, out_bytes: int) -> Tile:
-    """The tile whose rounds over the processors take the least time."""
-    card, m = hardware.card_of(device), bucket(m)
+class Span(NamedTuple):
+    """The rows that one launch covers. Only the Hopper kernel takes less than all."""
+
+    tile: Tile
+    start: int
+    end: int
+
+
+def choose_tiles(device: torch.device, kernel: str, m: int, n: int, k: int, out_bytes: int) -> tuple[Span, ...]:
+    """The launches whose rounds over the processors take the least time. Each 64 token counts get one choice."""
+    card = hardware.card_of(device)
     if m <= _SPLIT_UP_TO_ROWS and k >= _SPLIT_FROM_K:
         small = min(candidates(card, "pointer"), key=lambda tile: tile.m * tile.n)
         split = min(8, 2 * card.processors // small.count_in(m, n))
         if split > 1:  # too few tiles to keep the card reading
-            return small._replace(split=1 << split.bit_length() - 1)
+            return (Span(small._replace(split=1 << split.bit_length() - 1), 0, m),)
     speeds = candidates(card, kernel, out_bytes)
-    return min(speeds, key=lambda tile: -(-tile.count_in(m, n) // card.processors) * tile.m * tile.n / speeds[tile])
+    plans: list[tuple[Span, ...]] = [(Span(tile, 0, m),) for tile in speeds]
+    if speeds.keys() == _HOPPER.keys():  # whole rounds of wide tiles, and narrow ones for what is left
+        wide, narrow = _HOPPER
+        seam = wide.count_in(m, n) // card.processors * card.processors // wide.count_in(1, n) * wide.m
+        if 0 < seam < m:
+            plans.append((Span(wide, 0, seam), Span(narrow, seam, m)))
+
+    def cost(span: Span) -> float:
+        rounds = -(-span.tile.count_in(span.end - span.start, n) // card.processors)
+        return rounds * span.tile.m * span.tile.n * k / speeds[span.tile] + _LAUNCH_COST
+
+    return min(plans, key=lambda plan: sum(map(cost, plan)))
 
 
 def choose_weight_only_tile(device: torch.device, m: int, n: int, low_rank: bool) -> Tile:
@@ -106,6 +118,6 @@ def choose_weight_only_tile(device: torch.device, m: int, n: int, low_rank: bool
         return Tile("weight_only", 1, 8, 512, 4, stages)
     if m <= 16:
         return Tile("weight_only", 16, 64, 128, 4, stages)
-    if bucket(m) * n < card.processors * 128 * 128:
+    if -(-m // 64) * 64 * n < card.processors * 128 * 128:
         return Tile("weight_only", 64, 64, 64, 4, stages)
     return Tile("weight_only", 256, 128, 64, 8, 4) if card.sm == 90 else Tile("weight_only", 128, 128, 64, 4, stages)

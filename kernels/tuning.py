@@ -1,5 +1,6 @@
 """Where `octavo bench --tune` keeps the tile speeds that it measured on this machine's cards."""
 
+import functools
 import json
 import math
 import os
@@ -16,9 +17,10 @@ def path() -> Path:
     return Path(cache, "octavo", "tiles.json")
 
 
-def _cards() -> dict[str, dict[str, float]]:
+@functools.cache
+def _cards(file: Path) -> dict[str, dict[str, float]]:
     try:
-        stored = json.loads(path().read_bytes())
+        stored = json.loads(file.read_bytes())
         if stored["version"] != _VERSION:
             raise ValueError(f"it is version {stored['version']}, and this release reads {_VERSION}")
         if not all(0 < speed < math.inf for card in stored["cards"].values() for speed in card.values()):
@@ -27,18 +29,21 @@ def _cards() -> dict[str, dict[str, float]]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        warn_once(f"ignoring {quoted(path())} ({error}). Run `octavo bench --tune` again, or delete it.")
+        warn_once(f"ignoring {quoted(file)} ({error}). Run `octavo bench --tune` again, or delete it.")
         return {}
 
 
 def speeds(card: Card) -> dict[str, float]:
     """Each measured tile's speed on this model of card, by the tile's name."""
-    return _cards().get(card.name, {})
+    return _cards(path()).get(card.name, {})
 
 
 def store(card: Card, measured: dict[str, float]) -> Path:
     target = path()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_suffix(".tmp")
-    draft.write_text(json.dumps({"version": _VERSION, "cards": {**_cards(), card.name: measured}}, indent=2) + "\n")
+    draft.write_text(
+        json.dumps({"version": _VERSION, "cards": {**_cards(target), card.name: measured}}, indent=2) + "\n"
+    )
+    _cards.cache_clear()
     return draft.replace(target)

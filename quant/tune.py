@@ -31,6 +31,4 @@ def tune(device: torch.device) -> tuple[Path, dict[str, float]]:
         for tile, microseconds in device_microseconds(calls, repeats=4).items():
             found[tile] += 2 * rows * width * _COLUMNS / microseconds / 1e6 / len(_WIDTHS)
     speeds = {tile.name: round(speed, 1) for tile, speed in found.items()}
-    stored = tuning.store(card, speeds)
-    tiles.choose_tile.cache_clear()
-    return stored, speeds
+    return tuning.store(card, speeds), speeds

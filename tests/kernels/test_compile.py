@@ -16,7 +16,7 @@ from support.offline import CARDS
 TESTS = Path(__file__).parents[1]
 MMA = {"int8": r"mma\.sync.*s8\.s8", "fp8": r"mma\.sync.*e4m3", "float": r"mma\.sync.*f16"}
 PRODUCTS = {
-    **dict.fromkeys(["sm_80", "sm_86"], {kind: MMA[kind] for kind in ("int8", "float")}),
+    **{arch: {kind: MMA[kind] for kind in ("int8", "float")} for arch in ("sm_80", "sm_86")},
     **dict.fromkeys(["sm_89", "sm_120"], MMA),
     "sm_90": {"int8": r"wgmma.*s8\.s8", "fp8": r"wgmma.*e4m3", "float": r"mma.*f16"},
     "sm_100": {"int8": r"tcgen05.*kind::i8", "fp8": r"tcgen05.*f8f6f4", "float": r"mma.*f16"},

@@ -144,3 +144,12 @@ def test_no_race_over_many_rounds(tile):
     first = triton_ops.gemm(*args, torch.bfloat16, tile=tile)
     assert snr(first[::50], product[::50]) > 54
     assert all(torch.equal(triton_ops.gemm(*args, torch.bfloat16, tile=tile), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [4300, 4608])
+def test_rows_that_two_launches_share(m):
+    args, product = operands(m, 3072, 4096, Int8())
+    epilogue, whole, truth = whole_epilogue(product)
+    triton_ops.gemm(*args, torch.float16, epilogue, "hopper")
+    assert snr(whole, truth) > 66

@@ -39,7 +39,7 @@ def calls(card, device):
             yield f"int8 {tile.name}", gemm(torch.int8, tile, tile == table[0])
         if card.has_e4m3:
             yield f"fp8 {kernel}", gemm(E4M3, table[0], False)
-    yield "int8 split", gemm(torch.int8, tiles.choose_tile(device, "pointer", 64, 256, 8192, 2), False)
+    yield "int8 split", gemm(torch.int8, tiles.choose_tiles(device, "pointer", 64, 256, 8192, 2)[0].tile, False)
     yield "float weight-only", weight_only(M, torch.float16, codes(N, torch.int8))
     yield "float weight-only, few rows", weight_only(8, torch.bfloat16, mx)
     yield "no product: GEMV", weight_only(1, torch.bfloat16, mx)

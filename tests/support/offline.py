@@ -10,7 +10,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import mangle_type
 
-from comfyui_octavo.kernels import hardware, launch, tiles
+from comfyui_octavo.kernels import hardware, launch
 
 KIB = 1024
 CARDS = {
@@ -52,5 +52,4 @@ def compiling_for(arch):
         compiled.append(_compile(kernel, args, options, card))
 
     with mock.patch.object(hardware, "card_of", lambda _: card), mock.patch.object(launch, "_start", start):
-        tiles.choose_tile.cache_clear()
         yield torch.device("meta"), compiled
