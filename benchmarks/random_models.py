@@ -95,7 +95,8 @@ def sample(
 
 def random_lora(patcher: Any, share: float = 0.01, rank: int = 32, seed: int = 0) -> dict[str, Tensor]:
     """A LoRA file's tensors for every block Linear, each delta `share` of a `random_weights` weight's norm."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    tensors: dict[str, Tensor] = {}
     for name, module in patcher.model.named_modules():
         if "blocks." in name and hasattr(module, "in_features"):
             up = torch.randn(module.out_features, rank, generator=generator) * share * rank**-0.5

@@ -215,7 +215,7 @@ def _scaled(clues: Clues, tag: Tag, codes: torch.dtype, scale: str | None, commo
         **common,
         label=format.precision if format else SHORT_NAMES[codes] + scaling,
         format=format,
-        # No card multiplies e5m2 by e5m2, so the host would round the activations to two bits for nothing.
+        # No card multiplies e5m2 by e5m2, and ComfyUI fails if it is let to try.
         host_tag={"format": E5M2, "full_precision_matrix_mult": True} if is_hosts else None,
         code_dtype=codes,
         scale_part=scale,

@@ -9,7 +9,7 @@ from ..errors import quoted
 from ..kernels.encoding import decode, rotate
 from ..quant.formats import Format, Weight
 from .reader import CPU, TensorFile
-from .tags import E5M2, TAG, RawTag, tag_tensor
+from .tags import TAG, RawTag, tag_tensor
 
 # The bytes that are not numbers, under a mask that drops the sign.
 _NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
@@ -147,5 +147,5 @@ class Scaled(Stored):
 
     def for_host(self) -> dict[str, Tensor]:
         """Of these layers, only e5m2 with one scale is the host's."""
-        tag = {"format": E5M2, **({"full_precision_matrix_mult": True} if self.weight_only else {})}
+        tag = self.host_tag or {}
         return {"weight": self._codes(), "weight_scale": self.scale(CPU).reshape(()), TAG: tag_tensor(tag)}

@@ -90,7 +90,9 @@ class _OctavoPatcher(_Base):
         return super().unpatch_model(device_to, unpatch_weights)
 
     def _patch_bytes(self) -> int:
-        """What our layers' adapters take as 16-bit branches, near enough, before they are built."""
+        """What our layers' branches take; before they are built, what the adapters would in 16 bits."""
+        if self._adapters.applied == self.patches_uuid:
+            return sum(module.slot.branch.nbytes for module in self._adapters.layers.values() if module.slot.branch)
         adapters = (patch[1] for patches in self._ours(self.patches).values() for patch in patches)
         parts = (part for adapter in adapters for part in getattr(adapter, "weights", ()))
         return sum(2 * part.numel() for part in parts if hasattr(part, "numel"))
@@ -161,7 +163,7 @@ def _mixed(host_class: type) -> type:
 def _adopt_clone(parent: Any, clone: Any) -> None:
     """Some clones change class, and each is told its parent's size, which counts the parent's adapters."""
     if not isinstance(clone, _OctavoPatcher):
-        clone.__class__ = _mixed(type(clone))
+        clone.__class__ = _mixed(clone.__class__)
     clone.size = parent.size
 
 

@@ -148,8 +148,7 @@ def test_nvfp4_goes_to_the_host_untouched_beside_our_layers(path):
     for name in left:
         codes = loaded.model.get_submodule(name).weight._qdata
         assert torch.equal(codes.cpu(), stored[name.removeprefix("diffusion_model.") + ".weight"])
-    same_values = {name: tensor.to(loaded.model.get_dtype_inference()) for name, tensor in state.items()}
-    assert snr(models.sample(loaded), models.sample(comfy.sd.load_diffusion_model_state_dict(same_values))) > 30
+    assert snr(models.sample(loaded), float_sample()) > 12
 
 
 def test_a_quantized_weight_whose_module_is_no_linear_becomes_float(path):

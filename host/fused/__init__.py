@@ -32,7 +32,7 @@ class _Accelerator:
         fused = []
         try:
             for name, guard in self.guards.items():
-                block = None if compiled else executor.class_obj.get_submodule(name)
+                block: Any = None if compiled else executor.class_obj.get_submodule(name)
                 if type(block) is not guard.description.block:
                     guard.step_back("torch.compile or another node has taken it over")
                 elif is_patched(block):

@@ -1,6 +1,7 @@
 import gc
 import logging
 import weakref
+from collections import defaultdict
 
 import pytest
 import torch
@@ -21,9 +22,9 @@ LEAST_DB = {"int8": 30, "int8_per_row": 29, "int8_per_tensor": 28, "mxfp8": 24}
 
 
 @torch.inference_mode()
-def stock_twin(family, ours, format, dtype):
+def stock_twin(family, ours, format, dtype, seed=0):
     """The same layers of the same weights, quantized by comfy-kitchen and run by stock ComfyUI."""
-    weights, device = models.state_dict(family, dtype), ours.load_device
+    weights, device = models.state_dict(family, dtype, seed), ours.load_device
     for name in map(short_name, layers_of(ours)):
         entries = stock_entries(weights[f"{name}.weight"].to(device), format)
         weights |= {f"{name}.{part}": tensor.cpu() for part, tensor in entries.items()}
@@ -50,20 +51,21 @@ def both_sides_mxfp8(twin):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_every_precision_samples_and_is_as_close_as_stock(family, dtype):
-    def sample(patcher):
-        return models.sample(patcher, steps=1, batch=2, side=10)
-
-    model = models.load(family, dtype)
-    truth, ours = sample(model), {precision: quantize_model(model, Options(precision)) for precision in PRECISIONS}
-    found = {precision: snr(sample(patcher), truth) for precision, patcher in ours.items()}
-    stock_int8 = snr(sample(stock_twin(family, ours["int8"], "int8", dtype)), truth)
-    stock_mxfp8 = snr(sample(both_sides_mxfp8(stock_twin(family, ours["mxfp8"], "mxfp8", dtype))), truth)
-    print(
-        family, dtype, *(f"{name} {db:.1f}" for name, db in found.items()), f"stock {stock_int8:.1f} {stock_mxfp8:.1f}"
-    )
+    outputs = defaultdict(list)
+    for seed in range(4 if torch.cuda.is_available() else 1):  # one set of weights leaves half a decibel to chance
+        model = models.load(family, dtype, seed)
+        rivals = {"float": model, **{precision: quantize_model(model, Options(precision)) for precision in PRECISIONS}}
+        rivals["stock int8"] = stock_twin(family, rivals["int8"], "int8", dtype, seed)
+        rivals["stock mxfp8"] = both_sides_mxfp8(stock_twin(family, rivals["mxfp8"], "mxfp8", dtype, seed))
+        for name, patcher in rivals.items():
+            outputs[name].append(models.sample(patcher, steps=1, batch=2, side=10, seed=seed))
+    truth = torch.cat(outputs.pop("float"))
+    found = {name: snr(torch.cat(parts), truth) for name, parts in outputs.items()}
+    stock_int8, stock_mxfp8 = found["stock int8"], found["stock mxfp8"]
+    print(family, dtype, *(f"{name} {db:.1f}," for name, db in found.items()))
     assert all(found[precision] > least for precision, least in LEAST_DB.items())
     assert min(stock_int8, stock_mxfp8) > 20  # or the comparison would mean nothing
-    assert found["int8"] > stock_int8 - 0.5 and found["mxfp8"] > stock_mxfp8 - 0.5  # two roundings differ by that
+    assert found["int8"] > stock_int8 - 0.5 and found["mxfp8"] > stock_mxfp8 - 0.5
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
