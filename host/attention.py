@@ -19,6 +19,12 @@ _WORTH_IT = 0.9
 _TOLERANCE = 0.02
 
 
+def preference(module: Any) -> dict[str, Any]:
+    """The option that passes on a module's own attention. In newer hosts a model file or a LoRA can choose one."""
+    chosen = getattr(module, "comfy_attention", None)
+    return {} if getattr(chosen, "function", None) is None else {"preferred_attention": chosen}
+
+
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, heads: int, split: bool, keep_split: bool) -> Tensor:
     if not split:
         q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))

@@ -19,7 +19,7 @@ from .linear import OctavoLinear
 _LOAD_STATE = re.compile(
     r"_v$|_v_|_pin|_prefetch|_comfy_graph|dynamic_(vbars|pins|patchers)|(weight|bias)_lowvram_function|comfy_patched_"
     r"|prev_comfy_|model_(loaded_weight_memory|lowvram|offload_buffer_memory)|lowvram_patch_counter|current_weight_pa"
-    r"|octavo_adapters"
+    r"|_combined_linear|octavo_adapters"
 )
 _BYPASS = "bypass_lora"
 
@@ -35,13 +35,26 @@ def _rebound(value: Any, copies: dict[int, Any]) -> Any:
     if isinstance(value, MethodType) and id(value.__self__) in copies:
         twin = copies[id(value.__self__)]
         return MethodType(value.__func__, twin) if type(twin) is type(value.__self__) else getattr(twin, value.__name__)
-    if type(value) in (list, set):
+    if type(value) in (list, set, tuple):
         return type(value)(_rebound(item, copies) for item in value)
     if isinstance(value, dict):
         twin = copy.copy(value)
         twin.update({key: _rebound(item, copies) for key, item in value.items()})
         return twin
     return copies.get(id(value), value)
+
+
+def _idle_groups(root: nn.Module, copies: dict[int, Any]) -> dict[int, Any]:
+    """Newer hosts join Linears into one product, which would run the parent's weights, or ours with one LoRA for all.
+
+    A group that its members do not point back to is never joined, so the model calls each of them.
+    """
+    twins = {}
+    for module in root.modules():
+        if (group := vars(module).get("_combined_linear")) is not None:
+            twin = twins[id(group)] = copy.copy(group)
+            twin.linears, twin._v_weight = _rebound(group.linears, copies), None
+    return twins
 
 
 def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int, Any]:
@@ -60,10 +73,17 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
             continue
         if hasattr(module, "bias_comfy_model_dtype"):
             copies[id(module)].bias_comfy_model_dtype = module.bias_comfy_model_dtype
+    copies |= _idle_groups(root, copies)
     for module in plain:
         kept = {name: value for name, value in vars(module).items() if not _LOAD_STATE.match(name)}
         vars(copies[id(module)]).update(_rebound(kept, copies))
     return copies
+
+
+def _bypass_hooks(forward: Any) -> list[Any]:
+    """The hooks around a `forward`, innermost first. Newer hosts chain them, for the q, k and v of one layer."""
+    hook = getattr(forward, "__self__", None)
+    return [*_bypass_hooks(hook.original_forward), hook] if isinstance(hook, BypassForwardHook) else []
 
 
 def _carry_injections(parent: Any, child: Any) -> None:
@@ -75,9 +95,9 @@ def _carry_injections(parent: Any, child: Any) -> None:
         injection.inject(parent)
         try:
             for name, module in parent.model.named_modules():
-                hook = getattr(vars(module).get("forward"), "__self__", None)
-                if isinstance(hook, BypassForwardHook):
-                    manager.add_adapter(name, hook.adapter, hook.multiplier)
+                for hook in _bypass_hooks(vars(module).get("forward")):
+                    rows = {"offset": hook.offset} if hasattr(hook, "offset") else {}
+                    manager.add_adapter(name, hook.adapter, hook.multiplier, **rows)
         finally:
             injection.eject(parent)
     if manager.adapters:

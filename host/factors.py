@@ -76,6 +76,8 @@ def _factors(name: str, patch: Sequence[Any], shape: tuple[int, int], device: to
     axis, start, length = offset or (0, 0, shape[0])  # q, k and v come as slices of one layer
     expected = (length, shape[1]) if axis == 0 else (shape[0], length)
     found = (len(factors.up), factors.down.shape[1])
+    if hasattr(adapter, "row_offset") and found[0] > expected[0] and found[1] == expected[1]:
+        return None  # made for q, k and v together: a host that has the attribute knows which rows to merge
     if found != expected or start + length > shape[axis] or factors.up.shape[1] != len(factors.down):
         raise OctavoError(
             f"A LoRA for layer {quoted(name)} is {found[0]} x {found[1]}, but the layer is {expected[0]} x "

@@ -103,6 +103,8 @@ class OctavoLayout(QuantizedLayout):
         params = weight._params
         if params.transposed or x.requires_grad or torch.compiler.is_compiling():
             return NotImplemented
+        if residual is not None and residual_scale is None:
+            return NotImplemented
         rows = x.reshape(-1, x.shape[-1])
         if input_act == "swiglu":
             rows, up = rows.chunk(2, dim=1)

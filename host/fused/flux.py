@@ -8,10 +8,13 @@ from comfy.ldm.flux.layers import DoubleStreamBlock, SiLUActivation, SingleStrea
 from torch import Tensor, nn
 
 from ...kernels.operands import Prologue
+from ..attention import preference
 from .parts import Description, NotHandled, modulated, norm_rope_, project, vectors
 
 
-def _check(pe: Tensor | None, tokens: int, *modulations: Any) -> Tensor:
+def _check(pe: Tensor | None, tokens: int, options: dict[str, Any], *modulations: Any) -> Tensor:
+    if options.get("chunk_tokens"):
+        raise NotHandled("the model runs it a piece at a time, to save memory")
     if pe is None or pe.dim() != 6 or pe.shape[1:3] != (1, tokens):
         raise NotHandled("its position embedding has an unknown shape")
     vectors(*(part for mod in modulations for part in (mod.shift, mod.scale, mod.gate)))
@@ -36,9 +39,9 @@ def _norm_rope_(qkv: Tensor, norm: Any, rope: Tensor) -> None:
     norm_rope_(q, k, norm.query_norm, norm.key_norm, rope)
 
 
-def _attend(qkv: Tensor, heads: int, options: dict[str, Any]) -> Tensor:
-    q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-    return flux_math.attention(q, k, v, pe=None, transformer_options=options)
+def _attend(block: Any, qkv: Tensor, options: dict[str, Any]) -> Tensor:
+    q, k, v = qkv.unflatten(2, (3, block.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    return flux_math.attention(q, k, v, pe=None, transformer_options=options, **preference(block))
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -48,7 +51,7 @@ def _finite(x: Tensor) -> Tensor:
 def _double(block: Any, img: Tensor, txt: Tensor, vec: Any, pe: Tensor, transformer_options: Any) -> Any:
     img_mods, txt_mods = (block.img_mod(vec), block.txt_mod(vec)) if block.modulation else vec
     words, tokens = txt.shape[1], txt.shape[1] + img.shape[1]
-    rope = _check(pe, tokens, *img_mods, *txt_mods)
+    rope = _check(pe, tokens, transformer_options, *img_mods, *txt_mods)
     gated = _is_gated(block.img_mlp[1] if isinstance(block.img_mlp, nn.Sequential) else block.img_mlp)
     img, txt = img.contiguous(), txt.contiguous()
     streams = (
@@ -59,7 +62,7 @@ def _double(block: Any, img: Tensor, txt: Tensor, vec: Any, pe: Tensor, transfor
     for x, span, first, _, norm, attention, _, _ in streams:
         part = project(attention.qkv, x, modulated(norm, first.shift, first.scale), out=qkv[:, span])
         _norm_rope_(part, attention.norm, rope[:, span])
-    seen = _attend(qkv, block.num_heads, transformer_options)
+    seen = _attend(block, qkv, transformer_options)
     del qkv, part
     for x, span, first, second, _, attention, norm, mlp in streams:
         project(attention.proj, seen[:, span], gate=first.gate, add_to=x)
@@ -70,11 +73,11 @@ def _double(block: Any, img: Tensor, txt: Tensor, vec: Any, pe: Tensor, transfor
 
 def _single(block: Any, x: Tensor, vec: Any, pe: Tensor, transformer_options: Any) -> Tensor:
     mod = block.modulation(vec)[0] if block.modulation else vec
-    rope, gated, x = _check(pe, x.shape[1], mod), _is_gated(block.mlp_act), x.contiguous()
+    rope, gated, x = _check(pe, x.shape[1], transformer_options, mod), _is_gated(block.mlp_act), x.contiguous()
     both = project(block.linear1, x, modulated(block.pre_norm, mod.shift, mod.scale))
     qkv, hidden = both[..., : 3 * x.shape[2]], both[..., 3 * x.shape[2] :]
     _norm_rope_(qkv, block.norm, rope)
-    seen = _attend(qkv, block.num_heads, transformer_options)
+    seen = _attend(block, qkv, transformer_options)
     return _finite(project(block.linear2, *_activated(hidden, gated, seen), gate=mod.gate, add_to=x))
 
 

@@ -8,13 +8,14 @@ from comfy.ldm.wan import model as wan
 from torch import Tensor, nn
 
 from ...kernels.operands import NO_PROLOGUE, Prologue
+from ..attention import preference
 from .parts import Description, NotHandled, affine, modulated, norm_rope_, project, vectors
 
 
 def _cross_attend(cross: Any, q: Tensor, context: Tensor, pictured: int | None, options: Any) -> Tensor:
     def attend(k: Any, norm: Any, v: Any, part: Tensor, **exact: bool) -> Tensor:
         return wan.optimized_attention(
-            q, norm(k(part)), v(part), heads=cross.num_heads, transformer_options=options, **exact
+            q, norm(k(part)), v(part), heads=cross.num_heads, transformer_options=options, **exact, **preference(cross)
         )
 
     if type(cross) is wan.WanT2VCrossAttention:
@@ -39,7 +40,9 @@ def _block(
     before = modulated(block.norm1, shift1, scale1)
     q, k, v = (project(layer, x, before) for layer in (own.q, own.k, own.v))
     norm_rope_(q, k, own.norm_q, own.norm_k, freqs[:, :, 0])
-    seen = wan.optimized_attention(q, k, v, heads=own.num_heads, transformer_options=transformer_options)
+    seen = wan.optimized_attention(
+        q, k, v, heads=own.num_heads, transformer_options=transformer_options, **preference(own)
+    )
     del q, k, v
     project(own.o, seen, gate=gate1, add_to=x)
 
