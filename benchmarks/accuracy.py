@@ -21,9 +21,10 @@ from torch import Tensor
 from comfyui_octavo import demo
 from comfyui_octavo.host.locate import start_comfyui
 from comfyui_octavo.quant.calibration import Quantized, Run, Settings, Subject, calibrate
-from comfyui_octavo.quant.calibration.error import decibels, relative_error, sampled_powers
+from comfyui_octavo.quant.calibration.error import relative_error, sampled_powers
 from comfyui_octavo.quant.formats import PRECISIONS, Int8, format_for
 from comfyui_octavo.quant.plan import Options, plan_layers
+from comfyui_octavo.units import decibels
 
 STOCK = "stock int8 ConvRot"
 CALIBRATED = {"calibrated": Settings(), "calibrated, `smooth` off": Settings(smooth=False)}

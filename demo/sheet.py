@@ -1,11 +1,11 @@
 """The demo's sheet: float beside each precision."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ..units import byte_size, decibels
 from .run import Column
 
 _CELL, _GAP, _MARGIN, _HEADER, _FOOTER = 192, 8, 20, 58, 32
@@ -16,11 +16,11 @@ _CAPTION = (
 
 
 def figures(column: Column, reference: Column) -> str:
-    size = f"{column.size / 1e6:.1f} MB"
+    size = byte_size(column.size)
     if column is reference:
         return size
     error = np.square(np.array(column.pictures, float) - np.array(reference.pictures)).mean()
-    return f"{size}, PSNR {10 * math.log10(255**2 / error) if error else math.inf:.1f} dB"
+    return f"{size}, PSNR {decibels(error / 255**2):.1f} dB"
 
 
 def draw_sheet(columns: Sequence[Column]) -> Image.Image:

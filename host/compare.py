@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import OctavoError
-from ..quant.calibration.error import decibels
+from ..units import decibels
 from .drawing import FAINT, Sheet
 from .progress import tracked
 

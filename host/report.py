@@ -11,8 +11,9 @@ import torch
 from ..errors import OctavoError, quoted
 from ..kernels.encoding import decode
 from ..quant.calibration import Calibration
-from ..quant.calibration.error import decibels, relative_error
+from ..quant.calibration.error import relative_error
 from ..quant.formats import Weight
+from ..units import byte_size, decibels
 from .fused import status
 from .linear import OctavoLinear
 from .progress import tracked
@@ -40,11 +41,6 @@ class Row(NamedTuple):
     snr: float = math.inf
     promoted: bool = False
     harm: float | None = None  # its share of the output's error before promotion, if calibration measured that
-
-
-def size(count: float) -> str:
-    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
-    return f"{count / scale:.1f} {unit}"
 
 
 def _table(lines: list[tuple[str, ...]], alignment: str) -> list[str]:
@@ -80,7 +76,7 @@ class Report:
         counts = [f"{count} in {format}" for format, count in formats.items()]
         counts.append(f"{len(self.rows) - len(self.quantized)} left as they were")
         lines = [
-            f"Size: {size(self.bytes)}, from {size(self.float_bytes)} with the quantized layers at 16 bits",
+            f"Size: {byte_size(self.bytes)}, from {byte_size(self.float_bytes)} with the quantized layers at 16 bits",
             f"Linears: {', '.join(counts)}",
             *(f"Path of {count}: {path}" for path, count in Counter(row.path for row in self.quantized).items()),
         ]
@@ -101,7 +97,7 @@ class Report:
     def text(self) -> str:
         def cells(row: Row) -> tuple[str, ...]:
             snr, harm = f"{row.snr:.1f}" if row.basis else "-", "-" if row.harm is None else f"{row.harm:.1%}"
-            return row.name, row.format, size(row.bytes), snr, row.basis or "-", harm, row.path
+            return row.name, row.format, byte_size(row.bytes), snr, row.basis or "-", harm, row.path
 
         head = ("layer", "format", "size", "SNR dB", "basis", "harm", "path")
         lines = [f"Octavo report: {self.model}", *self.totals()]

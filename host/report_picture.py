@@ -5,8 +5,9 @@ import textwrap
 
 from torch import Tensor
 
+from ..units import byte_size
 from .drawing import FAINT, RULE, Sheet
-from .report import ACTIVATIONS, ESTIMATE, WEIGHTS, Report, Row, size
+from .report import ACTIVATIONS, ESTIMATE, WEIGHTS, Report, Row
 
 _WIDTH, _MARGIN, _LINE, _CHART = 1100, 36, 30, 270
 _RIGHT = _WIDTH - _MARGIN
@@ -66,7 +67,7 @@ def _worst(sheet: Sheet, top: int, report: Report) -> None:
         sheet.text(_MARGIN, y, str(rank), colour=FAINT)
         sheet.text(_MARGIN + 30, y, row.name, room=520)
         sheet.text(610, y, row.format, colour=FAINT, room=240)
-        sheet.text(_RIGHT - 125, y, size(row.bytes), colour=FAINT, align="r")
+        sheet.text(_RIGHT - 125, y, byte_size(row.bytes), colour=FAINT, align="r")
         _dot(sheet, _RIGHT - 90, y, 6, _key(row)[0])
         sheet.text(_RIGHT, y, f"{row.snr:.1f} dB", align="r")
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ...errors import OctavoError, quoted
+from ...units import decibels
 from ..formats import Format, Int8, quantize_smoothed
 from ..plan import Choice
 from . import promotion
-from .error import decibels, relative_error, sampled_powers
+from .error import relative_error, sampled_powers
 from .rounding import compensate
 from .statistics import MEMORY, Statistics, passes
 from .subject import Quantized, Run, Subject

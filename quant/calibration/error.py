@@ -1,7 +1,6 @@
 """How far a quantized output is from the float one."""
 
 import functools
-import math
 from collections.abc import Callable
 
 import torch
@@ -12,13 +11,6 @@ from ..card import quantizer_ops
 
 _SAMPLES = 8192
 _CHUNK = 1 << 24  # values in a float32 temporary
-
-
-def decibels(relative_error: float) -> float:
-    """The SNR for an error power over a signal power. An error that is not a number is infinitely bad."""
-    if math.isnan(relative_error):
-        return -math.inf
-    return -10 * math.log10(relative_error) if relative_error else math.inf
 
 
 def relative_error(result: Tensor, truth: Tensor) -> float:

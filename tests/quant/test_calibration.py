@@ -10,12 +10,13 @@ from torch import nn
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.quant.calibration import Settings, Subject, calibrate, promotion
-from comfyui_octavo.quant.calibration.error import decibels, sampled_powers
+from comfyui_octavo.quant.calibration.error import sampled_powers
 from comfyui_octavo.quant.calibration.rounding import compensate
 from comfyui_octavo.quant.calibration.statistics import MEMORY, Statistics, passes
 from comfyui_octavo.quant.formats import PRECISIONS, Int8, format_for, quantize_smoothed
 from comfyui_octavo.quant.linear import linear
 from comfyui_octavo.quant.plan import Options, plan_layers
+from comfyui_octavo.units import decibels
 from support import DEVICE, snr, with_outliers
 
 CPU = torch.device("cpu")

@@ -1,0 +1,15 @@
+"""Sizes and errors as users read them."""
+
+import math
+
+
+def byte_size(count: float) -> str:
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3))
+    return f"{count / scale:.1f} {unit}"
+
+
+def decibels(relative_error: float) -> float:
+    """The SNR for an error power over a signal power. An error that is not a number is infinitely bad."""
+    if math.isnan(relative_error):
+        return -math.inf
+    return -10 * math.log10(relative_error) if relative_error else math.inf
