@@ -10,7 +10,7 @@ from ..host.locate import find_comfyui
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "comfyui", nargs="?", type=Path, help="the folder that holds custom_nodes (default: COMFYUI_PATH)"
+        "comfyui", nargs="?", type=Path, help="the folder that holds custom_nodes (default: the ComfyUI that is found)"
     )
 
 
