@@ -14,6 +14,10 @@ from torch import Tensor, nn
 
 _ON_META = {"operations": comfy.ops.disable_weight_init, "device": "meta", "dtype": torch.float32}
 
+# A process's first attention call ignores ComfyUI's order of back ends, and so rounds differently from the rest.
+if torch.cuda.is_available():
+    comfy.ops.scaled_dot_product_attention(*torch.ones(3, 1, 1, 128, 128, device="cuda", dtype=torch.float16))
+
 
 def flux(width: int = 3072, double: int = 19, single: int = 38, context: int = 4096, **changes: Any) -> nn.Module:
     """Flux.1 by default."""
@@ -75,6 +79,11 @@ def conditioning(patcher: Any, tokens: int, seed: int = 0) -> list[Any]:
     return [[torch.randn(1, tokens, width, generator=generator), {"pooled_output": pooled}]]
 
 
+def negative(positive: list[Any]) -> list[Any]:
+    """The negative prompt that `sample` uses."""
+    return [[-positive[0][0], {"pooled_output": positive[0][1]["pooled_output"]}]]
+
+
 def empty_latent(patcher: Any, side: int, batch: int = 1, frames: int = 2) -> Tensor:
     latent = patcher.model.latent_format
     return torch.zeros(batch, latent.latent_channels, *[frames] * (latent.latent_dimensions - 2), side, side)
@@ -84,12 +93,9 @@ def sample(
     patcher: Any, latent: Tensor, positive: list[Any], steps: int, cfg: float = 1.0, seed: int = 0, callback: Any = None
 ) -> Tensor:
     """Euler steps through the real sampler, as the KSampler node runs it."""
-    noise, negative = (
-        comfy.sample.prepare_noise(latent, seed),
-        [[-positive[0][0], {"pooled_output": positive[0][1]["pooled_output"]}]],
-    )
+    noise = comfy.sample.prepare_noise(latent, seed)
     with torch.inference_mode():
-        schedule = (steps, cfg, "euler", "simple", positive, negative, latent)
+        schedule = (steps, cfg, "euler", "simple", positive, negative(positive), latent)
         return comfy.sample.sample(patcher, noise, *schedule, callback=callback, disable_pbar=True, seed=seed).cpu()
 
 

@@ -41,8 +41,10 @@ from comfyui_octavo.host.quantize import linears, short_name  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
 from comfyui_octavo.nodes.quantize import OctavoQuantizeModel  # noqa: E402
+from comfyui_octavo.quant.calibration.error import relative_error  # noqa: E402
 from comfyui_octavo.quant.diagnosis import versions  # noqa: E402
 from comfyui_octavo.quant.plan import Options, plan_layers  # noqa: E402
+from comfyui_octavo.units import decibels  # noqa: E402
 
 TEXT_TOKENS = 512
 WARM_STEPS = 2
@@ -191,8 +193,8 @@ def main() -> None:
         result = measure(makers[name], sample, args.steps)
         if not results:
             truth = result["output"]
-        error = (result.pop("output") - truth).norm()
-        result["snr_db"] = 20 * (truth.norm() / error).log10().item() if error and "LoRA" not in name else None
+        error = relative_error(result.pop("output"), truth)
+        result["snr_db"] = decibels(error) if error and "LoRA" not in name else None
         results[name] = result
         result["speed"] = results["bf16"]["ms"] / result["ms"]
         snr = "" if result["snr_db"] is None else f"{result['snr_db']:.1f}"

@@ -20,8 +20,7 @@ from ..quant.recipe import FLOAT, Entry, Recipe
 from .adapters import merge
 from .linear import Layer
 from .quantize import float_weight, linears, parent_source, short_name
-from .saving import source_metadata
-from .state import ModelState, state_of
+from .state import ModelState, source_metadata, state_of
 from .swap import swap_layers
 
 STEPS = 8

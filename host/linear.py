@@ -1,6 +1,5 @@
 """The Linear that takes the place of ComfyUI's."""
 
-import json
 from typing import Any, NamedTuple
 
 import comfy.ops
@@ -8,6 +7,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from ..checkpoint.pipeline import on_disk
 from ..quant.dispatch import describe
 from ..quant.formats import Fp8, Int8, MxFp8, Weight, fold
 from ..quant.formats.int8 import LARGEST_GROUP
@@ -24,8 +24,7 @@ class Layer(NamedTuple):
 
     def tensors(self) -> dict[str, Tensor]:
         """Its entries in a state dict, by the name that follows the layer's."""
-        tag = json.dumps(self.weight.tag(self.weight_only)).encode()
-        return {**self.weight.tensors(), "comfy_quant": torch.frombuffer(bytearray(tag), dtype=torch.uint8)}
+        return on_disk(*self)
 
 
 class OctavoLinear(_StockLinear):

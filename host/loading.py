@@ -26,11 +26,9 @@ from ..quant.recipe import Recipe
 from .linear import Layer
 from .loading_model import Outline, outline
 from .progress import tracked
-from .state import ModelState
+from .quantize import make_room
+from .state import DIFFUSION_MODEL, ModelState
 from .swap import swap_layers
-
-_MODEL = "diffusion_model."
-_WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
 
 
 @contextmanager
@@ -67,13 +65,12 @@ class _Load:
         names = {modules.get(name, f"/{name}"): name for name in self.outline.layers}
         stored = {module: self.outline.layers[name] for module, name in names.items()}
         steps = plan_steps(stored, self.outline.linears, options, recipe)
-        largest = max((rows * columns for rows, columns in self.outline.linears.values()), default=0)
-        comfy.model_management.free_memory(largest * _WORKING_BYTES, comfy.model_management.get_torch_device())
+        make_room(self.outline.linears.values(), comfy.model_management.get_torch_device())
         self.layers: dict[str, Layer] = {}
         self.state = dict(self.outline.tensors)
         for module, step in tracked(list(steps.items())):
             self.state.update({f"{names[module]}.{part}": t for part, t in self._run(module, step).items()})
-        self.steps = {_MODEL + module: steps[module] for module in self.outline.linears}
+        self.steps = {DIFFUSION_MODEL + module: steps[module] for module in self.outline.linears}
         self.is_quantized = any(key.endswith(f".{TAG}") for key in self.state)
 
     def _run(self, module: str, step: Step) -> dict[str, Tensor]:
@@ -83,7 +80,7 @@ class _Load:
             return result
         if step.action is Action.KEEP and isinstance(result.format, MxFp8):
             result = _folded(result, device)
-        self.layers[_MODEL + module] = Layer(result, step.weight_only)
+        self.layers[DIFFUSION_MODEL + module] = Layer(result, step.weight_only)
         # ComfyUI's Linear only holds the place, over the same memory, until ours is swapped in.
         return {**result._replace(smooth=None).tensors(), TAG: tag_tensor(result.format.tag())}
 
@@ -105,7 +102,7 @@ class _Load:
         return swap_layers(parent, self.layers, state)
 
     def diffusion_model(self) -> ModelPatcher:
-        state = self._take_state(f"model.{_MODEL}")
+        state = self._take_state(f"model.{DIFFUSION_MODEL}")
         with _naming_the_file(self.model):
             parent = comfy.sd.load_diffusion_model_state_dict(state, **self.host_arguments)
         return self._swap_into(parent)

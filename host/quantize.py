@@ -1,7 +1,7 @@
 """Quantizing a model or a text encoder that is already loaded."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import comfy.model_management
@@ -16,7 +16,7 @@ from .adapters import merge
 from .copying import unload
 from .linear import Layer, OctavoLinear, stored_layer
 from .progress import tracked
-from .state import ModelState, state_of
+from .state import DIFFUSION_MODEL, ModelState, state_of
 from .swap import swap_layers
 
 _WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
@@ -24,7 +24,7 @@ _WORKING_BYTES = 16  # for each value of the layer being quantized: a few float3
 
 def short_name(name: str) -> str:
     """A layer's name as files, plans and `keep_float` have it."""
-    return name.removeprefix("diffusion_model.")
+    return name.removeprefix(DIFFUSION_MODEL)
 
 
 def linears(patcher: Any) -> dict[str, Any]:
@@ -82,6 +82,12 @@ def parent_source(patcher: Any) -> Callable[[str], Tensor | None]:
     return source
 
 
+def make_room(shapes: Iterable[tuple[int, int]], device: torch.device) -> None:
+    """Have ComfyUI free what quantizing the largest of these layers takes."""
+    largest = max((rows * columns for rows, columns in shapes), default=0)
+    comfy.model_management.free_memory(largest * _WORKING_BYTES, device)
+
+
 def _quantized(patcher: Any, name: str, format: Format, weight_only: bool) -> Layer:
     values = _best_float(patcher, name, patcher.load_device)
     values = values if values.element_size() > 1 else values.to(torch.bfloat16)  # which holds any float8
@@ -96,13 +102,14 @@ def quantize_model(parent: Any, options: Options) -> Any:
     modules, before = linears(parent), state_of(parent) or ModelState()
     shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
     plan = plan_layers(shapes, options)
-    largest = max((rows * columns for rows, columns in shapes.values()), default=0)
-    comfy.model_management.free_memory(largest * _WORKING_BYTES, parent.load_device)
+    make_room(shapes.values(), parent.load_device)
     layers, reasons, merged = {}, {}, set()
     for name in tracked(modules):
         choice, held = plan[short_name(name)], stored_layer(modules[name])
         if choice.format is None:
             reasons[name] = choice.reason
+            if held is not None and choice.reason == "keep_float":
+                warn_once("keep_float names layers that are already quantized, and they stay so. Use it in a loader.")
         elif held is None and isinstance(modules[name].weight, QuantizedTensor):
             reasons[name] = "already in a format that ComfyUI runs itself"
         elif held is not None and same_format(held.weight.format, choice.format):

@@ -12,27 +12,14 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
 from ..checkpoint.model import stamped
-from ..checkpoint.reader import TensorFile
 from ..checkpoint.writer import write_file
 from ..errors import OctavoError, log, quoted
 from ..quant.plan import Choice
+from ..units import byte_size
 from .copying import unload
 from .patcher import baked_layer
 from .progress import tracked
-from .state import layers_of, state_of
-
-_MODEL = "diffusion_model."
-
-
-def source_metadata(patcher: Any) -> dict[str, str]:
-    """The metadata of the file that a model came from. Some families, LTX for one, keep their configuration there."""
-    if state := state_of(patcher):
-        return state.metadata
-    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1]  # how a stock loader would load again
-    try:
-        return TensorFile(arguments[0]).metadata if arguments and isinstance(arguments[0], str) else {}
-    except OctavoError:  # a pickle, a GGUF, or a file that has gone
-        return {}
+from .state import DIFFUSION_MODEL, layers_of, source_metadata
 
 
 def _target(filename_prefix: str) -> Path:
@@ -101,19 +88,19 @@ def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
         )
     path = _target(filename_prefix)
     unload(patcher)
-    state, markers = patcher.model.diffusion_model.state_dict(prefix=_MODEL), _markers(patcher.model)
+    state, markers = patcher.model.diffusion_model.state_dict(prefix=DIFFUSION_MODEL), _markers(patcher.model)
     # ComfyUI's Load Diffusion Model drops whatever is outside the prefix, so a model with markers goes without one.
     prefix = "" if markers else next(iter(patcher.model.model_config.process_unet_state_dict_for_saving({"": None})))
-    layers = {name.removeprefix(_MODEL): module.layer() for name, module in layers_of(patcher).items()}
+    layers = {name.removeprefix(DIFFUSION_MODEL): module.layer() for name, module in layers_of(patcher).items()}
     made = {name: Choice(layer.weight.format, layer.weight_only) for name, layer in layers.items()}
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         yield from markers.items()
-        yield from ((prefix + key.removeprefix(_MODEL), t) for key, t in _tensors(patcher, state, stock))
+        yield from ((prefix + key.removeprefix(DIFFUSION_MODEL), t) for key, t in _tensors(patcher, state, stock))
 
     names = [*markers, *(prefix + key for key in state)]
     write_file(path, names, tensors(), stamped(source_metadata(patcher), made))
     if stock and (changed := sum(not layer.weight.stock for layer in layers.values())):
         log.warning("Octavo: %d layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.", changed)
-    log.info("Octavo: saved %s, %.1f MB.", quoted(path), path.stat().st_size / 1e6)
+    log.info("Octavo: saved %s, %s.", quoted(path), byte_size(path.stat().st_size))
     return path

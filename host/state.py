@@ -6,7 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..checkpoint.reader import TensorFile
+from ..errors import OctavoError
 from .linear import OctavoLinear
+
+DIFFUSION_MODEL = "diffusion_model."
+"""Starts the name of each layer of a diffusion model."""
 
 
 @dataclass
@@ -29,3 +34,14 @@ def state_of(patcher: Any) -> ModelState | None:
 
 def layers_of(patcher: Any) -> dict[str, OctavoLinear]:
     return {name: module for name, module in patcher.model.named_modules() if isinstance(module, OctavoLinear)}
+
+
+def source_metadata(patcher: Any) -> dict[str, str]:
+    """The metadata of the file that a model came from. Some families, LTX for one, keep their configuration there."""
+    if state := state_of(patcher):
+        return state.metadata
+    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1]  # how a stock loader would load again
+    try:
+        return TensorFile(arguments[0]).metadata if arguments and isinstance(arguments[0], str) else {}
+    except OctavoError:  # a pickle, a GGUF, or a file that has gone
+        return {}

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ..errors import log
+from ..units import byte_size
 from .copying import copy_patcher, unload
 from .linear import Layer, OctavoLinear
 from .patcher import adopt
-from .saving import source_metadata
-from .state import ModelState, layers_of
+from .state import ModelState, layers_of, source_metadata
 
 _COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -34,10 +34,6 @@ def _deep_clone(base: Any, disable_dynamic: bool = False) -> Any:
     return twin
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
-
-
 def _summary(patcher: Any) -> str:
     modules = layers_of(patcher).values()
     if not modules:
@@ -49,7 +45,7 @@ def _summary(patcher: Any) -> str:
     before -= sum(weight.nbytes for weight in weights)
     paths = dict.fromkeys(module.path(patcher.load_device) for module in modules)
     layers = " and ".join(f"{count} layers in {precision}" for precision, count in counts.items())
-    return f"{layers}, {_size(before)} as floats -> {_size(after)}, on {'; '.join(paths)}"
+    return f"{layers}, {byte_size(before)} as floats -> {byte_size(after)}, on {'; '.join(paths)}"
 
 
 def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Any:

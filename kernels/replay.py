@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..errors import warn_once
+from .encoding import round_up
 
 Operands = Sequence[Tensor | None]
 
@@ -134,7 +135,7 @@ class _Recording:
                 spans.append((block.data_ptr(), result.nbytes, len(operands), 0))
             else:
                 spans.append((block.data_ptr(), block.nbytes, len(operands) + 1, self._bytes))
-                self._bytes += -(-block.nbytes // 512) * 512
+                self._bytes += round_up(block.nbytes, 512)
         if (
             self._result
             and result is not None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from . import hardware, tuning
+from .encoding import round_up
 from .hardware import Card
 
 _SPLIT_FROM_K = 4096
@@ -88,7 +89,7 @@ class Span(NamedTuple):
 
 
 def choose_tiles(device: torch.device, kernel: str, m: int, n: int, k: int, out_bytes: int) -> tuple[Span, ...]:
-    """The launches whose rounds over the processors take the least time. Each 64 token counts get one choice."""
+    """The launches whose rounds over the processors take the least time."""
     card = hardware.card_of(device)
     if m <= _SPLIT_UP_TO_ROWS and k >= _SPLIT_FROM_K:
         small = min(candidates(card, "pointer"), key=lambda tile: tile.m * tile.n)
@@ -118,6 +119,6 @@ def choose_weight_only_tile(device: torch.device, m: int, n: int, low_rank: bool
         return Tile("weight_only", 1, 8, 512, 4, stages)
     if m <= 16:
         return Tile("weight_only", 16, 64, 128, 4, stages)
-    if -(-m // 64) * 64 * n < card.processors * 128 * 128:
+    if round_up(m, 64) * n < card.processors * 128 * 128:
         return Tile("weight_only", 64, 64, 64, 4, stages)
     return Tile("weight_only", 256, 128, 64, 8, 4) if card.sm == 90 else Tile("weight_only", 128, 128, 64, 4, stages)

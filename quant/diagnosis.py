@@ -9,6 +9,8 @@ import torch
 
 from .. import __version__
 from ..kernels.hardware import Card, card_of
+from ..units import decibels
+from .calibration.error import relative_error
 from .card import first_line, quantizer_ops, triton_ops, triton_refusal
 from .dispatch import describe
 from .formats import PRECISIONS, format_for
@@ -50,12 +52,11 @@ def trials(device: torch.device) -> Iterator[tuple[str, bool, str]]:
         name = precision + (", float activations" if weight_only else "")
         try:
             weight = format_for(precision, 512).quantize(values.to(device))
-            error = linear(x.to(device), weight, None, weight_only).cpu() - truth
+            snr = decibels(relative_error(linear(x.to(device), weight, None, weight_only).cpu(), truth))
         except Exception as fault:
             yield name, False, first_line(fault)
             continue
-        decibels = 20 * (truth.norm() / error.norm()).log10().item()
-        yield name, decibels > _LEAST_DECIBELS, f"{describe(weight.format, weight_only, device)}, {decibels:.0f} dB"
+        yield name, snr > _LEAST_DECIBELS, f"{describe(weight.format, weight_only, device)}, {snr:.0f} dB"
 
 
 def _triton_remedy(card: Card) -> str:

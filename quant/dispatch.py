@@ -76,16 +76,25 @@ def step_down(name: str, device: torch.device, error: Exception) -> None:
     replay.forget()
 
 
+def restore(names: list[str], device: torch.device) -> None:
+    """Use these routes again: the last resort failed too, so the call was at fault."""
+    for name in names:
+        del _failures[device, name]
+    _chosen.clear()
+    replay.forget()
+
+
 def _check(route: Route, weight: Weight, like: Tensor) -> None:
-    """Run the variant that the real call is about to use, on made-up input, and compare with the reference."""
+    """Run the plain product at the real call's size, on made-up input, and compare with the reference."""
     rows = min(len(like), _PROBE_ROWS)
     generator = torch.Generator(like.device).manual_seed(0)
     x = torch.randn(rows, weight.shape[1], generator=generator, device=like.device, dtype=like.dtype)
     weight = weight._replace(smooth=None)
     ends = torch.arange(-min(rows, _CHECKED), min(rows, _CHECKED), device=like.device)
     truth = ROUTES[_LAST_RESORT].run(x[ends].float(), weight, None, NO_PROLOGUE, NO_EPILOGUE)
-    if not 1e-3 < truth.abs().max() < 1e4:  # beyond float16, or NaN: the weight's fault, which no route would mend
-        return
+    if not 1e-3 < truth.abs().max() < 1e4:  # beyond float16, or NaN: this weight would prove nothing
+        values = torch.randn(weight.shape, generator=generator, device=like.device) * weight.shape[1] ** -0.5
+        return _check(route, weight.format.quantize(values), like)
     run = functools.partial(route.run, x, weight, None, NO_PROLOGUE, NO_EPILOGUE)
     for _ in range(3):  # launched, recorded, replayed
         error = (

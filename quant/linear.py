@@ -6,7 +6,7 @@ from torch import Tensor
 from ..kernels.operands import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue
 from ..kernels.replay import replayed
 from .branch import Branch
-from .dispatch import route_for, step_down
+from .dispatch import restore, route_for, step_down
 from .formats import Weight
 
 FEW_ROWS = 16
@@ -25,16 +25,26 @@ def multiply(
     rows, width = x.shape
     if width + (0 if prologue.head is None else prologue.head.shape[1]) != weight.shape[1]:
         raise ValueError(f"An input {width} wide cannot go into a Linear of {weight.shape[1]} input features.")
+    if epilogue.bias is not None and epilogue.bias.shape != weight.shape[:1]:
+        raise ValueError(f"A bias of shape {tuple(epilogue.bias.shape)} does not fit {weight.shape[0]} outputs.")
     if weight.codes.device != x.device:
         raise ValueError(f"The input is on {x.device}, and the Linear's weight on {weight.codes.device}.")
     if rows == 0:
         return x.new_empty((0, weight.shape[0]))
+    blamed: list[str] = []
     while True:
         name, route = route_for(x, weight, weight_only or rows <= FEW_ROWS)
         try:
             return route.run(x, weight, branch, prologue, epilogue)
         except Exception as error:  # another tile or prologue is another compilation, which may fail
-            step_down(name, x.device, error)
+            try:
+                step_down(name, x.device, error)
+            except Exception:
+                restore(blamed, x.device)
+                raise
+            if epilogue.accumulate:  # some rows may have been added already
+                raise RuntimeError("One of Octavo's kernels failed, and is now switched off. Run again.") from error
+            blamed.append(name)
 
 
 def linear(

@@ -123,7 +123,9 @@ def test_the_demo_runs_from_the_template_browser_and_its_png_restores_the_graph(
     page.get_by_test_id("queue-button").click()
     for kind in ("SaveImage", "OctavoReport"):
         page.wait_for_function("kind => app.graph.findNodesByType(kind)[0].imgs?.[0]?.naturalWidth", arg=kind)
+    assert "single_blocks.0.linear1" in page.locator(".octavo-text").input_value()
     page.screenshot(path=tmp_path / "demo.png")
+    assert api_format(page) == prompt
 
     shown = page.evaluate("id => app.nodeOutputs[id]", node_id(prompt, "SaveImage"))["images"][0]
     page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")

@@ -1,7 +1,6 @@
 """The Linears that race. Each is a module as a sampler would call it, made from the same bf16 weight and bias."""
 
 import importlib.util
-import json
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from ...checkpoint.tags import tag_tensor
 from ...quant.formats import format_for
 from ..linear import Layer, OctavoLinear
 
@@ -32,7 +32,7 @@ def stock_entries(weight: Tensor, format: str) -> dict[str, Tensor]:
         tag, options = {**tag, "convrot_groupsize": group}, {**options, "convrot_groupsize": group}
     layout = comfy.ops.QUANT_ALGOS[tag["format"]]["comfy_tensor_layout"]
     entries = QuantizedTensor.from_float(weight, layout, **options).state_dict("weight")
-    return {**entries, "comfy_quant": torch.tensor(list(json.dumps(tag).encode()), dtype=torch.uint8)}
+    return {**entries, "comfy_quant": tag_tensor(tag)}
 
 
 def _stock(format: str, weight: Tensor, bias: Tensor) -> nn.Module:

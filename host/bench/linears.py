@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...errors import warn_once
+from ...quant.calibration.error import relative_error
 from ...quant.card import first_line
 from ...quant.timing import device_microseconds, host_microseconds
+from ...units import decibels
 from .contenders import contenders
 
 # Tokens, input features, output features: from Flux.1, Z-Image and Wan 14B; then text tokens, SDXL and a modulation.
@@ -29,10 +30,6 @@ SMALL = ((512, 3072, 9216), (2048, 1280, 10240), (2048, 1280, 1280), (1, 3072, 1
 _CHECKED_ROWS = 256
 
 
-def _decibels(result: Tensor, truth: Tensor) -> float:
-    return 20 * (truth.norm() / (result - truth).norm()).log10().item()
-
-
 @torch.inference_mode()
 def race(shape: tuple[int, int, int]) -> dict[str, dict[str, float]]:
     """Each contender's time on the card and in Python, in microseconds, and its SNR against float32."""
@@ -47,7 +44,7 @@ def race(shape: tuple[int, int, int]) -> dict[str, dict[str, float]]:
     for name, make in contenders().items():
         try:
             call = functools.partial(make(weight, bias), x)
-            results[name] = {"snr_db": _decibels(call()[0, :_CHECKED_ROWS], truth)}
+            results[name] = {"snr_db": decibels(relative_error(call()[0, :_CHECKED_ROWS], truth))}
             calls[name] = call
         except torch.OutOfMemoryError:
             raise

@@ -7,7 +7,7 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 
 from ...errors import log
-from ..attention import FastestAttention
+from ..attention import FastestAttention, preference
 from . import flux, wan
 from .guard import Guard
 from .parts import is_patched
@@ -20,12 +20,14 @@ _OPTIONS_ARGUMENT = 5  # of the host's apply_model
 class _Accelerator:
     """An `apply_model` wrapper. It knows blocks by name and holds none, so it serves deep clones too."""
 
-    def __init__(self, guards: dict[str, Guard], attention: FastestAttention | None) -> None:
+    def __init__(self, guards: dict[str, Guard], attention: FastestAttention | None, choosers: list[str]) -> None:
         self.guards, self.attention = guards, attention
+        self.choosers = choosers  # modules for which a model file or a LoRA may choose the attention
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         options = args[_OPTIONS_ARGUMENT]
-        if self.attention and "optimized_attention_override" not in options:
+        chosen = any(preference(executor.class_obj.get_submodule(name)) for name in self.choosers)
+        if self.attention and not chosen and "optimized_attention_override" not in options:
             options = {**options, "optimized_attention_override": self.attention}
             args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])
         compiled = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}).get("torch.compile")
@@ -33,7 +35,7 @@ class _Accelerator:
         try:
             for name, guard in self.guards.items():
                 block: Any = None if compiled else executor.class_obj.get_submodule(name)
-                if type(block) is not guard.description.block:
+                if _DESCRIPTIONS.get(type(block)) is not guard.description:
                     guard.step_back("torch.compile or another node has taken it over")
                 elif is_patched(block):
                     guard.step_back("another node has patched or hooked its forward")
@@ -54,7 +56,8 @@ def accelerate(parent: Any, fuse_blocks: bool = True, attention: bool = True) ->
         log.info("Octavo: no fused blocks are described for %s, so its own run.", type(parent.model).__name__)
     patcher = parent.clone()
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, _KEY)
-    accelerator = _Accelerator(guards, FastestAttention() if attention else None)
+    choosers = [name for name, module in parent.model.named_modules() if hasattr(module, "comfy_attention")]
+    accelerator = _Accelerator(guards, FastestAttention() if attention else None, choosers)
     patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, accelerator)
     return patcher
 

@@ -54,7 +54,7 @@ def _double(block: Any, img: Tensor, txt: Tensor, vec: Any, pe: Tensor, transfor
     rope = _check(pe, tokens, transformer_options, *img_mods, *txt_mods)
     gated = _is_gated(block.img_mlp[1] if isinstance(block.img_mlp, nn.Sequential) else block.img_mlp)
     img, txt = img.contiguous(), txt.contiguous()
-    streams = (
+    streams: tuple[Any, ...] = (
         (img, slice(words, None), *img_mods, block.img_norm1, block.img_attn, block.img_norm2, block.img_mlp),
         (txt, slice(words), *txt_mods, block.txt_norm1, block.txt_attn, block.txt_norm2, block.txt_mlp),
     )

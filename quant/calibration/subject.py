@@ -50,13 +50,15 @@ class Subject:
             in_float = partial(original, input, *args, **kwargs)
             return stand_in(name, input, in_float) if input.numel() else in_float()
 
-        own = {name: vars(self.modules[name]).get("forward") for name in names}
+        keys = ("forward", "comfy_force_forward")  # without the second, newer ComfyUI may go around the first
+        own = {name: {key: value for key, value in vars(self.modules[name]).items() if key in keys} for name in names}
         try:
             for name in own:
-                vars(self.modules[name])["forward"] = partial(forward, name, self.modules[name].forward)
+                module = self.modules[name]
+                vars(module).update(forward=partial(forward, name, module.forward), comfy_force_forward=True)
             yield
         finally:
             for name, previous in own.items():
-                vars(self.modules[name]).pop("forward", None)
-                if previous is not None:
-                    vars(self.modules[name])["forward"] = previous
+                for key in keys:
+                    vars(self.modules[name]).pop(key, None)
+                vars(self.modules[name]).update(previous)

@@ -39,7 +39,9 @@ def _as_the_executor_runs_nodes(tmp_path, monkeypatch):
 def calibrated(model, precision="int8", positive=None, **inputs):
     prompt = models.conditioning(model)
     inputs = {"steps": 3, "budget": 0} | inputs
-    return OctavoCalibrate.execute(model, positive or prompt, prompt, LATENT, precision, **inputs)[0]
+    return OctavoCalibrate.execute(
+        model, positive or prompt, models.random_models.negative(prompt), LATENT, precision, **inputs
+    )[0]
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from comfyui_octavo.kernels.operands import Epilogue, Prologue
 from comfyui_octavo.quant import card, diagnosis, dispatch, routes
 from comfyui_octavo.quant.branch import Branch
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
-from comfyui_octavo.quant.linear import dense, linear
+from comfyui_octavo.quant.linear import dense, linear, multiply
 from support import DEVICE, snr
 
 FOLDED = MxFp8(folded=True)
@@ -144,3 +144,31 @@ def test_doctor_exits_0_only_when_a_path_works(monkeypatch, capsys):
     assert torch.__version__ in printed and printed.count(" ok ") == 5 * max(1, torch.cuda.device_count())
     monkeypatch.setattr(diagnosis, "linear", _raises)
     assert main(["doctor"]) == 1 and "FAILED" in capsys.readouterr().out
+
+
+def test_a_bad_call_is_not_held_against_any_route():
+    x, (weight, _), before = torch.randn(40, 320, device=DEVICE), _layer(Int8(64)), path(Int8(64))
+    with pytest.raises(ValueError, match="bias"):
+        linear(x, weight, torch.zeros(5, device=DEVICE))
+    with pytest.raises((RuntimeError, ValueError)):
+        linear(x, weight, branch=Branch(x.new_zeros(32, 7), x.new_zeros(96, 32)))
+    assert path(Int8(64)) == before
+
+
+def test_a_product_that_fails_halfway_is_not_added_twice(monkeypatch):
+    def halfway(x, weight, branch, prologue, epilogue):
+        result = routes.ROUTES["torch_int8"].run(x, weight, branch, prologue, epilogue)
+        return _raises() if epilogue.accumulate else result
+
+    _break(monkeypatch, "triton_int8_hopper", halfway)
+    x, (weight, _) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
+    with pytest.raises(RuntimeError, match="Run again"):
+        multiply(x, weight, epilogue=Epilogue(out=x.new_zeros(40, 96), accumulate=True))
+    again = multiply(x, weight, epilogue=Epilogue(out=x.new_zeros(40, 96), accumulate=True))
+    assert snr(again, x @ weight.dequantize().T) > 38
+
+
+def test_a_weight_of_zeros_does_not_let_a_wrong_route_through(monkeypatch):
+    _break(monkeypatch, "triton_int8_hopper", lambda x, weight, *_: x.new_zeros(len(x), weight.shape[0]))
+    linear(torch.randn(40, 320, device=DEVICE), Int8(64).quantize(torch.zeros(96, 320, device=DEVICE)))
+    assert "away from the reference" in path(Int8(64))

@@ -5,7 +5,6 @@ import hashlib
 import json
 
 import comfy.memory_management
-import comfy.ops
 import psutil
 import random_models
 import torch
@@ -20,8 +19,6 @@ class Probe:
             positive = random_models.conditioning(model, 64)
             return random_models.sample(model, random_models.empty_latent(model, 32), positive, 2)
 
-        # A process's first attention call ignores the host's order of back ends, and so rounds differently.
-        comfy.ops.scaled_dot_product_attention(*torch.ones(3, 1, 1, 128, 128, device="cuda", dtype=torch.bfloat16))
         outputs, kernels = [sample()], {}
         if profile:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
