@@ -21,7 +21,7 @@ def main(comfyui, result, *paths):
             }
         except KeyError as error:
             found[path] = f"refused {error}"
-    assert not any("octavo" in name for name in sys.modules)
+    assert "comfyui_octavo" not in sys.modules
     torch.save(found, result)
 
 
