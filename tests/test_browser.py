@@ -42,6 +42,7 @@ def page(browser_page, tmp_path):
     yield browser_page
     browser_page.screenshot(path=tmp_path / "screen.png")
     browser_page.keyboard.press("Escape")
+    browser_page.get_by_role("combobox", name="Add a node").wait_for(state="hidden")  # it fades out
 
 
 def drop(page, name, kind, data):
@@ -58,19 +59,34 @@ def drop(page, name, kind, data):
     page.wait_for_function("app.graph.nodes.length && !app.configuringGraph")
 
 
+def click_until(page, click, done):
+    """The canvas times and places clicks itself, and a busy machine can make it miss one."""
+    for _ in range(10):
+        click()
+        for _ in range(30):
+            if done():
+                return
+            page.wait_for_timeout(100)
+    pytest.fail("the canvas ignored ten clicks")
+
+
+def search(page, words, x, y):
+    box = page.get_by_role("combobox", name="Add a node")
+    click_until(page, lambda: page.mouse.dblclick(x, y), box.is_visible)
+    box.fill(words)
+
+
 def add_by_search(page, words, x, y):
-    page.mouse.dblclick(x, y, delay=30)
-    page.get_by_role("combobox", name="Add a node").fill(words)
+    search(page, words, x, y)
     page.get_by_role("option", name=words).first.click()
     page.get_by_role("dialog").wait_for(state="hidden")
-    page.mouse.move(x, y, steps=3)
-    page.mouse.click(x, y)
+    page.mouse.move(x, y, steps=3)  # the new node follows the pointer until a click
+    click_until(page, lambda: page.mouse.click(x, y), lambda: page.evaluate("app.canvas.state.ghostNodeId == null"))
 
 
 def test_search_finds_every_node(page):
     names = [info["display_name"] for name, info in shared_server().json("/object_info").items() if "Octavo" in name]
-    page.mouse.dblclick(800, 450, delay=30)
-    page.get_by_role("combobox", name="Add a node").fill("octavo")
+    search(page, "octavo", 800, 450)
     assert names
     for name in names:
         page.get_by_role("option", name=name).wait_for()
