@@ -1,11 +1,16 @@
-"""Octavo's one error type, and how it quotes users' text and speaks once."""
+"""Octavo's error type, its warnings, and how both quote users' text."""
 
-import functools
+import contextlib
 import logging
+from collections.abc import Iterator
 
 log = logging.getLogger("octavo")
 
 _LONGEST_QUOTE = 200
+
+# Not context variables: ComfyUI runs one node at a time, and a node's worker threads must reach its collector.
+_collectors: list[list[str]] = []
+_logged: set[str] = set()
 
 
 class OctavoError(ValueError):
@@ -18,7 +23,38 @@ def quoted(text: object) -> str:
     return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
 
 
-@functools.cache
 def warn_once(message: str) -> None:
-    """Log a fallback the first time that it happens."""
-    log.warning("Octavo: %s", message)
+    """Give a warning to every open `collect_warnings` block, and log it once for each node or sampling run."""
+    for collected in _collectors:
+        if message not in collected:
+            collected.append(message)
+    if message not in _logged:
+        _logged.add(message)
+        log.warning("Octavo: %s", message)
+
+
+@contextlib.contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    """Yield a list that receives the block's warnings, in order and without repeats. Also works as a decorator.
+
+    Blocks nest. Within the outermost one a warning is logged once, whether or not it was logged before.
+    """
+    if not _collectors:
+        forget_warnings()
+    _collectors.append([])
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
+        if not _collectors:
+            forget_warnings()
+
+
+def collected_warnings() -> list[str]:
+    """The warnings that the innermost `collect_warnings` block has received so far."""
+    return list(_collectors[-1]) if _collectors else []
+
+
+def forget_warnings() -> None:
+    """Let every warning be logged again."""
+    _logged.clear()

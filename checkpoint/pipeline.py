@@ -9,7 +9,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from ..errors import log
+from ..errors import log, warn_once
 from ..quant.formats import AS_SAVED, Format, Weight, quantize_smoothed, same_format
 from ..quant.plan import Choice, Options, plan_layers
 from ..quant.recipe import FLOAT, Recipe
@@ -99,7 +99,7 @@ def plan_steps(
     choices = recipe.plan(linears, options) if recipe else plan_layers(linears, options)
     entries, smoothing = (recipe.layers, recipe.smoothing) if recipe else ({}, {})
     if stock and smoothing:
-        log.warning("Octavo: the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
+        warn_once("the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
     steps = {}
     for name, stored in layers.items():
         choice = choices.get(name, Choice(None, reason="not a Linear"))
@@ -124,7 +124,7 @@ def _say_what_changes(steps: Mapping[str, Step], options: Options) -> None:
 
     if twice := counted(Action.QUANTIZE):
         why = "They cannot be kept as stored. " if options.precision == AS_SAVED else ""
-        log.warning("Octavo: converting %s. %sThey are rounded twice; the float original would do better.", twice, why)
+        warn_once(f"converting {twice}. {why}They are rounded twice; the float original would do better.")
     if decoded := counted(Action.DECODE):
         log.info("Octavo: turning %s back to float.", decoded)
     if handed := counted(Action.HAND_OVER):

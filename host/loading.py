@@ -18,7 +18,7 @@ from ..checkpoint.pipeline import Action, Step, plan_steps
 from ..checkpoint.reader import CPU
 from ..checkpoint.stored import Stored
 from ..checkpoint.tags import HEADER_TAGS, TAG, tag_tensor
-from ..errors import OctavoError, quoted
+from ..errors import OctavoError, collect_warnings, quoted
 from ..kernels.hardware import card_of
 from ..quant.formats import MxFp8, Weight, fold
 from ..quant.plan import Options
@@ -135,11 +135,13 @@ def _read_again(stored: Stored | None) -> Tensor | None:
         return None
 
 
+@collect_warnings()
 def load_diffusion_model(path: str, options: Options, recipe: Recipe | None = None) -> ModelPatcher:
     """The diffusion model of any safetensors file."""
     return _Load(path, options, recipe).diffusion_model()
 
 
+@collect_warnings()
 def load_checkpoint(path: str, options: Options, recipe: Recipe | None = None) -> tuple[ModelPatcher, Any, Any]:
     """The model, text encoder and VAE of an all-in-one file. Only the model is quantized."""
     return _Load(path, options, recipe).checkpoint()

@@ -8,8 +8,9 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from comfy.patcher_extension import CallbacksMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 
+from ..errors import collect_warnings
 from .adapters import Adapters, rounded_again
 from .layouts import wrap
 from .linear import Layer
@@ -167,12 +168,21 @@ def _adopt_clone(parent: Any, clone: Any) -> None:
     clone.size = parent.size
 
 
+def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a sampling run, to keep its warnings with the model."""
+    with collect_warnings() as warnings:
+        executor.class_obj.model_patcher.model.octavo_state.run_warnings = warnings
+        return executor(*args, **kwargs)
+
+
 def adopt(patcher: Any) -> None:
     """Make a new patcher of a new model ours, and its clones after it."""
     patcher.model.octavo_adapters = Adapters(layers_of(patcher))
     _adopt_clone(patcher, patcher)
     patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, "octavo")
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "octavo", _adopt_clone)
+    patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, "octavo_warnings")
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "octavo_warnings", _sample)
 
 
 def baked_layer(patcher: Any, name: str, stock: bool) -> Layer:

@@ -9,7 +9,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ..errors import OctavoError, quoted, warn_once
+from ..errors import OctavoError, collect_warnings, quoted, warn_once
 from ..quant.formats import Format, same_format
 from ..quant.plan import Options, plan_layers
 from .adapters import merge
@@ -96,6 +96,7 @@ def _quantized(patcher: Any, name: str, format: Format, weight_only: bool) -> La
     return Layer(format.quantize(values).to(patcher.offload_device), weight_only)
 
 
+@collect_warnings()
 def quantize_model(parent: Any, options: Options) -> Any:
     """A new model. LoRAs that are on the parent are merged into the float weights, which are then rounded once."""
     unload(parent)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..checkpoint.model import stamped
 from ..checkpoint.writer import write_file
-from ..errors import OctavoError, log, quoted
+from ..errors import OctavoError, collect_warnings, log, quoted, warn_once
 from ..quant.plan import Choice
 from ..units import byte_size
 from .copying import unload
@@ -79,6 +79,7 @@ def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tu
             yield key, tensor.view(torch.uint8) if unreadable else tensor
 
 
+@collect_warnings()
 def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
     """Write a new file. Unless `stock`, it may hold layers that only Octavo reads, and that stock ComfyUI refuses."""
     if unsaved := [*patcher.injections, *patcher.weight_wrapper_patches]:
@@ -101,6 +102,6 @@ def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
     names = [*markers, *(prefix + key for key in state)]
     write_file(path, names, tensors(), stamped(source_metadata(patcher), made))
     if stock and (changed := sum(not layer.weight.stock for layer in layers.values())):
-        log.warning("Octavo: %d layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.", changed)
+        warn_once(f"{changed} layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.")
     log.info("Octavo: saved %s, %s.", quoted(path), byte_size(path.stat().st_size))
     return path

@@ -26,6 +26,10 @@ class ModelState:
     """Why a Linear was left as it was."""
     notes: dict[str, Any] = field(default_factory=dict)
     """The recipe and the measurements, if the model was calibrated."""
+    warnings: list[str] = field(default_factory=list)
+    """Given while the model was made, and while the models that it came from were."""
+    run_warnings: list[str] = field(default_factory=list)
+    """Given during its latest sampling run."""
 
 
 def state_of(patcher: Any) -> ModelState | None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..errors import log
+from ..errors import collected_warnings, log
 from ..units import byte_size
 from .copying import copy_patcher, unload
 from .linear import Layer, OctavoLinear
 from .patcher import adopt
-from .state import ModelState, layers_of, source_metadata
+from .state import ModelState, layers_of, source_metadata, state_of
 
 _COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -55,6 +55,8 @@ def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged
     for name in merged:
         base.patches.pop(name + ".weight", None)
     state.metadata = state.metadata or source_metadata(parent)
+    inherited = (state_of(parent) or state).warnings
+    state.warnings = list(dict.fromkeys([*inherited, *collected_warnings()]))
     base.model.octavo_state, base.cached_patcher_init = state, None
     adopt(base)
     log.info("Octavo: %s.", _summary(base))

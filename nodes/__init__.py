@@ -1,12 +1,40 @@
 """The nodes: V3 schemas, and thin methods that call `host`."""
 
+import importlib
+from types import ModuleType
+
 import folder_paths
 from comfy_api.latest import ComfyExtension, io
 
 from .. import demo
-from . import accelerate, calibrate, compare, load, quantize, report, save
+from ..errors import log
 
-MODULES = (load, quantize, save, calibrate, report, compare, accelerate)
+_MODULE_NAMES = ("load", "quantize", "save", "calibrate", "report", "compare", "accelerate")
+"""Each is a module of this package with a list `NODES`."""
+
+_ADVICE = "Its other nodes still work. Update Octavo and ComfyUI."
+
+
+def _imported(name: str) -> ModuleType | None:
+    """A module of nodes, or None if it does not import with this ComfyUI."""
+    try:
+        return importlib.import_module(f".{name}", __name__)
+    except Exception:
+        log.exception("Octavo: the %s nodes cannot be loaded. %s", name, _ADVICE)
+        return None
+
+
+def _has_schema(node: type[io.ComfyNode]) -> bool:
+    """ComfyUI stops registering an extension's nodes at the first whose schema fails."""
+    try:
+        node.GET_SCHEMA()
+    except Exception:
+        log.exception("Octavo: the node %s cannot be loaded. %s", node.__name__, _ADVICE)
+        return False
+    return True
+
+
+MODULES = tuple(module for module in map(_imported, _MODULE_NAMES) if module is not None)
 
 
 class OctavoExtension(ComfyExtension):
@@ -14,4 +42,4 @@ class OctavoExtension(ComfyExtension):
         folder_paths.add_model_folder_path("diffusion_models", str(demo.MODEL.parent))
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [node for module in MODULES for node in module.NODES]
+        return [node for module in MODULES for node in module.NODES if _has_schema(node)]

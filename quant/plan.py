@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ..errors import OctavoError, log, quoted
+from ..errors import OctavoError, quoted, warn_once
 from ..kernels.encoding import MX_BLOCK
 from .formats import AS_SAVED, Format, MxFp8, format_for
 
@@ -74,7 +74,7 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in shapes):
             example = quoted(max(shapes, key=lambda name: _stack(name) is not None, default=""))
-            log.warning("Octavo: keep_float pattern %s matches no layer. Names look like %s.", quoted(pattern), example)
+            warn_once(f"keep_float pattern {quoted(pattern)} matches no layer. Names look like {example}.")
 
     def choose(name: str, shape: tuple[int, int]) -> Choice:
         format = format_for("int8" if options.precision == AS_SAVED else options.precision, shape[1])

@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _fresh_start():
-    from comfyui_octavo.errors import warn_once
+    from comfyui_octavo.errors import forget_warnings
 
     torch.manual_seed(0)
-    warn_once.cache_clear()
+    forget_warnings()

@@ -1,0 +1,43 @@
+"""A warning is told once for each model and each run, and stays with its model."""
+
+from support import models  # isort: skip  (starts ComfyUI)
+
+from comfyui_octavo.errors import collect_warnings, warn_once
+from comfyui_octavo.host.quantize import quantize_model
+from comfyui_octavo.host.state import state_of
+from comfyui_octavo.quant.plan import Options
+
+
+def test_blocks_nest_and_the_log_has_each_warning_once_for_the_outermost(caplog):
+    warn_once("a")
+    with collect_warnings() as outer:
+        warn_once("a")
+        with collect_warnings() as inner:
+            warn_once("b")
+            warn_once("a")
+            warn_once("b")
+    assert (outer, inner) == (["a", "b"], ["b", "a"])
+    assert caplog.messages == ["Octavo: a", "Octavo: a", "Octavo: b"]
+
+
+def test_a_second_model_is_told_too_and_keeps_its_warnings(caplog):
+    first, second = (quantize_model(models.load(), Options(keep_float="typo")) for _ in range(2))
+    assert caplog.text.count("'typo' matches no layer") == 2
+    assert len(state_of(first).warnings) == 1 and state_of(second).warnings == state_of(first).warnings
+    assert state_of(quantize_model(first, Options())).warnings == state_of(first).warnings
+    assert state_of(quantize_model(models.load(), Options())).warnings == []
+
+
+def test_each_run_is_told_once(caplog):
+    def warning_step(apply_model, call):
+        warn_once("at every step")
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    quiet = quantize_model(models.load(), Options())
+    noisy = quiet.clone()
+    noisy.set_model_unet_function_wrapper(warning_step)
+    models.sample(noisy)
+    models.sample(noisy)
+    assert caplog.text.count("at every step") == 2 and "at every step" in state_of(noisy).run_warnings
+    models.sample(quiet)
+    assert "at every step" not in state_of(quiet).run_warnings
