@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ COMMANDS: tuple[str, ...] = ("demo", "convert", "inspect", "doctor", "bench", "l
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it cannot encode most scripts
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="octavo", description="int8 and MXFP8 diffusion models for ComfyUI.")
     parser.add_argument("--version", action="version", version=f"octavo {__version__}")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)

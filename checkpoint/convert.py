@@ -13,15 +13,16 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..errors import OctavoError, quoted
+from ..errors import OctavoError, quoted, warn_once
 from ..quant.formats import AS_SAVED, Fp8, Weight
-from ..quant.plan import Choice, Options
+from ..quant.plan import Choice, Options, count_reasons
 from ..quant.recipe import Recipe
 from .dialects import INPUT_SCALES
+from .kinds import is_recognized
 from .model import ModelFile, stamped
 from .pipeline import Action, Step, on_disk, plan_steps
 from .tags import TAG
-from .writer import check_target, write_file
+from .writer import checked_target, write_file
 
 _WORKERS = 6
 _BYTES_AHEAD = 512 << 20  # of the source, in jobs whose results are not written yet
@@ -87,6 +88,14 @@ def _float_dtype(model: ModelFile) -> torch.dtype:
 
 
 def _plan(model: ModelFile, options: Options, recipe: Recipe | None, stock: bool) -> dict[str, Step]:
+    if model.float_only and options.precision == AS_SAVED and recipe is None:
+        return plan_steps(model.layers, {}, options)  # the repair is to turn every layer back to float
+    if model.float_only:
+        other_way = " Use the Quantize Text Encoder node on it instead." if "text enc" in model.float_only else ""
+        raise OctavoError(
+            f"{quoted(model.file.path)} is {model.float_only}, and ComfyUI would read a quantized one as noise. "
+            f"Only diffusion models, T5-XXL and language models can be converted.{other_way}"
+        )
     if model.diffusers_names:
         raise OctavoError(
             f"{quoted(model.file.path)} has diffusers layer names, and stock ComfyUI would lose the scales as it "
@@ -95,11 +104,15 @@ def _plan(model: ModelFile, options: Options, recipe: Recipe | None, stock: bool
     linears = {name: (layer.shape[0], layer.shape[1]) for name, layer in model.layers.items() if len(layer.shape) == 2}
     steps = plan_steps(model.layers, linears, options, recipe, stock)
     if options.precision != AS_SAVED and not any(step.format for step in steps.values()):
-        reasons = Counter(steps[name].reason for name in linears)
-        why = ", ".join(f"{count} {reason}" for reason, count in reasons.items()) or "it has no Linear layers"
+        why = count_reasons(steps[name].reason for name in linears) or "it has no Linear layers"
         raise OctavoError(
             f"{quoted(model.file.path)} has no layer to quantize ({why}). "
             "Check that it is a diffusion model, and that --keep-float leaves something."
+        )
+    if any(step.format for step in steps.values()) and not is_recognized(model.file.entries):
+        warn_once(
+            f"{quoted(model.file.path.name)} does not look like a diffusion model, T5-XXL or a language model. "
+            "ComfyUI reads any other kind as noise once it is quantized, so keep the original until you have tried it."
         )
     return steps
 
@@ -114,7 +127,7 @@ def convert(
 ) -> Converted:
     """Write `source` in another precision. Unless `stock`, it may hold layers that only Octavo reads."""
     model = ModelFile(source)
-    check_target(target, overwrite, model.file.paths)
+    target = checked_target(target, overwrite, model.file.paths)
     steps = _plan(model, options, recipe, stock)
     model.say_repairs()
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

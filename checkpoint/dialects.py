@@ -27,7 +27,7 @@ _KNOWN = {"weight", TAG, *SCALES, *_SMOOTHING, MATRIX, *INPUT_SCALES, "weight_sc
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _E8M0 = DTYPES.get("F8_E8M0")
 _DEFAULT_BLOCK = 128
-_LARGEST_ROTATION = 1 << 14
+_LARGEST_ROTATION = 4096  # files hold 128 or 256, and checking one takes its size cubed
 
 
 def describe(clues: Clues, foreign_formats: Collection[str]) -> Stored:
@@ -49,7 +49,7 @@ def describe(clues: Clues, foreign_formats: Collection[str]) -> Stored:
     common |= {"parts": tuple(clues.parts), "rounded": True, "plain": False}
     scale = clues.one_of(SCALES)
     if tag.name and (not tag.family or ("num_experts" in tag.raw and tag.name in CODE_DTYPES)):
-        if not any("scale" in part for part in clues.parts):
+        if clues.parts.keys() <= {"weight", TAG}:  # each format has its own names for them
             raise clues.refusal(f"is {quoted(tag.name)} but its scales are missing")
         return Foreign(**common, label=tag.name, host_tag=tag.raw)
     if own_tag == {} and not clues.header_tag and weight.dtype == torch.int8:
@@ -188,7 +188,8 @@ def _rotation(clues: Clues, tag: Tag, columns: int) -> tuple[int, bool]:
         return tag.rotation, False
     size = entry.shape[0] if entry.shape else 0
     if entry.shape != (size, size) or not 0 < size <= _LARGEST_ROTATION or columns % size or entry.dtype not in _FLOATS:
-        raise clues.refusal(f"has a {MATRIX} of shape {list(entry.shape)}, which cannot rotate {columns} inputs")
+        shape = f"{list(entry.shape)} (the limit is {_LARGEST_ROTATION} a side)"
+        raise clues.refusal(f"has a {MATRIX} of shape {shape}, which cannot rotate {columns} inputs")
     matrix, identity = clues.read(MATRIX).float(), torch.eye(size)
     if not torch.allclose(matrix @ matrix.T, identity, atol=0.02):
         raise clues.refusal(f"has a {MATRIX} that is not a rotation")

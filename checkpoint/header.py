@@ -13,7 +13,10 @@ import torch
 from ..errors import OctavoError, quoted
 
 LARGEST_HEADER = 64 << 20
+MOST_TENSORS = 100_000  # diffusion checkpoints hold under 10,000
 DEEPEST_JSON = 32
+_MOST_JSON_VALUES = 4_000_000
+_LONGEST_NAME = 512
 _MOST_DIMENSIONS = 16
 _MOST_VALUES = 1 << 48
 
@@ -29,15 +32,32 @@ DTYPES = {
 }
 
 AGAIN = "Download it again."
-_OTHER_LOADER = "Open it with {}, then use OctavoQuantizeModel."
-_PICKLE = "a pickled checkpoint, which Octavo never unpickles. " + _OTHER_LOADER.format("ComfyUI's own loader")
+_PICKLE = (
+    "a pickled checkpoint, which Octavo never unpickles. "
+    "Open it with ComfyUI's own loader, then use OctavoQuantizeModel."
+)
 _OTHER_KINDS = {
-    (b"GGUF",): "a GGUF file. " + _OTHER_LOADER.format("a GGUF loader"),
+    (b"GGUF",): "a GGUF file, which Octavo cannot read or quantize. Get a safetensors file of the model.",
     (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): _PICKLE,
     (b"<",): "a web page, perhaps a sign-in or error page. Download the model itself.",
     (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`, or download the model itself.",
     (b"{",): "JSON text, perhaps a server's error message. Download the model itself.",
 }
+
+
+class LimitError(ValueError):
+    """A file is past one of the limits that bound the time to open it. It may be undamaged."""
+
+    def refusal(self, path: Path) -> OctavoError:
+        return OctavoError(
+            f"{quoted(path)} is past a limit that no known model comes near: {self}. Check that it is the right file."
+        )
+
+
+class Header(NamedTuple):
+    entries: dict[str, "Entry"]
+    metadata: dict[str, str]
+    quirks: list[str]  # what is odd about the file, and makes the safetensors library refuse it
 
 
 class Entry(NamedTuple):
@@ -61,6 +81,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def check_tensor_count(count: int) -> None:
+    if count > MOST_TENSORS:
+        raise LimitError(f"it lists {count:,} tensors, and the limit is {MOST_TENSORS:,}")
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
@@ -70,10 +95,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def json_object(text: str | bytes) -> dict[str, Any]:
-    """Parse a JSON object of bounded depth, or raise a ValueError that says why not."""
+    """Parse a JSON object of bounded depth and size, or raise a ValueError that says why not."""
     too_deep = ValueError(f"it is nested more than {DEEPEST_JSON} deep")
+    text = text if isinstance(text, str) else text.decode("utf-8-sig")
+    if sum(map(text.count, "{[,")) > _MOST_JSON_VALUES:
+        raise LimitError(f"its JSON has more than {_MOST_JSON_VALUES:,} values")
     try:
-        document = json.loads(text if isinstance(text, str) else text.decode(), object_pairs_hook=_without_repeats)
+        document = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
         raise too_deep from None
     if not isinstance(document, dict):
@@ -96,10 +124,10 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
         kinds = (kind for marks, kind in _OTHER_KINDS.items() if text.startswith(marks))
         kind = next(kinds, f"something that starts with {start[:12]!r}. {AGAIN}")
         raise OctavoError(f"{quoted(path)} is not a safetensors file but {kind}")
-    if length > LARGEST_HEADER:
-        raise OctavoError(f"{quoted(path)} claims a header of {length} bytes; the limit is {LARGEST_HEADER}. {AGAIN}")
     if 8 + length > size:
         raise OctavoError(f"{quoted(path)} is cut off inside its header, after {size} bytes. {AGAIN}")
+    if length > LARGEST_HEADER:
+        raise LimitError(f"its header has {length} bytes, and the limit is {LARGEST_HEADER}").refusal(path)
     return length
 
 
@@ -110,8 +138,15 @@ def _whole_numbers(value: Any, most: int) -> bool:
 def _entry(path: Path, name: str, info: Any, base: int) -> Entry:
     fields = info if isinstance(info, dict) else {}
     dtype, shape, offsets = (fields.get(key, "missing") for key in ("dtype", "shape", "data_offsets"))
-    if not isinstance(dtype, str) or dtype not in DTYPES:
-        raise ValueError(f"tensor {quoted(name)} has the unknown dtype {quoted(dtype)}")
+    if len(name) > _LONGEST_NAME:
+        raise LimitError(f"the name {quoted(name)} is longer than {_LONGEST_NAME} characters")
+    if not isinstance(dtype, str) or "dtype" not in fields:
+        raise ValueError(f"tensor {quoted(name)} has no dtype")
+    if dtype not in DTYPES:
+        raise OctavoError(
+            f"{quoted(path)} holds tensor {quoted(name)} as {quoted(dtype)}, an unknown dtype. "
+            "Use the loader of the tool that made it, or quantize the float original."
+        )
     if not _whole_numbers(shape, _MOST_DIMENSIONS) or math.prod(side or 1 for side in shape) > _MOST_VALUES:
         raise ValueError(f"tensor {quoted(name)} has the impossible shape {quoted(shape)}")
     entry = Entry(path, DTYPES[dtype], tuple(shape), base)
@@ -122,28 +157,40 @@ def _entry(path: Path, name: str, info: Any, base: int) -> Entry:
 
 def _end_of_data(entries: dict[str, Entry], end: int) -> int:
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].nbytes)):
-        if entry.start != end:
-            raise ValueError(f"tensor {quoted(name)} does not start where the one before it ends")
-        end += entry.nbytes
+        if entry.start < end:
+            raise ValueError(f"tensor {quoted(name)} starts before the one before it ends")
+        end = entry.start + entry.nbytes
     return end
 
 
-def read_header(path: Path, file: BinaryIO, size: int) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The tensors and the metadata of a file of `size` bytes."""
+def read_header(path: Path, file: BinaryIO, size: int) -> Header:
+    """The header of a file of `size` bytes."""
     length = _header_length(path, file.read(64), size)
     file.seek(8)
+    text = file.read(length)
     try:
-        document = json_object(file.read(length))
+        check_tensor_count(text.count(b'"data_offsets"'))  # before parsing, which takes most of the time
+        document = json_object(text.rstrip(b"\0"))
         metadata = document.pop("__metadata__", None)
         metadata = {} if metadata is None else metadata
-        if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-            raise ValueError("its metadata is not all text")
+        if not isinstance(metadata, dict):
+            raise ValueError("its metadata is not an object")
+        check_tensor_count(len(document))
         entries = {name: _entry(path, name, info, 8 + length) for name, info in document.items()}
         end = _end_of_data(entries, 8 + length)
+    except OctavoError:
+        raise
+    except LimitError as error:
+        raise error.refusal(path) from None
     except ValueError as error:
         raise OctavoError(f"{quoted(path)} has a bad JSON header: {error}. {AGAIN}") from None
     if size < end:
         raise OctavoError(f"{quoted(path)} is cut off: it has {size} of its {end} bytes. {AGAIN}")
-    if size > end:
-        raise OctavoError(f"{quoted(path)} has {size - end} bytes more than its header accounts for. {AGAIN}")
-    return entries, metadata
+    unused = size - 8 - length - sum(entry.nbytes for entry in entries.values())
+    as_text = {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    quirks = {
+        f"{unused} bytes that belong to no tensor": unused > 0,
+        "a header padded with zero bytes": text.endswith(b"\0"),
+        "metadata that is not text": as_text != metadata,
+    }
+    return Header(entries, as_text, [quirk for quirk, found in quirks.items() if found])

@@ -9,16 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from .. import __version__
-from ..errors import OctavoError, log, quoted
+from ..errors import OctavoError, log, quoted, warn_once
 from ..quant.formats import PRECISIONS
 from ..quant.plan import Choice
 from ..quant.recipe import FLOAT, Recipe
 from ..quant.recipe import Entry as RecipeEntry
 from .clues import Clues
 from .dialects import FOREIGN_FORMATS, SCALES, describe
-from .header import AGAIN, Entry, json_object
+from .header import Entry, json_object
+from .kinds import float_only_kind
 from .mx import BlockScaled, settle
-from .reader import TensorFile
+from .reader import DAMAGED, TensorFile
 from .stored import Stored, is_finite
 from .tags import HEADER_TAGS, TAG, RawTag, header_tags, match_name
 
@@ -58,6 +59,11 @@ def stamped(metadata: Mapping[str, str], layers: Mapping[str, Choice]) -> dict[s
     return {**{key: value for key, value in metadata.items() if key not in _STALE_METADATA}, STAMP: json.dumps(stamp)}
 
 
+def is_parameter(name: str) -> bool:
+    """Whether a tensor of this name has to be finite. Others, such as masks, may hold infinities."""
+    return name.endswith(("bias", "scale", "weight", "modulation", "table"))
+
+
 def _find_prefix(keys: Collection[str]) -> str:
     """By ComfyUI's rule; failing that, a prefix that the whole model shares."""
     counts = {prefix: sum(key.startswith(prefix) for key in keys) for prefix in _HOST_PREFIXES}
@@ -79,7 +85,9 @@ class ModelFile:
     def __init__(self, path: str | os.PathLike[str], foreign_formats: Collection[str] = FOREIGN_FORMATS) -> None:
         self.file = TensorFile(path)
         self.stamp = self._read_stamp()
-        self.prefix = _find_prefix(self.file.entries)
+        self.float_only = float_only_kind(self.file.entries)
+        """Words for its kind, if that is one whose quantized layers ComfyUI misreads."""
+        self.prefix = "" if self.float_only else _find_prefix(self.file.entries)
         own = {
             key.removeprefix(self.prefix): entry
             for key, entry in self.file.entries.items()
@@ -102,7 +110,7 @@ class ModelFile:
     def host_prefix(self) -> str:
         """The prefix under which ComfyUI will find the model."""
         unfit = self.prefix in _OTHER_PREFIXES or (not self.prefix and self.others)
-        return _HOST_PREFIXES[0] if unfit else self.prefix
+        return _HOST_PREFIXES[0] if unfit and not self.float_only else self.prefix
 
     def other_tags_metadata(self) -> dict[str, str]:
         """The header's tags for what is outside the model, as metadata."""
@@ -110,10 +118,10 @@ class ModelFile:
         return {HEADER_TAGS: json.dumps(tags)} if self.other_tags else {}
 
     def read_tensor(self, name: str) -> Tensor:
-        """One of `tensors`. Only parameters have to be finite: a mask may hold infinities."""
+        """One of `tensors`."""
         tensor = self.file.read(self.tensors[name])
-        if name.endswith(("bias", "scale", "weight", "modulation", "table")) and not is_finite(tensor):
-            raise self.file.refusal(self.tensors[name], "has values that are not finite (NaN or infinity)")
+        if is_parameter(name) and not is_finite(tensor):
+            raise self.file.refusal(self.tensors[name], "has values that are not finite (NaN or infinity)", DAMAGED)
         return tensor
 
     def problems(self) -> dict[str, list[str]]:
@@ -122,6 +130,10 @@ class ModelFile:
         for name, layer in self.layers.items():
             for problem in layer.problems:
                 found[problem].append(name)
+            if self.float_only and not layer.plain:
+                found[f"it is {self.float_only}, in which stock takes quantized codes for values"].append(name)
+            for quirk in self.file.quirks:
+                found[f"the file has {quirk}, which the safetensors library refuses"].append(name)
             if self.prefix in _OTHER_PREFIXES:
                 found[f"stock does not look under the prefix {quoted(self.prefix)}"].append(name)
             if self.diffusers_names and not layer.plain:
@@ -132,6 +144,8 @@ class ModelFile:
 
     def say_repairs(self) -> None:
         """Log each way in which reading it departs from stock ComfyUI."""
+        for quirk in self.file.quirks:
+            warn_once(f"{quoted(self.file.path.name)} has {quirk}. It was read all the same.")
         for problem, names in self.problems().items():
             where = f"{len(names)} layers of {quoted(self.file.path.name)}, such as {quoted(names[0])}"
             log.info("Octavo: repairing %s: %s.", where, problem)
@@ -145,7 +159,7 @@ class ModelFile:
                 raise ValueError("it has no format_version")
         except ValueError as error:
             raise OctavoError(
-                f"{quoted(self.file.path)} has bad JSON in its {STAMP} metadata: {error}. {AGAIN}"
+                f"{quoted(self.file.path)} has bad JSON in its {STAMP} metadata: {error}. {DAMAGED}"
             ) from None
         if stamp["format_version"] > FORMAT_VERSION:
             version = quoted(stamp["format_version"])

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import log, warn_once
 from ..quant.formats import AS_SAVED, Format, Weight, quantize_smoothed, same_format
-from ..quant.plan import Choice, Options, plan_layers
+from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
 from ..quant.recipe import FLOAT, Recipe
 from .reader import CPU
 from .stored import Foreign, Stored
@@ -98,12 +98,15 @@ def plan_steps(
     """A step for each layer. `linears` are those that may be quantized; `stock` asks for what stock ComfyUI reads."""
     choices = recipe.plan(linears, options) if recipe else plan_layers(linears, options)
     entries, smoothing = (recipe.layers, recipe.smoothing) if recipe else ({}, {})
+    if options.precision != AS_SAVED:
+        choices = leave_floats(choices, {name for name, stored in layers.items() if stored.rounded}, entries)
     if stock and smoothing:
         warn_once("the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
     steps = {}
     for name, stored in layers.items():
         choice = choices.get(name, Choice(None, reason="not a Linear"))
-        wants_float = choice.reason == "keep_float" or (name in entries and entries[name].precision == FLOAT)
+        by_recipe = name in entries and entries[name].precision == FLOAT
+        wants_float = by_recipe or choice.reason in (KEEP_FLOAT, LEFT_IN_FLOAT)
         if wants_float or name not in choices:
             steps[name] = replace(_as_float(stored, choice.reason), float_by_request=wants_float)
         else:

@@ -1,7 +1,7 @@
-"""Reading tensors one at a time from a safetensors file, or from the shards that an index lists."""
+"""Reading tensors one at a time from a safetensors file, or from the shards of one."""
 
+import errno
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
@@ -11,31 +11,23 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, quoted
-from .header import AGAIN, LARGEST_HEADER, Entry, json_object, read_header
+from .header import AGAIN, LARGEST_HEADER, Entry, LimitError, check_tensor_count, read_header
+from .shards import index_of, parse_index, with_other_shards
 
 CPU = torch.device("cpu")
-_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})(.*\.safetensors)")
+DAMAGED = "Download the file again. If that changes nothing, it was published so: use another."
 _STAGING_BYTES = 16 << 20
+_REMEDIES = {
+    errno.ENOENT: "Check the path.",
+    errno.ENOTDIR: "Check the path.",
+    errno.ENAMETOOLONG: "Check the path.",
+    errno.EACCES: "Check the file's permissions, and that no other program holds it.",
+}
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The memory of a contiguous tensor on the CPU."""
     return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
-
-
-def _index_of(path: Path) -> Path | None:
-    """The index that a path stands for: itself, a shard's, or a folder's only one."""
-    if path.is_dir():
-        found = sorted(path.glob("*.safetensors.index.json"))
-        if len(found) != 1:
-            raise OctavoError(f"{quoted(path)} is a folder with {len(found)} shard indexes. Name one file.")
-        return found[0]
-    if (shard := _SHARD.fullmatch(path.name)) and int(shard[2]) > 1 and path.exists():
-        index = path.with_name(f"{shard[1]}{shard[3]}.index.json")
-        if not index.exists():
-            raise OctavoError(f"{quoted(path)} is one shard of a model. Put {quoted(index.name)} beside it.")
-        return index
-    return path if path.suffix == ".json" else None
 
 
 class TensorFile:
@@ -46,11 +38,13 @@ class TensorFile:
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, str] = {}
         self.shard_metadata: list[dict[str, str]] = []
+        self.quirks: list[str] = []
         self._stamps: dict[Path, tuple[int, int, int]] = {}
-        if index := _index_of(self.path):
+        if index := index_of(self.path):
             self._add_shards(index)
         else:
-            self._add(self.path)
+            for shard in with_other_shards(self.path):
+                self._add(shard)
 
     @property
     def paths(self) -> list[Path]:
@@ -69,35 +63,36 @@ class TensorFile:
                     raise OctavoError(f"{quoted(path)} changed after it was opened. Load it again once it is complete.")
                 yield file
         except OSError as error:
-            raise OctavoError(f"Cannot read {quoted(path)}: {error.strerror}. Check the path and the disk.") from None
+            remedy = _REMEDIES.get(error.errno or 0, "Check the path and the disk.")
+            raise OctavoError(f"Cannot read {quoted(path)}: {error.strerror}. {remedy}") from None
 
     def _add(self, path: Path) -> None:
         with self._open(path) as file:
-            entries, metadata = read_header(path, file, os.fstat(file.fileno()).st_size)
+            entries, metadata, quirks = read_header(path, file, os.fstat(file.fileno()).st_size)
         if twice := entries.keys() & self.entries.keys():
-            raise OctavoError(f"Tensor {quoted(min(twice))} is in {quoted(path)} and in another shard. {AGAIN}")
+            raise OctavoError(
+                f"Tensor {quoted(min(twice))} is in {quoted(path)} and in another shard. "
+                "Check that all the shards come from one release of the model."
+            )
         self.entries.update(entries)
+        try:
+            check_tensor_count(len(self.entries))
+        except LimitError as error:
+            raise error.refusal(self.path) from None
+        self.quirks += quirks
         self.metadata.update(metadata)
         self.shard_metadata.append(metadata)
 
     def _add_shards(self, index: Path) -> None:
         with self._open(index) as file:
-            text = file.read(LARGEST_HEADER + 1)
-        try:
-            if len(text) > LARGEST_HEADER:
-                raise ValueError(f"it is over the limit of {LARGEST_HEADER} bytes")
-            shards = json_object(text).get("weight_map")
-            if not isinstance(shards, dict) or not shards:
-                raise ValueError('it has no "weight_map"')
-            for name in shards.values():
-                if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0\ud800-\udfff]+", name):
-                    raise ValueError(f"{quoted(name)} is not the name of a file beside it")
-        except ValueError as error:
-            raise OctavoError(f"{quoted(index)} is not a shard index: {error}. {AGAIN}") from None
-        for name in sorted(set(shards.values())):
-            self._add(index.parent / name)
+            shards = parse_index(index, file.read(LARGEST_HEADER + 1))
+        for shard in sorted(set(shards.values())):
+            self._add(shard)
         if missing := shards.keys() - self.entries.keys():
-            raise OctavoError(f"{quoted(index)} lists tensor {quoted(min(missing))}, which no shard holds. {AGAIN}")
+            raise OctavoError(
+                f"{quoted(index)} lists tensor {quoted(min(missing))}, which no shard holds. "
+                "Check that the index and the shards come from one release of the model."
+            )
 
     def read(self, name: str, device: torch.device = CPU, rows: int | None = None) -> Tensor:
         """A tensor in memory of its own, or only its first `rows`."""
@@ -123,5 +118,5 @@ class TensorFile:
 
     def refusal(self, layer: str, cause: str, remedy: str = "") -> OctavoError:
         """The error for a layer that cannot be read."""
-        remedy = remedy or "Download the file again, or quantize the float original."
+        remedy = remedy or "Use the loader of the tool that made it, or quantize the float original."
         return OctavoError(f"Layer {quoted(layer)} of {quoted(self.path)} {cause}. {remedy}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import quoted
 from ..kernels.encoding import decode, rotate
 from ..quant.formats import Format, Weight
-from .reader import CPU, TensorFile
+from .reader import CPU, DAMAGED, TensorFile
 from .tags import TAG, RawTag, tag_tensor
 
 # The bytes that are not numbers, under a mask that drops the sign.
@@ -56,7 +56,8 @@ class Stored:
         tensor = self.file.read(f"{self.key}.{part}", device)
         tensor = tensor if dtype is None else tensor.view(dtype)
         if not is_finite(tensor):
-            raise self.file.refusal(self.key, f"has values in {quoted(part)} that are not finite (NaN or infinity)")
+            cause = f"has values in {quoted(part)} that are not finite (NaN or infinity)"
+            raise self.file.refusal(self.key, cause, DAMAGED)
         return tensor
 
     def smooth(self, device: torch.device) -> Tensor | None:

@@ -45,6 +45,7 @@ def summarize(path: Path, check_weights: bool = False) -> dict[str, Any]:
         "bytes": sum(entry.nbytes for entry in entries.values()),
         "bytes_outside_model": sum(entries[key].nbytes for key in model.others),
         "prefix": model.prefix,
+        "float_only": model.float_only,
         "octavo": model.stamp or None,
         "formats": dict(formats),
         "stock_reads_correctly": not problems,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..errors import OctavoError, quoted
 from ..quant.formats import NEEDS_OCTAVO
-from .header import AGAIN, json_object
-from .reader import TensorFile, raw_bytes
+from .header import LimitError, check_tensor_count, json_object
+from .reader import DAMAGED, TensorFile, raw_bytes
 
 TAG = "comfy_quant"
 HEADER_TAGS = "_quantization_metadata"
@@ -64,18 +64,21 @@ def read_tag(file: TensorFile, layer: str) -> RawTag | None:
 
 def header_tags(file: TensorFile) -> dict[str, RawTag]:
     """The tags in the header, by whatever names it uses."""
-    tags = {}
-    for metadata in file.shard_metadata:
+    tags: dict[str, RawTag] = {}
+    for text in dict.fromkeys(metadata.get(HEADER_TAGS, "{}") for metadata in file.shard_metadata):
         try:
-            layers = json_object(metadata.get(HEADER_TAGS, "{}")).get("layers", {})
+            layers = json_object(text).get("layers", {})
             if not isinstance(layers, dict):
                 raise ValueError('its "layers" is not an object')
+            check_tensor_count(len(tags) + len(layers))
             for name, tag in layers.items():
                 if not isinstance(tag, dict | str) or len(json.dumps(tag)) > LARGEST_TAG:
                     raise ValueError(f"the tag of {quoted(name)} is not an object of at most {LARGEST_TAG} bytes")
                 tags[name] = {"format": tag} if isinstance(tag, str) else tag
+        except LimitError as error:
+            raise error.refusal(file.path) from None
         except ValueError as error:
-            raise OctavoError(f"{quoted(file.path)} has bad JSON in {HEADER_TAGS}: {error}. {AGAIN}") from None
+            raise OctavoError(f"{quoted(file.path)} has bad JSON in {HEADER_TAGS}: {error}. {DAMAGED}") from None
     return tags
 
 

@@ -1,5 +1,7 @@
 """Writing a safetensors file a tensor at a time, so that it appears whole or not at all."""
 
+import contextlib
+import errno
 import json
 import os
 import uuid
@@ -16,6 +18,16 @@ from .reader import raw_bytes
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ENTRY_ROOM = 128  # a tensor's dtype, shape and offsets in the header
 _ALIGNMENT = 8  # readers map the file, so each tensor starts at a multiple of its element size
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, or write elsewhere.",
+    errno.EDQUOT: "Free some space, or write elsewhere.",
+    errno.EFBIG: "Write to a drive that takes files of this size: FAT32 stops at 4 GB.",
+    errno.ENAMETOOLONG: "Choose a shorter name.",
+    errno.EINVAL: "Choose a shorter name, without special characters.",
+    errno.ENOTDIR: "Choose a path with only folders before the file's name.",
+    errno.EEXIST: "Choose a path with only folders before the file's name.",
+    errno.EACCES: "Write to a folder that you may change, under a name that no program has open.",
+}
 
 
 def _json(value: object) -> bytes:
@@ -26,16 +38,19 @@ def _exists(path: Path) -> OctavoError:
     return OctavoError(f"{quoted(path)} already exists. Choose another name, or pass --force to replace it.")
 
 
-def check_target(path: Path, overwrite: bool, sources: Iterable[Path] = ()) -> None:
-    """Refuse, before any work, a name that would cost the user a file."""
-    if not os.path.lexists(path):
-        return
+def checked_target(path: Path, overwrite: bool, sources: Iterable[Path] = ()) -> Path:
+    """The path to write. A name that would cost the user a file is refused, before any work.
+
+    Its folder is resolved first: `new/../a` does not exist until `new` is made, and is then `a`.
+    """
+    path = Path(os.path.realpath(path.parent), path.name)
     if os.path.exists(path) and any(path.samefile(source) for source in sources):
         raise OctavoError(f"{quoted(path)} is the source, which is never overwritten. Choose another name.")
     if os.path.exists(path) and not path.is_file():
         raise OctavoError(f"{quoted(path)} is not a plain file. Give the name of the file to write.")
-    if not overwrite:
+    if os.path.lexists(path) and not overwrite:
         raise _exists(path)
+    return path
 
 
 def _write(file: BinaryIO, tensors: Iterable[tuple[str, Tensor]], header: dict[str, Any], room: int) -> None:
@@ -89,6 +104,8 @@ def write_file(
     partial = path.with_name(f".octavo-{uuid.uuid4().hex[:12]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            path.lstat()  # a name that the file system refuses fails now, not after all the work
         file = open(partial, "xb")  # noqa: SIM115
         try:
             with file:
@@ -97,6 +114,5 @@ def write_file(
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise OctavoError(
-            f"Cannot write {quoted(path)}: {error.strerror}. Nothing was changed. Free some space, or write elsewhere."
-        ) from None
+        remedy = _REMEDIES.get(error.errno or 0, "Write elsewhere.")
+        raise OctavoError(f"Cannot write {quoted(path)}: {error.strerror}. Nothing was changed. {remedy}") from None

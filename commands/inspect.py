@@ -31,7 +31,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield "\nStock ComfyUI would not read it correctly:"
     for problem in summary["stock_problems"]:
         yield f"- {len(problem['layers'])} layers, such as {quoted(problem['layers'][0])}: {problem['reason']}."
-    yield "Octavo's loaders read it, and OctavoSaveModel or `octavo convert --precision as_saved` repairs it."
+    if summary["float_only"]:
+        yield "`octavo convert --precision as_saved` repairs it, as a float file."
+    else:
+        yield "Octavo's loaders read it, and OctavoSaveModel or `octavo convert --precision as_saved` repairs it."
 
 
 def run(args: argparse.Namespace) -> int:

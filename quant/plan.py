@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from ..kernels.encoding import MX_BLOCK
 from .formats import AS_SAVED, Format, MxFp8, format_for
 
 ACTIVATIONS = ("quantized", "float")
+KEEP_FLOAT = "keep_float"
+LEFT_IN_FLOAT = "left in float by whoever quantized the model"
 
 _SMALLEST_SIDE = 128  # below it the scales eat into the saving, and the layer is too cheap to matter
 _SIDE_STACK_SHARE = 1 / 8  # of the largest stack's weights; refiners and guidance networks come to 3-7%
@@ -80,7 +82,7 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
         format = format_for("int8" if options.precision == AS_SAVED else options.precision, shape[1])
         stack = _stack(name)
         if any(_matches(name, pattern) for pattern in patterns):
-            return Choice(None, reason="keep_float")
+            return Choice(None, reason=KEEP_FLOAT)
         if stack is None or stacks[stack] < largest * _SIDE_STACK_SHARE:
             return Choice(None, reason="outside the repeated blocks")
         if _NOT_A_PROJECTION.search(name):
@@ -92,3 +94,28 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
         return Choice(format, options.weight_only)
 
     return {name: choose(name, shape) for name, shape in shapes.items()}
+
+
+def leave_floats(
+    plan: Mapping[str, Choice], quantized: Collection[str], asked: Collection[str] = ()
+) -> dict[str, Choice]:
+    """The plan for a model whose `quantized` layers already are.
+
+    Its other layers were left in float on purpose, by a publisher, a calibration or an earlier `keep_float`.
+    They stay so, unless a recipe has `asked` for them.
+    """
+    planned = {name for name, choice in plan.items() if choice.format or choice.reason == KEEP_FLOAT}
+    if planned.isdisjoint(quantized):
+        return dict(plan)
+    left = [name for name, choice in plan.items() if choice.format and name not in quantized and name not in asked]
+    if left:
+        warn_once(
+            f"{len(left)} layers, such as {quoted(left[0])}, stay in float, as they were left when this model was "
+            "first quantized. To quantize them too, start from the float model."
+        )
+    return {**plan, **dict.fromkeys(left, Choice(None, reason=LEFT_IN_FLOAT))}
+
+
+def count_reasons(reasons: Iterable[str]) -> str:
+    """Why layers were left, with the number of layers for each reason."""
+    return ", ".join(f"{count} {reason}" for reason, count in Counter(reasons).items())

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,14 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import OctavoError, quoted
+from ..errors import OctavoError, quoted, warn_once
 from ..kernels.encoding import MX_BLOCK
-from .formats import PRECISIONS, MxFp8, format_for
-from .plan import ACTIVATIONS, Choice, Options, plan_layers
+from .formats import AS_SAVED, PRECISIONS, MxFp8, format_for
+from .plan import ACTIVATIONS, KEEP_FLOAT, Choice, Options, plan_layers
 
 VERSION = 1
 FLOAT = "float"
 _LARGEST_FILE = 1 << 27  # a 12B model's recipe is 5 MB; anything this large is a checkpoint given by mistake
+_MOST_VALUES = 500_000  # a layer takes up to seven, and the largest models have 2,000 layers
 
 
 class Entry(NamedTuple):
@@ -53,10 +55,20 @@ class Recipe:
                 )
             if entry.precision == FLOAT:
                 plan[layer] = Choice(None, reason="kept in float by the recipe")
-            elif plan[layer].reason != "keep_float":
+            elif plan[layer].reason != KEEP_FLOAT:
                 format = format_for(entry.precision, shapes[layer][1])
                 plan[layer] = Choice(format, entry.weight_only or options.weight_only)
+        self._say_overrides(plan, options)
         return plan
+
+    def _say_overrides(self, plan: Mapping[str, Choice], options: Options) -> None:
+        followed = [entry.precision for layer, entry in self.layers.items() if plan[layer].format]
+        others = Counter(precision for precision in followed if precision != options.precision)
+        if others and options.precision != AS_SAVED:
+            layers = " and ".join(f"{count} layers {precision}" for precision, count in others.items())
+            warn_once(f"recipe {quoted(self.name)} makes {layers}, although precision is {options.precision}.")
+        if kept := sum(plan[layer].reason == KEEP_FLOAT for layer in self.layers):
+            warn_once(f"keep_float leaves {kept} layers in float that recipe {quoted(self.name)} would quantize.")
 
     def _misfit(self, layer: str, shape: tuple[int, int] | None) -> str | None:
         entry = self.layers[layer]
@@ -83,6 +95,9 @@ class Recipe:
     @classmethod
     def loads(cls, text: str | bytes, name: str = "recipe") -> Recipe:
         try:
+            data = text.encode() if isinstance(text, str) else text
+            if sum(map(data.count, (b"{", b"[", b","))) > _MOST_VALUES:
+                raise ValueError(f"it has more than {_MOST_VALUES:,} values, which is the limit")
             return cls(*_parse(json.loads(text, object_pairs_hook=_without_repeats)), name)
         except (ValueError, RecursionError) as error:
             raise OctavoError(f"Cannot use recipe {quoted(name)}: {error}. Correct it, or calibrate again.") from None

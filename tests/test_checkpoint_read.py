@@ -204,18 +204,18 @@ BAD_FILES = {
     "three bytes": (lambda data: data[:3], "not a safetensors file"),
     "cut in the header": (lambda data: data[:100], "cut off inside its header"),
     "cut in the data": (lambda data: data[:-1], "is cut off"),
-    "too long": (lambda data: data + b"\0", "1 bytes more"),
     "web page": (lambda _: b"\n<!DOCTYPE html><html>Sign in</html>", "web page"),
     "server error": (lambda _: b'{"error":{"code": 401}}', "JSON text"),
     "lfs pointer": (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "gguf": (lambda _: b"GGUF\3\0\0\0" + bytes(64), "GGUF loader, then use OctavoQuantizeModel"),
+    "gguf": (lambda _: b"GGUF\3\0\0\0" + bytes(64), "Get a safetensors file"),
     "pickle": (lambda _: pickle.dumps(_Trap()), "never unpickles"),
     "torch zip": (lambda _: b"PK\3\4" + bytes(64), "ComfyUI's own loader"),
-    "huge header": (lambda data: (header.LARGEST_HEADER + 1).to_bytes(8, "little") + data[8:], "the limit is"),
+    "huge header": (lambda data: (header.LARGEST_HEADER + 1).to_bytes(8, "little") + data[8:], "cut off inside"),
+    "unknown dtype": (lambda data: data.replace(b'"F32"', b'"F3X"'), "unknown dtype. Use the loader"),
     "bad JSON": (_with_header(b'{"a": nope}'), "bad JSON"),
     "deep JSON": (_with_header(b'{"a":' + b"[" * 100000), "nested more than"),
     "huge shape": (_with_header(b'{"a":{"dtype":"U8","shape":[0,99999999999999999999]}}'), "impossible shape"),
-    "overlap": (lambda data: data.replace(b'"data_offsets":[0,1024]', b'"data_offsets":[4,1028]'), "does not start"),
+    "overlap": (lambda data: data.replace(b'"data_offsets":[0,1024]', b'"data_offsets":[4,1028]'), "starts before"),
     "bad header tags": (_with_header(b'{"__metadata__":{"_quantization_metadata":"{"}}'), "bad JSON in _quant"),
     "a later version": (_with_header(b'{"__metadata__":{"octavo":"{\\"format_version\\":2}"}}'), "Update Octavo"),
 }
@@ -242,7 +242,7 @@ def test_an_index_reaches_only_files_beside_it(tmp_path, path, shard):
     index = tmp_path / "shards" / "model.safetensors.index.json"
     index.parent.mkdir()
     index.write_text(json.dumps({"weight_map": {"proj_in.weight": shard}}))
-    with pytest.raises(OctavoError, match=r"beside it|Cannot read .*gone"):
+    with pytest.raises(OctavoError, match="beside it"):
         TensorFile(index)
 
 

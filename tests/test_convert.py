@@ -193,7 +193,7 @@ sys.exit(cli.main(sys.argv[1:]))
         with pytest.raises(OctavoError, match="not a safetensors file"):
             TensorFile(left.pop())
     else:
-        assert result.returncode == 1 and "Free some space" in result.stderr and not left
+        assert result.returncode == 1 and "files of this size" in result.stderr and not left
 
 
 def test_inspect_counts_formats_and_says_why_stock_would_fail(source, capsys):

@@ -1,0 +1,45 @@
+"""What kind of model a file holds, told from its tensors' names.
+
+ComfyUI applies a layer's scales only in diffusion models, T5-XXL and language models. Its other loaders take the
+codes for weights, and say nothing.
+"""
+
+import re
+from collections.abc import Mapping
+
+from .header import Entry
+
+_T5_XXL_WIDTHS = {
+    "encoder.block.23.layer.1.DenseReluDense.wi_1.weight": 10240,
+    "encoder.block.23.layer.1.DenseReluDense.wi.weight": 65536,
+}
+_LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model\.)?layers\.0\.(self_attn\.[kq]_proj|linear_attn)\.")
+_TIMESTEP = re.compile(r"time|(^|\.)t_(embed|block)|distilled_guidance|r_embedder")
+_ADAPTER = re.compile(r"[._](lora[._](up|down|A|B)|lokr_w\d|hada_w\d)")
+_FLOAT_ONLY = {
+    "a CLIP text encoder": r"text_model\.encoder\.layers\.|(transformer\.)?resblocks\.",
+    "a small T5 text encoder": r"encoder\.block\.",
+    "an image encoder": r"vision_model\.encoder\.layers\.|visual\.transformer\.",
+    "a text, image or audio encoder": r"((model|bert|wav2vec2)\.)?encoder\.layers?\.\d",
+    "a ControlNet": r"controlnet_\w+\.|control_(model|layers|blocks)\.|zero_convs\.|input_hint_block\.",
+    "a VAE": r"decoder\.(conv_in|conv1)\.|post_quant_conv\.",
+}
+
+
+def _is_large_text_encoder(entries: Mapping[str, Entry]) -> bool:
+    is_t5_xxl = any(key in entries and entries[key].shape[:1] == (rows,) for key, rows in _T5_XXL_WIDTHS.items())
+    return is_t5_xxl or any(map(_LANGUAGE_MODEL.match, entries))
+
+
+def float_only_kind(entries: Mapping[str, Entry]) -> str | None:
+    """Words for the file's kind, if ComfyUI's loader of that kind reads only float weights."""
+    if 2 * sum(bool(_ADAPTER.search(key)) for key in entries) > len(entries):
+        return "a LoRA"
+    if _is_large_text_encoder(entries) or any(key.startswith("model.diffusion_model.") for key in entries):
+        return None
+    return next((kind for kind, start in _FLOAT_ONLY.items() if any(map(re.compile(start).match, entries))), None)
+
+
+def is_recognized(entries: Mapping[str, Entry]) -> bool:
+    """Whether the file looks like one of the kinds whose quantized layers ComfyUI reads."""
+    return _is_large_text_encoder(entries) or any(map(_TIMESTEP.search, entries))
