@@ -8,6 +8,7 @@ import comfy.utils
 import torch
 from torch import Tensor
 
+from ..checkpoint.stored import is_finite
 from ..errors import OctavoError, quoted, warn_once
 from ..quant.branch import Branch
 from ..quant.formats import Int8, quantize_smoothed
@@ -17,6 +18,15 @@ from .state import ModelState
 
 Patches = Mapping[str, Sequence[Any]]
 """ComfyUI's patch lists, by layer name."""
+
+
+def check_finite(name: str, *tensors: Tensor) -> None:
+    """Refuse a patched weight, or a patch's factors, with NaN or infinity: rounding would hide them in the codes."""
+    if not all(map(is_finite, tensors)):
+        raise OctavoError(
+            f"Layer {quoted(name)} holds NaN or infinity. A LoRA or a merge on it is damaged or too strong, "
+            "or else the model file is damaged. Take the LoRAs off one by one to find which."
+        )
 
 
 def merge(name: str, weight: Tensor, patches: Sequence[Any]) -> Tensor:
@@ -29,6 +39,7 @@ def merge(name: str, weight: Tensor, patches: Sequence[Any]) -> Tensor:
             f"A patch resizes layer {quoted(name)} to {tuple(merged.shape)}, which a quantized layer cannot follow. "
             "Name the layer in keep_float."
         )
+    check_finite(name, merged)
     return merged
 
 
@@ -51,7 +62,8 @@ def rounded_again(
     return layer._replace(weight=merged.to(weight.codes.device))
 
 
-def _branch(module: OctavoLinear, factors: Factors) -> Branch:
+def _branch(name: str, module: OctavoLinear, factors: Factors) -> Branch:
+    check_finite(name, *factors)
     return Branch.beside(module.layer().weight, *factors)
 
 
@@ -83,7 +95,7 @@ class Adapters:
             if merged:
                 rounded[name] = known.get(name) or rounded_again(name, original, merged, state, device)
             if factors is not None:
-                branches[name] = _branch(self.layers[name], factors).to(original.weight.codes.device)
+                branches[name] = _branch(name, self.layers[name], factors).to(original.weight.codes.device)
         self._rounded = (key, rounded)
         return branches
 
@@ -128,7 +140,8 @@ class Adapters:
                     "would mean rounding it again at every step. Load it with LoraLoader, or use a float model."
                 )
             if factors is not None:
-                self._unhooked[name], own, added = module.slot.branch, module.slot.on(device), _branch(module, factors)
+                own, added = module.slot.on(device), _branch(name, module, factors)
+                self._unhooked[name] = module.slot.branch
                 both = own and Branch(torch.cat((own.down, added.down)), torch.cat((own.up, added.up), 1))
                 module.slot.branch = both or added
 

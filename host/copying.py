@@ -7,13 +7,15 @@ from types import MethodType
 from typing import Any
 
 import comfy.model_management
+import comfy.ops
 from comfy.patcher_extension import WrappersMP
 from comfy.weight_adapter import BypassInjectionManager
 from comfy.weight_adapter.bypass import BypassForwardHook
-from torch import nn
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
 
 from ..errors import quoted, warn_once
-from .linear import OctavoLinear
+from .linear import COMPUTE_DTYPES, OctavoLinear, is_quantized, is_stock_linear
 
 # What the host hangs on modules, and on the model, while it is loaded.
 _LOAD_STATE = re.compile(
@@ -28,6 +30,17 @@ def unload(patcher: Any) -> None:
     """Bring a model's weights back to their unpatched, offloaded state."""
     comfy.model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
     patcher.detach()
+
+
+def foreign_weights(patcher: Any) -> str | None:
+    """Words for a model's weights if they are of another extension's tensor class, as ComfyUI-GGUF's are.
+
+    Such a tensor holds packed bytes and its own patches, so it can be neither read nor shared with a second model.
+    """
+    for name, parameter in patcher.model.named_parameters():
+        if type(parameter) not in (nn.Parameter, Tensor, QuantizedTensor):
+            return f"another extension's loader holds its weights ({quoted(name)} is a {type(parameter).__name__})"
+    return None
 
 
 def _rebound(value: Any, copies: dict[int, Any]) -> Any:
@@ -57,6 +70,12 @@ def _idle_groups(root: nn.Module, copies: dict[int, Any]) -> dict[int, Any]:
     return twins
 
 
+def _class_of_copy(module: nn.Module) -> type:
+    """ComfyUI builds a quantized file's float layers from its mixed-precision Linear, which cannot take a hook."""
+    mixed_float = is_stock_linear(module) and hasattr(module, "set_weight") and not is_quantized(module)
+    return comfy.ops.manual_cast.Linear if mixed_float else type(module)
+
+
 def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int, Any]:
     """The copy of each module and parameter, by the id of the original."""
     copies: dict[int, Any] = {}
@@ -67,11 +86,11 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
         elif isinstance(module, OctavoLinear):
             copies[id(module)] = OctavoLinear(module.layer(), module.bias, module.weight.dtype)
         else:
-            copies[id(module)] = object.__new__(type(module))
+            copies[id(module)] = object.__new__(_class_of_copy(module))
             copies.update({id(part): nn.Parameter(part, False) for part in module.parameters(recurse=False)})
             plain.append(module)
             continue
-        if hasattr(module, "bias_comfy_model_dtype"):
+        if getattr(module, "bias_comfy_model_dtype", None) in COMPUTE_DTYPES:
             copies[id(module)].bias_comfy_model_dtype = module.bias_comfy_model_dtype
     copies |= _idle_groups(root, copies)
     for module in plain:

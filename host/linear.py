@@ -8,10 +8,14 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ..checkpoint.pipeline import on_disk
+from ..errors import OctavoError, quoted
 from ..quant.dispatch import describe
-from ..quant.formats import Fp8, Int8, MxFp8, Weight, fold
+from ..quant.formats import NEEDS_OCTAVO, Fp8, Int8, MxFp8, Weight, fold
 from ..quant.formats.int8 import LARGEST_GROUP
+from .dense_view import DenseView
 from .layouts import BranchSlot, apply_linear, is_ours, unwrap, wrap
+
+COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _StockLinear: Any = comfy.ops.mixed_precision_ops().Linear
 
@@ -23,7 +27,7 @@ class Layer(NamedTuple):
     weight_only: bool = False
 
     def tensors(self) -> dict[str, Tensor]:
-        """Its entries in a state dict, by the name that follows the layer's."""
+        """Its tensors in a file, by the name that follows the layer's."""
         return on_disk(*self)
 
 
@@ -44,7 +48,8 @@ class OctavoLinear(_StockLinear):
         self.weight = nn.Parameter(
             wrap(layer.weight, self.factory_kwargs["dtype"], layer.weight_only, self.slot), False
         )
-        self.quant_format = layer.weight.format.disk_name
+        # Other extensions that find a stock name here run their own kernels on the codes.
+        self.quant_format = NEEDS_OCTAVO + layer.weight.format.disk_name
         self.layout_type = self.weight._layout_cls  # type: ignore[attr-defined]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -61,11 +66,18 @@ class OctavoLinear(_StockLinear):
         return describe(weight.format, weight_only, device)
 
     def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
+        """The entries of a float Linear that does the same. Files get theirs from `Layer.tensors`."""
         entries = {} if destination is None else destination
+        entries[prefix + "weight"] = DenseView(self.layer().weight, self.slot.branch, self.weight.dtype)
         if self.bias is not None:
             entries[prefix + "bias"] = self.bias
-        entries.update({prefix + name: tensor for name, tensor in self.layer().tensors().items()})
         return entries
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if state_dict.keys() & {prefix + "weight", prefix + "bias"}:
+            raise OctavoError(
+                f"A node tried to load weights into quantized layer {quoted(prefix[:-1])}. Put it before Octavo's node."
+            )
 
     def acquire(self, x: Tensor) -> tuple[Any, Tensor | None, Any]:
         """The weight and bias on x's device, and a token for `release`. Another node's patch makes the weight float."""
@@ -98,13 +110,34 @@ class OctavoLinear(_StockLinear):
             self.release(weight, bias, token)
 
 
+def is_stock_linear(module: nn.Module) -> bool:
+    """Whether it is one of ComfyUI's own Linears. A subclass from a model or an extension has a `forward` to keep."""
+    return (type(module).__module__, type(module).__name__) == ("comfy.ops", "Linear")
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether a module's weight is codes with scales, ours or ComfyUI's. A weight merely cast to fp8 is not."""
+    return isinstance(getattr(module, "weight", None), QuantizedTensor)
+
+
+def _unscaled_fp8(module: Any) -> Layer | None:
+    weight = module.weight
+    if type(weight) is not nn.Parameter or weight.dtype != torch.float8_e4m3fn:
+        return None
+    scale = torch.ones((), dtype=torch.float32, device=weight.device)
+    stored = Weight(Fp8(), weight.detach().view(torch.uint8), scale, (weight.shape[0], weight.shape[1]))
+    return Layer(stored, weight_only=not isinstance(module, comfy.ops.fp8_ops.Linear))
+
+
 def stored_layer(module: nn.Module) -> Layer | None:
-    """What a quantized Linear holds, ours or ComfyUI's, if our kernels can run it. Nothing is copied."""
+    """What an 8-bit Linear holds, ours or ComfyUI's, if our kernels can run it. Nothing is copied."""
     if isinstance(module, OctavoLinear):
         return module.layer()
     tensor: Any = getattr(module, "weight", None)
-    if not isinstance(tensor, QuantizedTensor) or tensor.dim() != 2 or hasattr(module, "pre_quant_scale"):
+    if tensor is None or not is_stock_linear(module) or hasattr(module, "pre_quant_scale"):
         return None
+    if not is_quantized(module):
+        return _unscaled_fp8(module)
     params, shape = tensor._params, (tensor.shape[0], tensor.shape[1])
     codes, scale = tensor.layout_cls.get_plain_tensors(tensor)[:2]
     kind, single = getattr(module, "quant_format", None), scale.numel() == 1

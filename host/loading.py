@@ -11,7 +11,7 @@ import comfy.utils
 import folder_paths
 import torch
 from comfy.model_patcher import ModelPatcher
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checkpoint.model import ModelFile
 from ..checkpoint.pipeline import Action, Step, plan_steps
@@ -42,7 +42,7 @@ def _naming_the_file(model: ModelFile) -> Iterator[None]:
         cause = f"{type(error).__name__}: {quoted(' '.join(str(error).split()))}"
         raise OctavoError(
             f"ComfyUI cannot build the model in {quoted(model.file.path)} ({cause}). "
-            "A tensor may be missing or mis-shaped: download the file again, or update ComfyUI."
+            "A tensor may be missing or mis-shaped: update ComfyUI, or get another file of the model."
         ) from error
 
 
@@ -71,6 +71,12 @@ class _Load:
         for module, step in tracked(list(steps.items())):
             self.state.update({f"{names[module]}.{part}": t for part, t in self._run(module, step).items()})
         self.steps = {DIFFUSION_MODEL + module: steps[module] for module in self.outline.linears}
+        self.in_float32 = {
+            f"{DIFFUSION_MODEL}{module}.{part}": self.state[f"{names[module]}.{part}"]
+            for module in self.outline.in_float32
+            for part in ("weight", "bias")
+            if f"{names[module]}.{part}" in self.state and f"{names[module]}.{TAG}" not in self.state
+        }
         self.is_quantized = any(key.endswith(f".{TAG}") for key in self.state)
 
     def _run(self, module: str, step: Step) -> dict[str, Tensor]:
@@ -90,9 +96,18 @@ class _Load:
         metadata = {key: value for key, value in self.model.file.metadata.items() if key != HEADER_TAGS}
         return {"model_options": options if self.is_quantized else {}, "metadata": metadata}
 
+    def _restore_float32(self, parent: ModelPatcher) -> None:
+        """In a quantized model ComfyUI casts every float Linear to the compute dtype, even MiniMax H3's heads."""
+        for key, tensor in self.in_float32.items():
+            name, _, part = key.rpartition(".")
+            module = parent.model.get_submodule(name)
+            setattr(module, part, nn.Parameter(tensor.to(getattr(module, part).device, torch.float32), False))
+            setattr(module, f"{part}_comfy_model_dtype", torch.float32)
+
     def _swap_into(self, parent: ModelPatcher) -> ModelPatcher:
         if self.is_quantized:
             parent.model.manual_cast_dtype = parent.model.model_config.manual_cast_dtype = self.outline.compute_dtype
+            self._restore_float32(parent)
         originals = {name: step.stored for name, step in self.steps.items() if not step.stored.rounded}
         state = ModelState(
             source=lambda name: _read_again(originals.get(name)),

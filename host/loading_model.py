@@ -35,6 +35,7 @@ class Outline:
     tensors: dict[str, Tensor]  # everything else in the model
     modules: dict[str, str]  # for each layer that is one of `linears`, its module's name
     linears: dict[str, tuple[int, int]]  # by module: the Linears that can hold a quantized weight
+    in_float32: set[str]  # those of them that the model asks to have in float32, whatever the others are in
     weight_dtype: torch.dtype
     compute_dtype: torch.dtype
     operations: Any  # ComfyUI's mixed-precision classes
@@ -136,6 +137,17 @@ def _detect(model: ModelFile) -> tuple[Any, dict[str, Stored], dict[str, Tensor]
     return config, layers, tensors
 
 
+def _noting_dtypes(operations: Any) -> Any:
+    """ComfyUI's mixed-precision classes, with a Linear that notes the dtype that it was asked for and ignores."""
+
+    class Linear(operations.Linear):
+        def __init__(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.asked_dtype = dtype
+
+    return type(operations.__name__, (operations,), {"Linear": Linear})
+
+
 def outline(model: ModelFile) -> Outline:
     """Build the model without its weights, and refuse a file that would not fill it."""
     config, layers, tensors = _detect(model)
@@ -144,7 +156,8 @@ def outline(model: ModelFile) -> Outline:
     config.quant_config = {"mixed_ops": True}
     config.set_inference_dtype(weight_dtype, compute_dtype)
     device = comfy.model_management.get_torch_device()
-    config.custom_operations = comfy.ops.pick_operations(weight_dtype, compute_dtype, device, model_config=config)
+    operations = comfy.ops.pick_operations(weight_dtype, compute_dtype, device, model_config=config)
+    config.custom_operations = _noting_dtypes(operations)
     skeleton = config.get_model(_outside(model) | state, "", device=CPU).diffusion_model
     linears = {
         name: (module.out_features, module.in_features)
@@ -163,6 +176,7 @@ def outline(model: ModelFile) -> Outline:
     needed += [name for name, _ in skeleton.named_parameters() if _IN_A_BLOCK.search(name)]
     if missing := set(needed) - processed.keys():
         cause = f"is missing ({len(missing)} in all), so the model would run on whatever its memory held"
-        raise model.file.refusal(min(missing), cause, f"Download the file again. {_STOCK_REMEDY}")
+        raise model.file.refusal(min(missing), cause, f"Get a complete file of the model. {_STOCK_REMEDY}")
     whole = {module: linears[module] for module in modules.values()}
-    return Outline(layers, tensors, modules, whole, weight_dtype, compute_dtype, config.custom_operations)
+    in_float32 = {name for name in whole if skeleton.get_submodule(name).asked_dtype == torch.float32 != compute_dtype}
+    return Outline(layers, tensors, modules, whole, in_float32, weight_dtype, compute_dtype, operations)

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch import Tensor, nn
 
-from ..errors import collect_warnings
-from .adapters import Adapters, rounded_again
+from ..errors import OctavoError, collect_warnings, log, quoted
+from .adapters import Adapters, check_finite, merge, rounded_again
 from .layouts import wrap
-from .linear import Layer
+from .linear import Layer, is_quantized
 from .state import layers_of
 
 if TYPE_CHECKING:
@@ -107,17 +108,32 @@ class _OctavoPatcher(_Base):
     def patch_weight_to_device(
         self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False, **kwargs: Any
     ) -> Any:
-        if not self._owns(key):
-            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, **kwargs)
-        name = key[: -len(_SUFFIX)]
-        weight = self._adapters.layers[name].weight
-        return wrap(baked_layer(self, name, stock=False).weight, weight.dtype) if return_weight else weight
+        name = key.removesuffix(_SUFFIX)
+        if self._owns(key):
+            return self._in_float(name) if return_weight else self._adapters.layers[name].weight
+        weight = super().patch_weight_to_device(key, device_to, inplace_update, return_weight, **kwargs)
+        if return_weight and key in self.patches:  # a stock node is about to save it
+            check_finite(name, weight)
+        return weight
+
+    def _in_float(self, name: str) -> Tensor:
+        """One of our layers' weights, dequantized, with the patches merged."""
+        values = self._adapters.original(name).weight.to(self.load_device).dequantize()
+        return merge(name, values, self.patches.get(name + _SUFFIX, ())).to(self._adapters.layers[name].weight.dtype)
 
     def _hook(self, hooks: Any) -> None:
         self._adapters.hook(self._ours(super().get_combined_hook_patches(hooks)), self.load_device)
 
     def get_combined_hook_patches(self, hooks: Any) -> dict[str, Any]:
-        return self._theirs(super().get_combined_hook_patches(hooks))
+        patches = self._theirs(super().get_combined_hook_patches(hooks))
+        for name in (key.removesuffix(_SUFFIX) for key in patches if key.endswith(_SUFFIX)):
+            module = self.model.get_submodule(name)
+            if is_quantized(module) or hasattr(module, "set_weight"):
+                raise OctavoError(
+                    f"A hook patches layer {quoted(name)}, which ComfyUI holds in a form that it cannot put hooks on. "
+                    "Load the LoRA with LoraLoader, or start from the float file."
+                )
+        return patches
 
     def patch_hooks(self, hooks: Any) -> None:
         super().patch_hooks(hooks)
@@ -129,7 +145,7 @@ class _OctavoPatcher(_Base):
         super().unpatch_hooks(*args, **kwargs)
 
     def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Without scales and tags: merge nodes and hooks look each key up as an attribute, and those are none."""
+        """Without stock layers' scales and tags, on which merge nodes and hooks fail: they are no attributes."""
         modules = dict(self.model.named_modules())
         entries = super().model_state_dict(*args, **kwargs).items()
         places = ((key, value, *key.rpartition(".")[::2]) for key, value in entries)
@@ -145,14 +161,20 @@ class _OctavoPatcher(_Base):
         return found
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Any]:
-        """What stock save nodes write: LoRAs baked in, and readable without Octavo."""
+        """What stock save nodes write: LoRAs baked in, and readable without Octavo.
+
+        A text encoder is written in float, because ComfyUI ignores the scales of most kinds when it loads them.
+        """
         entries = super().model_state_dict_for_saving(model, prefix)
+        for key, tensor in entries.items():
+            if prefix + key in self.patches and type(tensor) in (Tensor, nn.Parameter):  # the others are patched later
+                check_finite(prefix + key.removesuffix(_SUFFIX), tensor)
+        if self.is_clip:
+            log.info("Octavo: the text encoder is saved in float. Quantize it again after loading.")
         for name in self._adapters.layers:
             if name.startswith(prefix):
-                saved = name[len(prefix) :]
-                entries.pop(f"{saved}.weight_smooth", None)
-                tensors = baked_layer(self, name, stock=True).tensors()
-                entries.update({f"{saved}.{part}": tensor.cpu() for part, tensor in tensors.items()})
+                tensors = {"weight": self._in_float(name)} if self.is_clip else baked_layer(self, name, True).tensors()
+                entries.update({f"{name[len(prefix) :]}.{part}": tensor.cpu() for part, tensor in tensors.items()})
         return entries
 
 

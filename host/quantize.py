@@ -9,15 +9,15 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ..errors import OctavoError, collect_warnings, quoted, warn_once
+from ..errors import collect_warnings, warn_once
 from ..quant.formats import Format, same_format
-from ..quant.plan import Options, plan_layers
-from .adapters import merge
-from .copying import unload
-from .linear import Layer, OctavoLinear, stored_layer
+from ..quant.plan import KEEP_FLOAT, Choice, Options, count_reasons, leave_floats, plan_layers
+from .adapters import check_finite, merge
+from .copying import foreign_weights, unload
+from .linear import Layer, OctavoLinear, is_quantized, is_stock_linear, stored_layer
 from .progress import tracked
 from .state import DIFFUSION_MODEL, ModelState, state_of
-from .swap import swap_layers
+from .swap import swap_layers, unchanged
 
 _WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
 
@@ -28,12 +28,11 @@ def short_name(name: str) -> str:
 
 
 def linears(patcher: Any) -> dict[str, Any]:
-    """ComfyUI's own Linears and ours. A subclass from a model or another extension has a `forward` to keep."""
+    """ComfyUI's own Linears and ours."""
 
     def wanted(module: nn.Module) -> bool:
-        return isinstance(module, OctavoLinear) or (type(module).__module__, type(module).__name__) == stock
+        return isinstance(module, OctavoLinear) or is_stock_linear(module)
 
-    stock = ("comfy.ops", "Linear")
     prefix = "diffusion_model" if hasattr(patcher.model, "diffusion_model") else ""
     modules = patcher.model.get_submodule(prefix).named_modules(prefix=prefix)
     return {name: module for name, module in modules if wanted(module) and getattr(module, "weight", None) is not None}
@@ -91,35 +90,56 @@ def make_room(shapes: Iterable[tuple[int, int]], device: torch.device) -> None:
 def _quantized(patcher: Any, name: str, format: Format, weight_only: bool) -> Layer:
     values = _best_float(patcher, name, patcher.load_device)
     values = values if values.element_size() > 1 else values.to(torch.bfloat16)  # which holds any float8
-    if not all(bound.isfinite() for bound in torch.aminmax(values)):
-        raise OctavoError(f"Layer {quoted(name)} holds NaN or infinity. The model file or a LoRA on it is damaged.")
+    check_finite(name, values)
     return Layer(format.quantize(values).to(patcher.offload_device), weight_only)
+
+
+def _plan(modules: dict[str, Any], options: Options) -> dict[str, Choice]:
+    """A choice for each Linear, by its full name. Those that are left as they are have no format."""
+    shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
+    quantized = {short_name(name) for name, module in modules.items() if is_quantized(module)}
+    choices = leave_floats(plan_layers(shapes, options), quantized)
+    if any(choices[name].reason == KEEP_FLOAT for name in quantized):
+        warn_once("keep_float names layers that are already quantized, and they stay so. Use it in a loader.")
+    plan = {name: choices[short_name(name)] for name in modules}
+    for name, module in modules.items():
+        if plan[name].format and is_quantized(module) and stored_layer(module) is None:
+            plan[name] = Choice(None, reason="already in a format that ComfyUI runs itself")
+    return plan
 
 
 @collect_warnings()
 def quantize_model(parent: Any, options: Options) -> Any:
     """A new model. LoRAs that are on the parent are merged into the float weights, which are then rounded once."""
-    unload(parent)
+    if why := foreign_weights(parent):
+        return unchanged(parent, f"{why}. To quantize it, load a safetensors file of the model")
     modules, before = linears(parent), state_of(parent) or ModelState()
-    shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
-    plan = plan_layers(shapes, options)
-    make_room(shapes.values(), parent.load_device)
-    layers, reasons, merged = {}, {}, set()
-    for name in tracked(modules):
-        choice, held = plan[short_name(name)], stored_layer(modules[name])
-        if choice.format is None:
-            reasons[name] = choice.reason
-            if held is not None and choice.reason == "keep_float":
-                warn_once("keep_float names layers that are already quantized, and they stay so. Use it in a loader.")
-        elif held is None and isinstance(modules[name].weight, QuantizedTensor):
-            reasons[name] = "already in a format that ComfyUI runs itself"
-        elif held is not None and same_format(held.weight.format, choice.format):
-            layers[name] = Layer(held.weight, choice.weight_only)  # its LoRAs become a branch
+    if not modules:
+        return unchanged(parent, "it has no Linear layers of ComfyUI's own")
+    plan = _plan(modules, options)
+    wanted = {name: choice.format for name, choice in plan.items() if choice.format}
+    if not wanted:
+        warn_once(f"no layer was quantized ({count_reasons(choice.reason for choice in plan.values())}).")
+    unload(parent)
+    make_room(((modules[name].out_features, modules[name].in_features) for name in wanted), parent.load_device)
+    layers, merged = {}, set()
+    for name in tracked(wanted):
+        held = stored_layer(modules[name]) if is_quantized(modules[name]) else None
+        if held is not None and same_format(held.weight.format, wanted[name]):
+            if held.weight_only and not options.weight_only:
+                warn_once("layers that already had float activations keep them. Start from the float model to change.")
+            layers[name] = Layer(held.weight, held.weight_only or options.weight_only)  # its LoRAs become a branch
         else:
-            layers[name] = _quantized(parent, name, choice.format, choice.weight_only)
+            layers[name] = _quantized(parent, name, wanted[name], options.weight_only)
             merged.add(name)
+    if merged and before.notes:
+        warn_once(f"quantizing to {options.precision} discards the calibration. Calibrate in that precision instead.")
     from_parent, from_before = parent_source(parent), before.source
-    state = ModelState(lambda name: (from_parent if name in merged else from_before)(name), before.metadata, reasons)
+    state = ModelState(
+        source=lambda name: (from_parent if name in merged else from_before)(name),
+        metadata=before.metadata,
+        reasons={name: choice.reason for name, choice in plan.items() if name not in wanted},
+    )
     return swap_layers(parent, layers, state, merged)
 
 

@@ -9,14 +9,15 @@ import comfy.model_base
 import folder_paths
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..checkpoint.model import stamped
+from ..checkpoint.model import is_parameter, stamped
 from ..checkpoint.writer import write_file
 from ..errors import OctavoError, collect_warnings, log, quoted, warn_once
 from ..quant.plan import Choice
 from ..units import byte_size
-from .copying import unload
+from .adapters import check_finite
+from .copying import foreign_weights, unload
 from .patcher import baked_layer
 from .progress import tracked
 from .state import DIFFUSION_MODEL, layers_of, source_metadata
@@ -61,8 +62,17 @@ def _patched(patcher: Any, key: str) -> dict[str, Tensor]:
     return weight.state_dict(key) if isinstance(weight, QuantizedTensor) else {key: weight}
 
 
+def _applied_patches(patcher: Any) -> set[str]:
+    """The keys whose patches ComfyUI applies when it samples.
+
+    It passes over buffers, and the parameters of a module that has child layers, such as Wan's `modulation`.
+    """
+    loaded = {f"{name}.{part}" for *_, name, _module, parts in patcher._load_list() for part in parts}
+    return loaded & patcher.patches.keys()
+
+
 def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tuple[str, Tensor]]:
-    ours = layers_of(patcher)
+    ours, patched = layers_of(patcher), _applied_patches(patcher)
     modules: dict[str, dict[str, Tensor]] = {}
     for key, tensor in state.items():
         modules.setdefault(key.rpartition(".")[0], {})[key] = tensor
@@ -70,23 +80,39 @@ def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tu
         tensors = modules[name]
         if name in ours:
             tensors = {key: tensor for key, tensor in tensors.items() if key == f"{name}.bias"}
-        for key in tensors.keys() & patcher.patches.keys():
+        for key in tensors.keys() & patched:
             tensors |= _patched(patcher, key)
         if name in ours:
             tensors |= {f"{name}.{part}": t for part, t in baked_layer(patcher, name, stock).tensors().items()}
         for key, tensor in tensors.items():
+            if is_parameter(key) or key in patched:
+                check_finite(name, tensor)
             unreadable = tensor.dtype == getattr(torch, "float8_e8m0fnu", None)  # by stock's dynamic VRAM reader
             yield key, tensor.view(torch.uint8) if unreadable else tensor
+
+
+def _check_saveable(patcher: Any) -> None:
+    """Refuse a model that a file of its diffusion model's tensors would not bring back."""
+    if why := foreign_weights(patcher):
+        raise OctavoError(f"The model cannot be saved, because {why}. Load a safetensors file of the model instead.")
+    objects = patcher.object_patches.items()
+    modules = [key for key, value in objects if key.startswith(DIFFUSION_MODEL) and isinstance(value, nn.Module)]
+    if unsaved := [*patcher.injections, *patcher.weight_wrapper_patches, *modules]:
+        raise OctavoError(
+            f"The model has a patch that a file cannot hold ({quoted(unsaved[0])}). "
+            "Load LoRAs with the ordinary LoRA loader, or save the model from before that node."
+        )
+    if outside := [name for name, _ in patcher.model.named_parameters() if not name.startswith(DIFFUSION_MODEL)]:
+        raise OctavoError(
+            f"The model has weights outside its diffusion model ({quoted(outside[0])}), which only a whole checkpoint "
+            "holds. Use ComfyUI's Save Checkpoint node."
+        )
 
 
 @collect_warnings()
 def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
     """Write a new file. Unless `stock`, it may hold layers that only Octavo reads, and that stock ComfyUI refuses."""
-    if unsaved := [*patcher.injections, *patcher.weight_wrapper_patches]:
-        raise OctavoError(
-            f"The model has a patch that a file cannot hold ({quoted(unsaved[0])}). "
-            "Load LoRAs with the ordinary LoRA loader, or save the model from before that node."
-        )
+    _check_saveable(patcher)
     path = _target(filename_prefix)
     unload(patcher)
     state, markers = patcher.model.diffusion_model.state_dict(prefix=DIFFUSION_MODEL), _markers(patcher.model)
@@ -99,7 +125,8 @@ def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
         yield from markers.items()
         yield from ((prefix + key.removeprefix(DIFFUSION_MODEL), t) for key, t in _tensors(patcher, state, stock))
 
-    names = [*markers, *(prefix + key for key in state)]
+    parts = (f"{name}.{part}" for name, layer in layers.items() for part in layer.tensors())
+    names = [*markers, *(prefix + key for key in (*state, *parts))]
     write_file(path, names, tensors(), stamped(source_metadata(patcher), made))
     if stock and (changed := sum(not layer.weight.stock for layer in layers.values())):
         warn_once(f"{changed} layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.")

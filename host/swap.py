@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from ..errors import collected_warnings, log
+from ..errors import collected_warnings, log, warn_once
 from ..units import byte_size
-from .copying import copy_patcher, unload
-from .linear import Layer, OctavoLinear
+from .copying import copy_patcher, foreign_weights, unload
+from .linear import COMPUTE_DTYPES, Layer, OctavoLinear
 from .patcher import adopt
 from .state import ModelState, layers_of, source_metadata, state_of
-
-_COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _replacement(model: Any, name: str, layer: Layer) -> OctavoLinear:
@@ -23,7 +21,9 @@ def _replacement(model: Any, name: str, layer: Layer) -> OctavoLinear:
         getattr(old, "weight_comfy_model_dtype", None),
         old.weight.dtype,
     )
-    return OctavoLinear(layer, old.bias, next((dtype for dtype in dtypes if dtype in _COMPUTE_DTYPES), torch.bfloat16))
+    dtype = next((dtype for dtype in dtypes if dtype in COMPUTE_DTYPES), torch.bfloat16)
+    is_fp8 = old.bias is not None and old.bias.element_size() == 1  # it would be cast at every call
+    return OctavoLinear(layer, old.bias.to(dtype) if is_fp8 else old.bias, dtype)
 
 
 def _deep_clone(base: Any, disable_dynamic: bool = False) -> Any:
@@ -48,8 +48,19 @@ def _summary(patcher: Any) -> str:
     return f"{layers}, {byte_size(before)} as floats -> {byte_size(after)}, on {'; '.join(paths)}"
 
 
+def unchanged(parent: Any, why: str) -> Any:
+    """What a node returns for a model that it cannot quantize: a plain clone, and a warning."""
+    warn_once(f"no layer was quantized and the model runs as before, because {why}.")
+    return parent.clone()
+
+
 def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Any:
-    """A new model with these layers. The parent's weight patches for the `merged` names are already in them."""
+    """A new model with these layers. The parent's weight patches for the `merged` names are already in them.
+
+    A model with `foreign_weights` comes back as a plain clone.
+    """
+    if why := foreign_weights(parent):
+        return unchanged(parent, why)
     unload(parent)
     base = copy_patcher(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
     for name in merged:

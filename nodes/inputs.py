@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..errors import OctavoError
 from ..quant.formats import AS_SAVED, PRECISIONS
 from ..quant.plan import ACTIVATIONS
 
@@ -13,6 +14,16 @@ _PRECISION = (
     "Pick int8 for quality and speed. Pick mxfp8 for Blackwell cards and for files that already hold it. "
     "int8_per_row and int8_per_tensor skip the rotation, and lose more."
 )
+
+
+def required(value: Any, name: str) -> Any:
+    """A linked input's value. A checkpoint loader gives None for a part that its file lacks."""
+    if value is None:
+        raise OctavoError(
+            f"The {name} input is empty: the node before it gave nothing, as a checkpoint loader does when its file "
+            "lacks that part. Connect a loader of that part."
+        )
+    return value
 
 
 def precision_input(loader: bool = False) -> Any:

@@ -6,7 +6,7 @@ from comfy_api.latest import io
 
 from ..host.quantize import quantize_clip, quantize_model
 from ..quant.plan import Options
-from .inputs import CATEGORY, quantize_inputs
+from .inputs import CATEGORY, quantize_inputs, required
 
 
 class OctavoQuantizeModel(io.ComfyNode):
@@ -26,7 +26,7 @@ class OctavoQuantizeModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, precision: str, activations: str = "quantized", keep_float: str = "") -> io.NodeOutput:
-        return io.NodeOutput(quantize_model(model, Options(precision, activations, keep_float)))
+        return io.NodeOutput(quantize_model(required(model, "model"), Options(precision, activations, keep_float)))
 
 
 class OctavoQuantizeCLIP(io.ComfyNode):
@@ -43,7 +43,7 @@ class OctavoQuantizeCLIP(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, precision: str, activations: str = "float", keep_float: str = "") -> io.NodeOutput:
-        return io.NodeOutput(quantize_clip(clip, Options(precision, activations, keep_float)))
+        return io.NodeOutput(quantize_clip(required(clip, "clip"), Options(precision, activations, keep_float)))
 
 
 NODES = [OctavoQuantizeModel, OctavoQuantizeCLIP]
