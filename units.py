@@ -1,4 +1,4 @@
-"""Sizes and errors as users read them."""
+"""Sizes, times and errors as users read them."""
 
 import math
 
@@ -13,3 +13,9 @@ def decibels(relative_error: float) -> float:
     if math.isnan(relative_error):
         return -math.inf
     return -10 * math.log10(relative_error) if relative_error else math.inf
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.{int(seconds < 0.1)}f} ms"

@@ -128,7 +128,9 @@ def demo_model() -> Case:
         ]
 
     modules, device = linears(model), model.load_device
-    subject = Subject(modules, lambda name: modules[name].weight.to(device), lambda name: modules[name].bias)
+    subject = Subject(
+        model.model, modules, lambda name: modules[name].weight.to(device), lambda name: modules[name].bias
+    )
     plan = plan_layers(shapes(subject), Options())
     return Case(subject, [name for name, choice in plan.items() if choice.format], tests(model), calibrated)
 

@@ -29,11 +29,14 @@ def node_id(prompt: Prompt, class_type: str) -> str:
 
 
 def demo_prompt(precision: str | None, subject: str) -> Prompt:
-    """The shipped demo, not enlarged. With no precision, it has ComfyUI's own loader and none of our nodes."""
+    """The shipped demo, neither enlarged nor accelerated. With no precision, it has none of our nodes."""
     prompt = api_workflow("octavo_demo")
     prompt[node_id(prompt, "ImageScaleBy")]["inputs"]["scale_by"] = 1
     prompt[node_id(prompt, "FluxGuidance")]["inputs"]["guidance"] = SUBJECTS.index(subject) + 1
     loader = node_id(prompt, "OctavoLoadDiffusionModel")
+    del prompt[node_id(prompt, "OctavoAccelerate")]
+    for reader in ("KSampler", "OctavoReport"):
+        prompt[node_id(prompt, reader)]["inputs"]["model"] = [loader, 0]
     if precision:
         prompt[loader]["inputs"]["precision"] = precision
     else:

@@ -108,11 +108,13 @@ class _Load:
         if self.is_quantized:
             parent.model.manual_cast_dtype = parent.model.model_config.manual_cast_dtype = self.outline.compute_dtype
             self._restore_float32(parent)
+        others = set(self.model.others)
         originals = {name: step.stored for name, step in self.steps.items() if not step.stored.rounded}
         state = ModelState(
             source=lambda name: _read_again(originals.get(name)),
             metadata=self.host_arguments["metadata"],
             reasons={name: step.reason for name, step in self.steps.items() if name not in self.layers},
+            source_bytes=sum(entry.nbytes for key, entry in self.model.file.entries.items() if key not in others),
         )
         return swap_layers(parent, self.layers, state)
 

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
-from ..errors import OctavoError, collect_warnings, log, quoted
+from ..errors import OctavoError, collect_warnings, log, quoted, warn_once
 from .adapters import Adapters, check_finite, merge, rounded_again
 from .layouts import wrap
 from .linear import Layer, is_quantized
-from .state import layers_of
+from .screen import show_warning
+from .state import FOLDED, layers_of
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Base
@@ -191,9 +192,17 @@ def _adopt_clone(parent: Any, clone: Any) -> None:
 
 
 def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps a sampling run, to keep its warnings with the model."""
-    with collect_warnings() as warnings:
-        executor.class_obj.model_patcher.model.octavo_state.run_warnings = warnings
+    """Wraps a sampling run, to keep its warnings with the model, and to show again those from making the model."""
+    patcher = executor.class_obj.model_patcher
+    state = patcher.model.octavo_state
+    for warning in state.warnings:
+        show_warning(warning)
+    with collect_warnings() as state.run_warnings:
+        if patcher.patches and FOLDED in state.metadata:
+            warn_once(
+                "this file has calibration's smoothing folded into it, so LoRAs act a little differently on it. "
+                "For LoRAs, calibrate with smooth off, or save with readable_by=octavo."
+            )
         return executor(*args, **kwargs)
 
 

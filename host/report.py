@@ -14,11 +14,11 @@ from ..quant.calibration import Calibration
 from ..quant.calibration.error import relative_error
 from ..quant.formats import Weight
 from ..units import byte_size, decibels
-from .fused import status
 from .linear import OctavoLinear
+from .monitor import acceleration, warnings_of
 from .progress import tracked
 from .quantize import linears, short_name
-from .state import ModelState, state_of
+from .state import ModelState, source_bytes, state_of
 
 ACTIVATIONS, WEIGHTS, ESTIMATE = "activations", "weights", "estimate"
 BASES = {
@@ -54,18 +54,15 @@ class Report:
     model: str
     rows: list[Row]
     bytes: int  # of the whole model
+    source_bytes: int  # of the model in the file that was loaded
     calibration: Calibration | None
     patched: int  # quantized layers with a LoRA or another patch on top
     acceleration: list[str]  # what OctavoAccelerate does, if it is on the model
+    warnings: list[str]
 
     @property
     def quantized(self) -> list[Row]:
         return [row for row in self.rows if row.basis]
-
-    @property
-    def float_bytes(self) -> int:
-        """The model's size if the quantized layers took 16 bits a weight."""
-        return self.bytes + sum(2 * row.weights - row.bytes for row in self.quantized)
 
     @property
     def worst(self) -> list[Row]:
@@ -76,7 +73,7 @@ class Report:
         counts = [f"{count} in {format}" for format, count in formats.items()]
         counts.append(f"{len(self.rows) - len(self.quantized)} left as they were")
         lines = [
-            f"Size: {byte_size(self.bytes)}, from {byte_size(self.float_bytes)} with the quantized layers at 16 bits",
+            f"Size: {byte_size(self.bytes)}, from {byte_size(self.source_bytes)} as loaded",
             f"Linears: {', '.join(counts)}",
             *(f"Path of {count}: {path}" for path, count in Counter(row.path for row in self.quantized).items()),
         ]
@@ -84,6 +81,8 @@ class Report:
             lines.append(f"Output SNR on fresh noise: {found.snr:.1f} dB, from {found.plain_snr:.1f} dB uncalibrated")
         elif found:
             lines.append(f"Output SNR on fresh noise: {found.snr:.1f} dB. Calibration did no better, and was dropped")
+        if found and found.stock_form:
+            lines.append(f"Output SNR of its file for stock ComfyUI: {found.stock_form.snr:.1f} dB")
         if promoted := [row for row in self.rows if row.promoted]:
             share = sum(row.weights for row in promoted) / sum(r.weights for r in self.rows if r.basis or r.promoted)
             lines.append(f"Promoted to float or weight-only: {len(promoted)} layers, {share:.1%} of the weights")
@@ -100,11 +99,11 @@ class Report:
             return row.name, row.format, byte_size(row.bytes), snr, row.basis or "-", harm, row.path
 
         head = ("layer", "format", "size", "SNR dB", "basis", "harm", "path")
-        lines = [f"Octavo report: {self.model}", *self.totals()]
+        lines = [f"Octavo report: {self.model}", *(f"Warning: {text}" for text in self.warnings), *self.totals()]
         if any(row.harm is not None for row in self.rows):
             lines.append("Harm is a layer's estimated share of the output's error, before any layer was promoted")
         if self.acceleration:
-            lines += ["", "OctavoAccelerate", *self.acceleration]
+            lines += ["", "Accelerate", *self.acceleration]
         if self.worst:
             lines += ["", "Worst layers", *_table([line[:-1] for line in (head, *map(cells, self.worst))], "<<>><>")]
         return "\n".join([*lines, "", "All Linears", *_table([head, *map(cells, self.rows)], "<<>><><")])
@@ -147,19 +146,26 @@ def _row(patcher: Any, state: ModelState, name: str, module: Any) -> Row:
     weight, weight_only = patcher.model.octavo_adapters.original(name)
     traits = ["smoothed"] * (weight.smooth is not None) + ["weight-only"] * weight_only
     format, path = " ".join([weight.format.precision, *traits]), module.path(patcher.load_device)
-    return Row(label, format, path, weight.nbytes, weights, *_measure(patcher, state, name, weight), promoted, harm)
+    measured = state.notes.setdefault("errors", {})  # a report is made at every run, and measuring reads the file
+    if name not in measured:
+        measured[name] = _measure(patcher, state, name, weight)
+    basis, snr = measured[name]
+    return Row(label, format, path, weight.nbytes, weights, basis, snr, promoted, harm)
 
 
 @torch.no_grad()
 def report_of(patcher: Any) -> Report:
-    state = state_of(patcher)
-    if state is None:
+    accelerated = acceleration(patcher)
+    if not (state_of(patcher) or accelerated):
         raise OctavoError(
             "This model did not come from Octavo, so there is nothing to report. "
-            "Connect one of Octavo's loaders, OctavoQuantizeModel or OctavoCalibrate."
+            "Connect Accelerate (Octavo), or one of Octavo's loaders or quantizing nodes."
         )
+    state = state_of(patcher) or ModelState()
     modules = linears(patcher)
     rows = [_row(patcher, state, name, modules[name]) for name in tracked(modules)]
     patched = sum(isinstance(modules[name], OctavoLinear) and name + ".weight" in patcher.patches for name in modules)
     calibration = state.notes.get("calibration")
-    return Report(type(patcher.model).__name__, rows, patcher.model_size(), calibration, patched, status(patcher))
+    kind = type(patcher.model).__name__
+    sizes = patcher.model_size(), source_bytes(patcher)
+    return Report(kind, rows, *sizes, calibration, patched, accelerated, warnings_of(patcher))

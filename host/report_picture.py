@@ -6,7 +6,7 @@ import textwrap
 from torch import Tensor
 
 from ..units import byte_size
-from .drawing import FAINT, RULE, Sheet
+from .drawing import FAINT, INK, RULE, Sheet
 from .report import ACTIVATIONS, ESTIMATE, WEIGHTS, Report, Row
 
 _WIDTH, _MARGIN, _LINE, _CHART = 1100, 36, 30, 270
@@ -18,6 +18,7 @@ _KEYS = {  # what a mark means: its colour and its legend
     None: ("#9aa4af", "not quantized"),
 }
 _PROMOTED = "#d9730d", "promoted by calibration"
+_WARNING = "#c2410c"
 _SHOWN = (-20.0, 100.0)  # dB; a layer beyond it sits on the chart's edge
 
 
@@ -74,13 +75,15 @@ def _worst(sheet: Sheet, top: int, report: Report) -> None:
 
 def draw_report(report: Report) -> Tensor:
     """[height, width, 3]."""
-    totals = [part for line in report.totals() for part in textwrap.wrap(line, 105, subsequent_indent="    ")]
+    lines = [(f"Warning: {text}", _WARNING) for text in report.warnings]
+    lines += [(text, INK) for text in (*report.acceleration[:1], *report.totals())]
+    totals = [(part, colour) for text, colour in lines for part in textwrap.wrap(text, 105, subsequent_indent="    ")]
     chart = 92 + len(totals) * _LINE + 24
     table = chart + 44 + _CHART + 112
     sheet = Sheet(_WIDTH, table + 40 + len(report.worst) * _LINE + 10)
     sheet.text(_MARGIN, 44, f"Octavo report: {report.model}", 30)
-    for number, line in enumerate(totals):
-        sheet.text(_MARGIN, 92 + number * _LINE, line, 19)
+    for number, (line, colour) in enumerate(totals):
+        sheet.text(_MARGIN, 92 + number * _LINE, line, 19, colour)
     sheet.text(_MARGIN, chart, "Each layer's signal-to-noise ratio (higher is better; 6 dB halves the error)", 23)
     _chart(sheet, chart + 44, report)
     if report.worst:

@@ -1,12 +1,10 @@
 """Saving a diffusion model a layer at a time, with its LoRAs baked in."""
 
-import re
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import comfy.model_base
-import folder_paths
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
@@ -14,30 +12,16 @@ from torch import Tensor, nn
 from ..checkpoint.model import is_parameter, stamped
 from ..checkpoint.writer import write_file
 from ..errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ..quant.calibration.folding import folded_tensors
 from ..quant.plan import Choice
 from ..units import byte_size
 from .adapters import check_finite
 from .copying import foreign_weights, unload
+from .file_names import next_free_path
 from .patcher import baked_layer
 from .progress import tracked
-from .state import DIFFUSION_MODEL, layers_of, source_metadata
-
-
-def _target(filename_prefix: str) -> Path:
-    """The next free name under output/diffusion_models, which the loaders list."""
-    root = Path(folder_paths.get_output_directory()) / "diffusion_models"
-    refusal = OctavoError(
-        f"The filename_prefix {quoted(filename_prefix)} is not a name inside {quoted(root)}. "
-        "Use a name such as 'flux_int8' or 'flux/int8'."
-    )
-    path = PureWindowsPath(filename_prefix)  # which takes either slash
-    if path.anchor or ".." in path.parts or not path.name.strip() or re.search(r'[\0-\x1f:*?"<>|]', filename_prefix):
-        raise refusal
-    try:
-        folder, name, counter, *_ = folder_paths.get_save_image_path(path.as_posix(), str(root))
-    except Exception as error:  # a plain Exception if a link leads out of the folder
-        raise refusal from error
-    return Path(folder) / f"{name}_{counter:05}_.safetensors"
+from .state import DIFFUSION_MODEL, FOLDED, layers_of, source_metadata
+from .stock_form import stock_form_of, stock_layer
 
 
 def _markers(model: Any) -> dict[str, Tensor]:
@@ -73,6 +57,7 @@ def _applied_patches(patcher: Any) -> set[str]:
 
 def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tuple[str, Tensor]]:
     ours, patched = layers_of(patcher), _applied_patches(patcher)
+    form = stock_form_of(patcher) if stock else None
     modules: dict[str, dict[str, Tensor]] = {}
     for key, tensor in state.items():
         modules.setdefault(key.rpartition(".")[0], {})[key] = tensor
@@ -83,7 +68,11 @@ def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tu
         for key in tensors.keys() & patched:
             tensors |= _patched(patcher, key)
         if name in ours:
-            tensors |= {f"{name}.{part}": t for part, t in baked_layer(patcher, name, stock).tensors().items()}
+            layer = stock_layer(patcher, name, form) if form else baked_layer(patcher, name, stock)
+            tensors |= {f"{name}.{part}": tensor for part, tensor in layer.tensors().items()}
+        if form:
+            parts = {key.rpartition(".")[2]: tensor for key, tensor in tensors.items()}
+            tensors = {f"{name}.{part}": tensor for part, tensor in folded_tensors(form.folds, name, parts).items()}
         for key, tensor in tensors.items():
             if is_parameter(key) or key in patched:
                 check_finite(name, tensor)
@@ -113,7 +102,7 @@ def _check_saveable(patcher: Any) -> None:
 def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
     """Write a new file. Unless `stock`, it may hold layers that only Octavo reads, and that stock ComfyUI refuses."""
     _check_saveable(patcher)
-    path = _target(filename_prefix)
+    path = next_free_path(filename_prefix)
     unload(patcher)
     state, markers = patcher.model.diffusion_model.state_dict(prefix=DIFFUSION_MODEL), _markers(patcher.model)
     # ComfyUI's Load Diffusion Model drops whatever is outside the prefix, so a model with markers goes without one.
@@ -127,8 +116,10 @@ def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
 
     parts = (f"{name}.{part}" for name, layer in layers.items() for part in layer.tensors())
     names = [*markers, *(prefix + key for key in (*state, *parts))]
-    write_file(path, names, tensors(), stamped(source_metadata(patcher), made))
-    if stock and (changed := sum(not layer.weight.stock for layer in layers.values())):
+    form = stock_form_of(patcher) if stock else None
+    metadata = source_metadata(patcher) | ({FOLDED: "true"} if form and form.folds else {})
+    write_file(path, names, tensors(), stamped(metadata, made))
+    if stock and not form and (changed := sum(not layer.weight.stock for layer in layers.values())):
         warn_once(f"{changed} layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.")
     log.info("Octavo: saved %s, %s.", quoted(path), byte_size(path.stat().st_size))
     return path

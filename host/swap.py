@@ -11,7 +11,7 @@ from ..units import byte_size
 from .copying import copy_patcher, foreign_weights, unload
 from .linear import COMPUTE_DTYPES, Layer, OctavoLinear
 from .patcher import adopt
-from .state import ModelState, layers_of, source_metadata, state_of
+from .state import ModelState, layers_of, source_bytes, source_metadata, state_of
 
 
 def _replacement(model: Any, name: str, layer: Layer) -> OctavoLinear:
@@ -40,12 +40,10 @@ def _summary(patcher: Any) -> str:
         return "no layer of this model could be quantized, so it runs as before"
     weights = [module.layer().weight for module in modules]
     counts = Counter(weight.format.precision for weight in weights)
-    after = patcher.model_size()
-    before = after + sum(module.weight.numel() * module.weight.element_size() for module in modules)
-    before -= sum(weight.nbytes for weight in weights)
+    before, after = source_bytes(patcher), patcher.model_size()
     paths = dict.fromkeys(module.path(patcher.load_device) for module in modules)
     layers = " and ".join(f"{count} layers in {precision}" for precision, count in counts.items())
-    return f"{layers}, {byte_size(before)} as floats -> {byte_size(after)}, on {'; '.join(paths)}"
+    return f"{layers}, {byte_size(before)} as loaded -> {byte_size(after)}, on {'; '.join(paths)}"
 
 
 def unchanged(parent: Any, why: str) -> Any:
@@ -66,6 +64,7 @@ def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged
     for name in merged:
         base.patches.pop(name + ".weight", None)
     state.metadata = state.metadata or source_metadata(parent)
+    state.source_bytes = state.source_bytes or source_bytes(parent)
     inherited = (state_of(parent) or state).warnings
     state.warnings = list(dict.fromkeys([*inherited, *collected_warnings()]))
     base.model.octavo_state, base.cached_patcher_init = state, None

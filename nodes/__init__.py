@@ -8,8 +8,10 @@ from comfy_api.latest import ComfyExtension, io
 
 from .. import demo
 from ..errors import log
+from ..host.routes import add_routes
+from ..host.screen import forward_warnings
 
-_MODULE_NAMES = ("load", "quantize", "save", "calibrate", "report", "compare", "accelerate")
+_MODULE_NAMES = ("load", "quantize", "save", "calibrate", "report", "compare", "accelerate", "benchmark")
 """Each is a module of this package with a list `NODES`."""
 
 _ADVICE = "Its other nodes still work. Update Octavo and ComfyUI."
@@ -40,6 +42,8 @@ MODULES = tuple(module for module in map(_imported, _MODULE_NAMES) if module is 
 class OctavoExtension(ComfyExtension):
     async def on_load(self) -> None:
         folder_paths.add_model_folder_path("diffusion_models", str(demo.MODEL.parent))
+        add_routes()
+        forward_warnings()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [node for module in MODULES for node in module.NODES if _has_schema(node)]

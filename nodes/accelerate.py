@@ -4,7 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .inputs import CATEGORY
+from ..host.monitor import accelerate_and_monitor
+from ..host.screen import current_node
+from .inputs import CATEGORY, required
 
 
 class OctavoAccelerate(io.ComfyNode):
@@ -14,16 +16,20 @@ class OctavoAccelerate(io.ComfyNode):
             node_id="OctavoAccelerate",
             display_name="Accelerate (Octavo)",
             category=CATEGORY,
-            description="Speeds up a quantized model's whole step without torch.compile. A block that another node "
-            "has patched, or whose fused result differs from ComfyUI's, runs as before.",
+            description="Makes each sampling step faster, and shows what it did and the time a step. It needs no "
+            "torch.compile. What another node has patched runs as before.",
+            not_idempotent=True,  # the model reports to this node, so another node must not get it from the cache
             inputs=[
-                io.Model.Input("model", tooltip="A model that Octavo quantized. Any other gets only the attention."),
+                io.Model.Input(
+                    "model",
+                    tooltip="An int8 or fp8 model from any loader. A 16-bit one gets only the faster attention: "
+                    "put Quantize Model (Octavo) before this node.",
+                ),
                 io.Boolean.Input(
                     "fuse_blocks",
                     default=True,
                     optional=True,
-                    tooltip="Do norms, activations, gates and residuals inside the 8-bit kernels. For the Flux "
-                    "family (Flux.1, Flux.2, Klein, Chroma) and Wan.",
+                    tooltip="Do each block's norms, activations, gates and residuals inside the 8-bit kernels.",
                 ),
                 io.Combo.Input(
                     "attention",
@@ -39,9 +45,8 @@ class OctavoAccelerate(io.ComfyNode):
 
     @classmethod
     def execute(cls, model: Any, fuse_blocks: bool = True, attention: str = "fastest") -> io.NodeOutput:
-        from ..host.fused import accelerate  # it imports the host's model code, which must not stop the other nodes
-
-        return io.NodeOutput(accelerate(model, fuse_blocks, attention == "fastest"))
+        model = required(model, "model")
+        return io.NodeOutput(accelerate_and_monitor(model, fuse_blocks, attention == "fastest", current_node()))
 
 
 NODES = [OctavoAccelerate]

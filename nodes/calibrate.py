@@ -7,9 +7,10 @@ from comfy_api.latest import io
 from ..errors import log, quoted
 from ..host.calibrate import STEPS, calibrate_model, recipe_of
 from ..host.recipes import check_recipe_name, save_recipe
+from ..host.screen import notify
 from ..quant.calibration import Settings
 from ..quant.plan import Options
-from .inputs import CATEGORY, quantize_inputs
+from .inputs import CATEGORY, quantize_inputs, required
 
 
 class OctavoCalibrate(io.ComfyNode):
@@ -20,7 +21,7 @@ class OctavoCalibrate(io.ComfyNode):
             display_name="Calibrate Model (Octavo)",
             category=CATEGORY,
             description="Quantizes a float model with less loss, by measuring it on your own prompt. "
-            "It takes about as long as 100 sampling steps, and keeps plain quantization if that turns out better.",
+            "It takes as long as a few hundred sampling steps, and keeps plain quantization if that turns out better.",
             inputs=[
                 io.Model.Input("model", tooltip="A float model from ComfyUI's own loader. LoRAs on it are merged."),
                 io.Conditioning.Input("positive", tooltip="A prompt like those that you will use."),
@@ -52,8 +53,8 @@ class OctavoCalibrate(io.ComfyNode):
                     "smooth",
                     default=Settings.smooth,
                     optional=True,
-                    tooltip="Balance each layer's input channels. It lowers the error at no cost in speed, but only "
-                    "Octavo can load the result exactly. Turn it off to save an exact file for stock ComfyUI.",
+                    tooltip="Balance each layer's input channels. It lowers the error at no cost in speed. Turn it "
+                    "off to save a file for ComfyUI's own loader that is exact, and that takes LoRAs as usual.",
                 ),
                 io.String.Input(
                     "recipe_name",
@@ -82,12 +83,16 @@ class OctavoCalibrate(io.ComfyNode):
         smooth: bool = Settings.smooth,
         recipe_name: str = "",
     ) -> io.NodeOutput:
+        model = required(model, "model")
         if recipe_name:
             check_recipe_name(recipe_name)  # before the minutes of work
         options, settings = Options(precision, activations, keep_float), Settings(budget, smooth)
         calibrated = calibrate_model(model, positive, negative, latent_image, options, settings, steps, cfg)
         if recipe_name:
-            log.info("Octavo: saved the recipe as %s.", quoted(save_recipe(recipe_of(calibrated), recipe_name)))
+            path = save_recipe(recipe_of(calibrated), recipe_name)
+            log.info("Octavo: saved the recipe as %s.", quoted(path))
+            where = f"output/{path.parent.name}/{path.name}"
+            notify("success", "Octavo saved the recipe", f"{where}\nPress R to refresh the loaders' lists.")
         return io.NodeOutput(calibrated)
 
 

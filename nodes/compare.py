@@ -4,7 +4,7 @@ from comfy_api.latest import io, ui
 from torch import Tensor
 
 from ..host.compare import compare
-from .inputs import CATEGORY
+from .inputs import CATEGORY, required
 
 _AMPLIFY = 8.0
 
@@ -39,7 +39,7 @@ class OctavoCompare(io.ComfyNode):
 
     @classmethod
     def execute(cls, reference: Tensor, image: Tensor, amplify: float = _AMPLIFY) -> io.NodeOutput:
-        sheets, text = compare(reference, image, amplify)
+        sheets, text = compare(required(reference, "reference"), required(image, "image"), amplify)
         return io.NodeOutput(
             sheets, text, ui=ui.PreviewImage(sheets, cls=cls).as_dict() | ui.PreviewText(text).as_dict()
         )

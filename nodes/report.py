@@ -6,7 +6,8 @@ from comfy_api.latest import io, ui
 
 from ..host.report import report_of
 from ..host.report_picture import draw_report
-from .inputs import CATEGORY
+from ..host.screen import after_other_nodes
+from .inputs import CATEGORY, required
 
 
 class OctavoReport(io.ComfyNode):
@@ -16,7 +17,8 @@ class OctavoReport(io.ComfyNode):
             node_id="OctavoReport",
             display_name="Report (Octavo)",
             category=CATEGORY,
-            description="Shows each layer's format, path, size and error, the worst layers, and the totals.",
+            description="Shows the size saved, the warnings, what Accelerate did, and each layer's format and error. "
+            "It runs after the samplers.",
             is_output_node=True,
             inputs=[io.Model.Input("model", tooltip="A model from any of Octavo's nodes.")],
             outputs=[
@@ -26,8 +28,14 @@ class OctavoReport(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any) -> io.NodeOutput:
-        report = report_of(model)
+    def fingerprint_inputs(cls, **_: object) -> float:
+        """Never equal to the last one: sampling changes the report, though not the model."""
+        return float("nan")  # a new object, since math.nan in a tuple equals itself
+
+    @classmethod
+    async def execute(cls, model: Any) -> io.NodeOutput:
+        await after_other_nodes()
+        report = report_of(required(model, "model"))
         text, picture = report.text(), draw_report(report)[None]
         return io.NodeOutput(
             text, picture, ui=ui.PreviewImage(picture, cls=cls).as_dict() | ui.PreviewText(text).as_dict()

@@ -1,9 +1,14 @@
 """The node that writes a model to a file."""
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
+from ..errors import OctavoError
+from ..host.file_names import checked_prefix, models_folder
 from ..host.saving import save_model
-from .inputs import CATEGORY
+from ..host.screen import notify
+from ..host.stock_form import what_is_kept
+from ..units import byte_size
+from .inputs import CATEGORY, required
 
 
 class OctavoSaveModel(io.ComfyNode):
@@ -19,7 +24,8 @@ class OctavoSaveModel(io.ComfyNode):
                 io.String.Input(
                     "filename_prefix",
                     default="octavo",
-                    tooltip="The start of the file's name, inside output/diffusion_models. A number is added to it.",
+                    tooltip="The start of the file's name, inside output/diffusion_models. It may hold a subfolder and "
+                    "%date:yyyy-MM-dd%. A number is added to it.",
                 ),
                 io.Combo.Input(
                     "readable_by",
@@ -27,16 +33,29 @@ class OctavoSaveModel(io.ComfyNode):
                     default="stock",
                     optional=True,
                     advanced=True,
-                    tooltip="stock writes a file that ComfyUI opens without Octavo. octavo also keeps a calibrated "
-                    "model's smoothing; stock ComfyUI then refuses the file.",
+                    tooltip="stock writes a file that ComfyUI opens without Octavo. octavo keeps a calibrated "
+                    "model exactly, in a file that only Octavo's loaders open.",
                 ),
             ],
             is_output_node=True,
         )
 
     @classmethod
+    def validate_inputs(cls, filename_prefix: str | None = None) -> bool | str:
+        """Before any node runs. A prefix that comes from another node is None here, and is checked on saving."""
+        try:
+            return filename_prefix is None or bool(checked_prefix(filename_prefix))
+        except OctavoError as error:
+            return str(error)
+
+    @classmethod
     def execute(cls, model: object, filename_prefix: str, readable_by: str = "stock") -> io.NodeOutput:
-        return io.NodeOutput(ui=ui.PreviewText(save_model(model, filename_prefix, readable_by != "octavo").name))
+        stock = readable_by != "octavo"
+        path = save_model(required(model, "model"), filename_prefix, stock)
+        name, kept = path.relative_to(models_folder()).as_posix(), what_is_kept(model, stock)
+        where = f"output/diffusion_models/{name}, {byte_size(path.stat().st_size)}."
+        notify("success", "Octavo saved the model", "\n".join([where, *kept, "Press R to refresh the loaders' lists."]))
+        return io.NodeOutput(ui={"text": [name, *kept]})
 
 
 NODES = [OctavoSaveModel]

@@ -5,9 +5,11 @@ Needs Chromium and the `dev` extra.
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 from workflow_graphs import GRAPHS, Graph
@@ -17,59 +19,87 @@ from comfyui_octavo.host.server import serve
 
 sys.path.insert(0, str(PACKAGE / "tests"))
 
-from support.browser import api_format, open_page
+from support.browser import api_format, new_workflow, node_boxes, open_page, open_workflow, use_node_style
 
-# A node stands one column before the first node that reads it, and level with that node where there is room.
-BUILD = """({title, note, nodes}) => {
-  app.graph.clear();
-  const made = {}, readers = {}, sizes = [
-    [/(Save|Preview)(Image|Video|Any)|Report/, 400, 360], [/Compare/, 620, 380], [/TextEncode/, 300, 130],
-    [/CLIPLoader|UNETLoader|OctavoLoad|Lora/, 330, 0],
+BUILD = """({title, note, nodes, downloads}) => {
+  const card = LiteGraph.createNode("MarkdownNote", title);
+  const made = {}, sizes = [
+    [/Save(Image|Video)|PreviewImage/, 340, 380], [/TextEncode$/, 300, 130], [/H3ImageToVideo/, 340, 280],
+    [/(CLIP|UNET|Encoder|VAE)Loader|LoaderSimple|OctavoLoad|Lora/, 340, 0],
   ];
   for (const [id, {class_type, inputs, _meta}] of Object.entries(nodes)) {
     const node = made[id] = LiteGraph.createNode(class_type, _meta?.title);
     if (!node) throw Error(`${title}: there is no node ${class_type}`);
     node.id = Number(id);
     app.graph.add(node);
-    readers[id] = [];
     for (const [name, value] of Object.entries(inputs)) {
       if (!Array.isArray(value)) node.widgets.find(widget => widget.name === name).value = value;
-      else if (made[value[0]].connect(value[1], node, name)) readers[value[0]].push(id);
-      else throw Error(`${title}: cannot connect ${class_type}.${name}`);
+      else if (!made[value[0]].connect(value[1], node, name)) throw Error(`cannot connect ${class_type}.${name}`);
     }
     for (const widget of node.widgets ?? []) if (widget.name === "control_after_generate") widget.value = "fixed";
-    const [width, height] = node.computeSize();
-    const [, ...room] = sizes.find(([pattern]) => class_type.match(pattern)) ?? [null, 0, 0];
-    node.setSize([Math.max(width, room[0], 60 + 8 * node.title.length), Math.max(height, room[1])]);
+    if (downloads[id].length) node.properties.models = downloads[id];
+    const [, width, height] = sizes.find(([pattern]) => class_type.match(pattern)) ?? [null, 240, 0];
+    node.setSize([Math.max(node.size[0], width, 60 + 8 * node.title.length), Math.max(node.size[1], height)]);
   }
-  const rank = id => Math.max(0, ...readers[id].map(reader => rank(reader) + 1));
-  const columns = [];
-  for (const id in made) (columns[rank(id)] ??= []).push(id);
-  let left = 0;
-  for (const column of columns) {
-    const level = id => Math.min(...readers[id].map(reader => made[reader].pos[1]), 1e4) % 1e4;
-    left -= Math.max(...column.map(id => made[id].size[0])) + 50;
-    let top = 0;
-    const slot = id => Math.min(...made[id].outputs.flatMap(out => out.links ?? []).map(
-      link => app.graph.links.get(link).target_slot), 99);
-    for (const id of column.sort((a, b) => level(a) - level(b) || slot(a) - slot(b))) {
-      made[id].pos = [left, top = Math.max(top, level(id))];
-      top += made[id].size[1] + 60;
-    }
-  }
-  const card = LiteGraph.createNode("MarkdownNote", title);
   card.id = Object.keys(made).length + 1;
   app.graph.add(card);
   card.widgets[0].value = note;
-  card.setSize([560, 70 + 13 * note.split("\\n").length]);
-  card.pos = [left, -card.size[1] - 60];
+  const shown = note.replace(/\\(https[^)]*\\)/g, "").split("\\n");
+  card.setSize([340, 50 + 17 * shown.reduce((lines, line) => lines + Math.max(0.5, Math.ceil(line.length / 46)), 0)]);
   const {nodes: saved, links, last_node_id, last_link_id, version} = app.graph.serialize();
-  const bottom = Math.max(...saved.map(node => node.pos[1] + node.size[1]));
-  const scale = Math.max(0.6, Math.min(1, 1480 / -left, 730 / (bottom - card.pos[1])));
-  const offset = [100 / scale - left, 110 / scale - card.pos[1]];
-  return JSON.stringify({version, last_node_id, last_link_id, nodes: saved, links, groups: [],
-                         extra: {ds: {scale, offset}}});
+  return JSON.stringify({version, last_node_id, last_link_id, nodes: saved, links, groups: []});
 }"""
+
+GAP = 26
+GROWS, PREVIEW = re.compile("KSampler(Advanced)?|SamplerCustom|SaveVideo"), 170  # when they show a preview
+VIEW = (1500, 790)  # the canvas in a 1600x900 window
+
+
+def columns_of(sizes: list[tuple[float, float]], height: float) -> list[list[int]]:
+    """Fill columns of at most this height, in order."""
+    columns: list[list[int]] = []
+    free = 0.0
+    for index, (_, tall) in enumerate(sizes):
+        if tall > free:
+            columns.append([])
+            free = height
+        columns[-1].append(index)
+        free -= tall + GAP
+    return columns
+
+
+def lay_out(workflow: dict[str, Any], room: dict[str, tuple[float, float]]) -> None:
+    """Place the note and then the nodes, in the columns that show largest. `room` is by id, with the title."""
+    nodes = sorted(workflow["nodes"], key=lambda node: (node["type"] != "MarkdownNote", int(node["id"])))
+    sizes = []
+    for node in nodes:
+        width, height = room[str(node["id"])]
+        sizes.append((width, height + PREVIEW * bool(GROWS.fullmatch(node["type"]))))
+
+    def scale(columns: list[list[int]]) -> float:
+        width = sum(max(sizes[index][0] for index in column) + 2 * GAP for column in columns)
+        height = max(sum(sizes[index][1] + GAP for index in column) for column in columns)
+        return min(1, VIEW[0] / width, VIEW[1] / height)
+
+    columns, left = max((columns_of(sizes, height) for height in range(500, 1600, 10)), key=scale), 0
+    for column in columns:
+        top = 0
+        for index in column:
+            nodes[index]["pos"] = [left, top]
+            top += round(sizes[index][1]) + GAP
+        left += round(max(sizes[index][0] for index in column)) + 2 * GAP
+    zoom = round(scale(columns), 3)
+    workflow["extra"] = {"ds": {"scale": zoom, "offset": [round(85 / zoom), round(125 / zoom)]}}
+
+
+def room_needed(page: Any, workflow: dict[str, Any]) -> dict[str, tuple[float, float]]:
+    """Each node's size in whichever of ComfyUI's two node styles makes it larger."""
+    styles = []
+    for modern in (True, False):
+        use_node_style(page, modern)
+        open_workflow(page, workflow)
+        styles.append(node_boxes(page))
+    return {key: (max(boxes[key][2] for boxes in styles), max(boxes[key][3] for boxes in styles)) for key in styles[0]}
 
 
 def thumbnail(title: str) -> Image.Image:
@@ -103,8 +133,13 @@ def main() -> None:
         for make in GRAPHS:
             graph: Graph = make()
             name = "octavo_" + make.__name__
-            write_json(folder / f"{name}.json", json.loads(page.evaluate(BUILD, vars(graph))))
+            downloads = {key: graph.downloads(key) for key in graph.nodes}
+            parts = {"title": graph.title, "note": graph.note, "nodes": graph.nodes, "downloads": downloads}
+            new_workflow(page)  # in a used one, a node would get the values of an earlier node with its id
+            workflow = json.loads(page.evaluate(BUILD, parts))
             write_json(folder / "api" / f"{name}.json", api_format(page))
+            lay_out(workflow, room_needed(page, workflow))
+            write_json(folder / f"{name}.json", workflow)
             thumbnail(graph.title).save(folder / f"{name}.jpg", quality=85)
 
 

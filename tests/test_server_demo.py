@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import pytest
 import torch
@@ -45,17 +46,48 @@ def test_the_comparison_shows_a_picture_and_its_figures():
     assert len(shared_server().pictures(shown)) == 1
 
 
-def test_a_calibrated_model_is_saved_and_the_stock_loader_draws_with_it():
+def from_file(name, loader="UNETLoader"):
+    """The demo's picture from a saved file."""
+    server, prompt = shared_server(), demo_prompt(None, "sailboat")
+    inputs = {"unet_name": name} | ({"weight_dtype": "default"} if loader == "UNETLoader" else {"precision": "int8"})
+    prompt[node_id(prompt, "UNETLoader")] = {"class_type": loader, "inputs": inputs}
+    return pixels(server.pictures(server.run(prompt)[node_id(prompt, "SaveImage")])[0])
+
+
+def test_the_calibrate_template_reloads_to_the_picture_that_it_showed():
     server, prompt = shared_server(), api_workflow("octavo_calibrate")
     prompt[node_id(prompt, "ImageScaleBy")]["inputs"]["scale_by"] = 1
     outputs = server.run(prompt)
     assert "int8" in outputs[node_id(prompt, "OctavoReport")]["text"][0]
-    assert snr(pixels(server.pictures(outputs[node_id(prompt, "PreviewImage")])[0]), drawn(None)) > CLOSE
+    shown = pixels(server.pictures(outputs[node_id(prompt, "PreviewImage")])[0])
+    assert snr(shown, drawn(None)) > CLOSE
+    name, *said = outputs[node_id(prompt, "OctavoSaveModel")]["text"]
+    assert "keeps all" in said[1]
+    assert snr(from_file(name, "OctavoLoadDiffusionModel"), shown) > 60
+    assert snr(from_file(name), shown) > CLOSE + 10  # ComfyUI's own kernels round a little differently
 
-    again = demo_prompt(None, "sailboat")
-    again[node_id(again, "UNETLoader")]["inputs"]["unet_name"] = outputs[node_id(prompt, "OctavoSaveModel")]["text"][0]
-    picture = server.pictures(server.run(again)[node_id(again, "SaveImage")])[0]
-    assert CLOSE < snr(pixels(picture), drawn(None)) < 80
+
+def test_a_bad_prefix_is_refused_before_calibration_runs():
+    prompt = api_workflow("octavo_calibrate")
+    prompt[node_id(prompt, "OctavoSaveModel")]["inputs"]["filename_prefix"] = "../up"
+    answer = shared_server().json("/stand_in/validate", prompt)
+    assert "is not a name inside" in answer["errors"][node_id(prompt, "OctavoSaveModel")]["errors"][0]["details"]
+
+
+@pytest.mark.parametrize("through_octavo", [True, False])
+def test_benchmark_compares_with_the_same_workflow_without_octavo(through_octavo):
+    """A node after ours changes the output a lot, so a loss this small shows that stock's side has it too."""
+    server, prompt = shared_server(), api_workflow("octavo_benchmark")
+    key, model = node_id(prompt, "OctavoBenchmark"), node_id(prompt, "OctavoAccelerate")
+    if not through_octavo:
+        prompt[model] = {"class_type": "UNETLoader", "inputs": {"unet_name": MODEL.name, "weight_dtype": "default"}}
+    inputs = {"model": [model, 0], "shift": 9}
+    prompt["shift"] = {"class_type": "ModelSamplingSD3", "inputs": inputs}
+    prompt[key]["inputs"] |= {"model": ["shift", 0], "steps": 2}
+    (shown,) = server.run(prompt).values()
+    assert 30 < float(re.search(r"Loss: (\S+) dB", shown["text"][0])[1]) < 80
+    assert ("as connected" if through_octavo else "Quantize Model at int8, then Accelerate") in shown["text"][0]
+    assert len(server.pictures(shown)) == 1
 
 
 def test_a_bad_file_is_named_and_the_server_lives_on():

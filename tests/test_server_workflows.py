@@ -1,94 +1,148 @@
-"""A real server validates every shipped workflow, and runs those whose models come in a small size."""
+"""A real server validates every shipped workflow, and runs each with a small model of its family."""
 
 import copy
 import json
+import re
 import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
-from comfyui_octavo.demo import MODEL
+from comfyui_octavo.checkpoint.pipeline import on_disk
 from comfyui_octavo.host.link import FOLDER_NAME, PACKAGE
 from comfyui_octavo.host.server import api_workflow
-from support import models, snr
-from support.server import WORKFLOWS, pixels, shared_server
+from comfyui_octavo.quant.formats import Fp8, Int8
+from comfyui_octavo.quant.plan import Options, plan_layers
+from support import families, models, snr
+from support.server import WORKFLOWS, official_template, official_templates, shared_server
 
-FOLDERS = {
-    "unet_name": "diffusion_models",
-    "ckpt_name": "checkpoints",
-    "clip_name": "text_encoders",
-    "vae_name": "vae",
-    "lora_name": "loras",
+FAMILY = {
+    "octavo_flux1": "flux",
+    "octavo_flux2_klein": "klein",
+    "octavo_krea2": "krea2",
+    "octavo_lora": "krea2",
+    "octavo_ltx2": "ltx2",
+    "octavo_minimax_h3": "h3",
+    "octavo_qwen_image": "qwen",
+    "octavo_sdxl": "sdxl",
+    "octavo_small_gpu": "z_image",
+    "octavo_wan22": "wan",
+    "octavo_z_image": "z_image",
 }
-# The family that stands in, and the width of its text. Z-Image and Qwen-Image have fixed widths.
-STAND_INS = {
-    "octavo_flux1": ("flux", 256),
-    "octavo_lora": ("flux", 256),
-    "octavo_flux2_klein": ("flux2", 256),
-    "octavo_wan22": ("wan", 4096),
-    "octavo_sdxl": ("sd15", 768),
-}
+WITH_THE_DEMO_MODEL = {"octavo_benchmark", "octavo_calibrate", "octavo_compare", "octavo_demo"}  # test_server_demo.py
+LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "OctavoLoadDiffusionModel", "OctavoLoadCheckpoint")
+SMALL = {"width": 128, "height": 128, "length": 9, "steps": 2, "sigmas": "1, 0.5, 0"}
 
 
-def model_files(prompt):
-    """(input name, where that file would be on the shared server)"""
-    for node in prompt.values():
-        for name, value in node["inputs"].items():
-            if str(value).endswith(".safetensors") and value != MODEL.name:
-                path = shared_server().base / "models" / FOLDERS[name.rstrip("12")] / value
-                path.parent.mkdir(parents=True, exist_ok=True)
-                yield name, path
+def template(name):
+    return json.loads((PACKAGE / "workflows" / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def shrunk(prompt, text_width):
-    """The workflow at a small size, with stand-ins for its text encoder, and its latent shown as the picture."""
-    prompt["vae"] = {"class_type": "VAELoader", "inputs": {"vae_name": "pixel_space"}}
+def downloads(workflow):
+    graphs = [workflow, *workflow.get("definitions", {}).get("subgraphs", [])]
+    return [
+        file for graph in graphs for node in graph["nodes"] for file in node.get("properties", {}).get("models", [])
+    ]
+
+
+def model_paths(name):
+    """Where the files that a template offers to download would be on the shared server, by name."""
+    folder = shared_server().base / "models"
+    paths = {file["name"]: folder / file["directory"] / file["name"] for file in downloads(template(name))}
+    for path in paths.values():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return paths
+
+
+def write_small_model(family, path):
+    """In the format that the file's name says."""
+    weights = families.state_dict(family)
+    shapes = {key.removesuffix(".weight"): tuple(value.shape) for key, value in weights.items() if value.dim() == 2}
+    for layer, choice in plan_layers(shapes, Options()).items():
+        if choice.format and f"{layer}.weight" in weights and ("int8" in path.name or "fp8" in path.name):
+            format = Int8.rotated(shapes[layer][1]) if "int8" in path.name else Fp8()
+            tensors = on_disk(format.quantize(weights[f"{layer}.weight"]), False)
+            weights |= {f"{layer}.{part}": tensor for part, tensor in tensors.items()}
+    save_file(weights, path)
+
+
+def shrunk(name):
+    """The workflow with a small model, at a small size, with stand-ins for its text encoder and VAE."""
+    prompt, family, paths = api_workflow(name), FAMILY[name], model_paths(name)
+
+    def put(key, class_type, **inputs):
+        prompt[key] = {"class_type": class_type, "inputs": inputs}
+
     for key, node in list(prompt.items()):
-        inputs = node["inputs"]
-        inputs |= {name: small for name, small in {"width": 128, "height": 128, "length": 5}.items() if name in inputs}
-        if node["class_type"] == "CLIPTextEncode":
-            prompt[key] = {"class_type": "StandInText", "inputs": {"text": inputs["text"], "width": text_width}}
-        elif node["class_type"] == "VAEDecode":
-            prompt["decode"] = {"class_type": "VAEDecode", "inputs": inputs | {"vae": ["vae", 0]}}
-            prompt[key] = {"class_type": "SplitImageWithAlpha", "inputs": {"image": ["decode", 0]}}
-            prompt["shown"] = {"class_type": "PreviewImage", "inputs": {"images": [key, 0]}}
+        kind, inputs = node["class_type"], node["inputs"]
+        inputs |= {field: small for field, small in SMALL.items() if not isinstance(inputs.get(field, []), list)}
+        inputs |= {field: inputs[field] // 10 for field in ("start_at_step", "end_at_step") if field in inputs}
+        if kind in LOADERS:
+            path = paths[inputs.get("unet_name") or inputs["ckpt_name"]]
+            write_small_model(family, path)
+            if families.FAMILIES[family].undetected:
+                put(key, "StandInLoader", path=str(path), family=family)
+                if kind.startswith("Octavo"):
+                    prompt["float"] = prompt[key]
+                    put(key, "OctavoQuantizeModel", model=["float", 0], precision=inputs["precision"])
+        elif "lora_name" in inputs:
+            save_file(models.lora(families.load(family), share=0.3), paths[inputs["lora_name"]])
+        elif kind == "CLIPTextEncode":
+            put(key, "StandInText", text=inputs["text"], family=family)
+        elif kind == "MiniMaxH3ImageToVideo":
+            put(key, "StandInText", text=inputs["prompt"], family=family)
+            put("latent", "EmptyMiniMaxH3LatentAV", width=128, height=128, length=5)
+        elif kind == "KSampler" and "latent" in prompt:
+            inputs["latent_image"] = ["latent", 0]
+        elif kind == "LTXVEmptyLatentAudio":
+            put(key, "StandInAudioLatent", family=family)
+        elif kind in ("VAEDecode", "VAEDecodeTiled"):
+            put("shown", "StandInDecoder", samples=inputs["samples"])
+        elif kind in ("SaveImage", "SaveVideo"):
+            del prompt[key]
     return prompt
 
 
-def in_float(prompt):
+def without_octavo(prompt):
     prompt = copy.deepcopy(prompt)
     for node in prompt.values():
         if node["class_type"] == "OctavoLoadDiffusionModel":
             node.update(class_type="UNETLoader", inputs=node["inputs"] | {"weight_dtype": "default"})
-        elif node["class_type"] == "OctavoLoadCheckpoint":
-            node.update(class_type="CheckpointLoaderSimple")
-        elif node["class_type"] == "OctavoAccelerate":
+        elif node["class_type"] in ("OctavoAccelerate", "OctavoQuantizeModel"):
             node.update(class_type="ModelComputeDtype", inputs=node["inputs"] | {"dtype": "default"})
     return prompt
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
-def test_the_server_accepts_the_workflow(name):
-    server, prompt = shared_server(), api_workflow(name)
-    for _, path in model_files(prompt):
+def test_the_server_accepts_the_workflow_once_the_files_that_it_offers_are_there(name):
+    for path in model_paths(name).values():
         path.touch()
-    assert server.json("/stand_in/validate", prompt) == {"valid": True, "errors": {}}
+    assert shared_server().json("/stand_in/validate", api_workflow(name)) == {"valid": True, "errors": {}}
 
 
-@pytest.mark.parametrize("name", STAND_INS)
-def test_the_workflow_runs_on_small_models_and_stays_close_to_float(name):
-    server, (family, text_width) = shared_server(), STAND_INS[name]
-    prompt = shrunk(api_workflow(name), text_width)
-    for input_name, path in model_files(prompt):
-        if input_name == "lora_name":
-            save_file(models.lora(models.load(family), share=0.3), path)
-        elif input_name in ("unet_name", "ckpt_name"):
-            prefix = "model.diffusion_model." if input_name == "ckpt_name" else ""
-            save_file({prefix + key: weight for key, weight in models.state_dict(family).items()}, path)
-    ours, theirs = (pixels(server.pictures(server.run(each)["shown"])[0]) for each in (prompt, in_float(prompt)))
+def test_every_download_is_one_that_an_official_template_offers():
+    official = {
+        (file["name"], file["url"].partition("?")[0], file["directory"])
+        for name in official_templates()
+        for file in downloads(official_template(name))
+    }
+    for name in FAMILY:
+        ours = {(file["name"], file["url"], file["directory"]) for file in downloads(template(name))}
+        assert ours and ours <= official, name
+
+
+@pytest.mark.parametrize("name", sorted(set(WORKFLOWS) - WITH_THE_DEMO_MODEL))
+def test_the_workflow_runs_accelerated_on_a_small_model_and_stays_close_to_stock(name):
+    server, prompt = shared_server(), shrunk(name)
+    accelerate = [key for key, node in prompt.items() if node["class_type"] == "OctavoAccelerate"]
+    reports = {f"report{key}": {"class_type": "OctavoReport", "inputs": {"model": [key, 0]}} for key in accelerate}
+    outputs = server.run(prompt | reports)
+    assert reports and all(re.search(r"s a step|s for the only step", outputs[key]["text"][0]) for key in reports)
+    ours, theirs = (torch.load(each["shown"]["text"][0]) for each in (outputs, server.run(without_octavo(prompt))))
     assert theirs.std() > 0.1
-    assert 15 < snr(ours, theirs) < 80
+    assert snr(ours, theirs) > 15
 
 
 def test_the_template_browser_is_offered_every_workflow_with_a_thumbnail_and_a_note():

@@ -1,29 +1,51 @@
-// ComfyUI shows a node's text only for its own nodes. This shows Report's and Compare's under their pictures.
+// ComfyUI shows a node's text only for its own nodes. This gives ours a text box, and a size that fits their picture.
 import { app } from "../../scripts/app.js";
+import { nodeOf } from "./graphs.js";
+import { toast } from "./notices.js";
 
-const NODES = ["OctavoReport", "OctavoCompare"];
-const HEIGHT = 140;
+// `lines` is the box's height. Without `size` the node has no picture, and the box grows with it.
+const NODES = {
+  OctavoAccelerate: { lines: 6, hint: "After sampling: the time a step, what was fused, and which attention ran." },
+  OctavoSaveModel: { lines: 7, hint: "After saving: the file's name, and what it kept." },
+  OctavoBenchmark: { lines: 8, size: [620, 700], hint: "The figures, to paste into a bug report." },
+  OctavoCompare: { lines: 3, size: [620, 400], hint: "PSNR and SSIM." },
+  OctavoReport: { lines: 10, size: [600, 760], table: true, hint: "The totals, and a line for every layer." },
+};
+const [LINE, PADDING, WIDTH] = [17, 26, 340];
+const NAME = "octavo_text";
 
-function textBox(node) {
-  const existing = node.widgets?.find((widget) => widget.name === "octavo_text");
-  if (existing) return existing.element;
+function addTextBox(node, { lines, size, table, hint }) {
   const box = document.createElement("textarea");
-  Object.assign(box, { readOnly: true, wrap: "off", className: "comfy-multiline-input octavo-text" });
-  box.style.fontFamily = "monospace";
-  const size = { getMinHeight: () => HEIGHT, getMaxHeight: () => HEIGHT };
+  const height = lines * LINE + PADDING;
+  Object.assign(box, { readOnly: true, placeholder: hint, wrap: table ? "off" : "soft", rows: lines });
+  box.className = "comfy-multiline-input octavo-text";
+  Object.assign(box.style, { fontSize: "14px", lineHeight: `${LINE}px`, fontFamily: table ? "monospace" : "inherit" });
+  const options = { serialize: false, getMinHeight: () => height, ...(size && { getMaxHeight: () => height }) };
   // It is no input, so it goes into neither the prompt nor the saved workflow.
-  node.addDOMWidget("octavo_text", "octavo_text", box, { ...size, serialize: false }).serialize = false;
-  return box;
+  node.addDOMWidget(NAME, NAME, box, options).serialize = false;
+  node.setSize(size ?? [WIDTH, node.computeSize()[1]]);
+}
+
+function showText(node, output) {
+  const box = node?.widgets?.find((widget) => widget.name === NAME)?.element;
+  if (box && output?.text) box.value = output.text.join("\n");
 }
 
 app.registerExtension({
   name: "octavo.text",
   nodeCreated(node) {
-    if (!NODES.includes(node.comfyClass)) return;
+    if (!Object.hasOwn(NODES, node.comfyClass ?? "")) return;
+    addTextBox(node, NODES[node.comfyClass]);
     const executed = node.onExecuted;
     node.onExecuted = function (output) {
       executed?.call(this, output);
-      if (output.text) textBox(this).value = output.text.join("\n");
+      showText(this, output);
+      const isHidden = this.comfyClass === "OctavoAccelerate" && this.graph !== app.canvas.graph;
+      if (isHidden && output?.text) toast("info", "Accelerate (Octavo)", output.text[0].split("\n")[0]);
     };
+  },
+  // ComfyUI makes the nodes anew on a change of tab and on undo, and then hands back their outputs.
+  onNodeOutputsUpdated(outputs) {
+    for (const [id, output] of Object.entries(outputs)) showText(nodeOf(id), output);
   },
 });

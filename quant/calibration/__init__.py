@@ -1,6 +1,6 @@
 """Calibration of any torch module: smoothing, compensated rounding and promotion, accepted only on its output."""
 
-from .calibrate import Calibration, Settings, calibrate
+from .calibrate import Calibration, Settings, StockForm, calibrate
 from .subject import Quantized, Run, Subject
 
-__all__ = ["Calibration", "Quantized", "Run", "Settings", "Subject", "calibrate"]
+__all__ = ["Calibration", "Quantized", "Run", "Settings", "StockForm", "Subject", "calibrate"]

@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ...errors import OctavoError, quoted
+from ...errors import OctavoError, quoted, warn_once
 from ...units import decibels
-from ..formats import Format, Int8, quantize_smoothed
+from ..card import first_line
+from ..formats import Format, Int8, Weight, quantize_smoothed
 from ..plan import Choice
 from . import promotion
 from .error import relative_error, sampled_powers
+from .fold_search import find_folds
+from .folding import Fold, applied
+from .groups import input_groups
 from .rounding import compensate
 from .statistics import MEMORY, Statistics, passes
 from .subject import Quantized, Run, Subject
@@ -35,6 +40,14 @@ class Settings:
             raise OctavoError(f"A budget of {self.budget:.1%} is not a share of the weights. Give 0 to 100%.")
 
 
+class StockForm(NamedTuple):
+    """A smoothed model as a file for stock ComfyUI holds it, since stock applies no smoothing."""
+
+    folds: list[Fold]
+    unsmoothed: dict[str, Weight]  # the smoothed layers that no fold reaches, rounded with GPTQ for their own input
+    snr: float
+
+
 class Calibration(NamedTuple):
     """The better of the calibrated and the plain plan. SNRs are in dB, on the held-out inputs."""
 
@@ -45,6 +58,7 @@ class Calibration(NamedTuple):
     layer_snr: dict[str, float]  # of the layers that ran
     promoted: list[str]  # to float or to weight-only
     harm: dict[str, float]  # see `promotion.Promotion`; empty if nothing could be promoted
+    stock_form: StockForm | None = None  # None if nothing is smoothed, or if it does no better than plain rounding
 
 
 class _Calibrator:
@@ -52,6 +66,8 @@ class _Calibrator:
         self.subject, self.plan, self.progress = subject, plan, progress
         self.formats: dict[str, Format] = {name: choice.format for name, choice in plan.items() if choice.format}
         self.rows: dict[str, int] = {}  # over all the runs that were fitted on
+        self.folds: list[Fold] = []
+        self.unsmoothed: dict[str, Weight] = {}
 
     def tracked(self, items: Sequence[_T], start: float, end: float) -> Iterator[_T]:
         for done, item in enumerate(items):
@@ -61,8 +77,40 @@ class _Calibrator:
     def plain(self, name: str) -> Quantized:
         return Quantized(self.formats[name].quantize(self.subject.weight(name)), self.plan[name].weight_only)
 
+    def find_folds(self, run: Run, groups: Sequence[Sequence[str]]) -> list[Fold]:
+        """Only a layer with a scale for each row can take factors on its outputs without being rounded again."""
+        fixed = {name for name, format in self.formats.items() if not isinstance(format, Int8) or format.per_tensor}
+        try:
+            return find_folds(self.subject, run, groups, fixed)
+        except RuntimeError as error:
+            warn_once(
+                f"this model's blocks could not be run twice ({first_line(error)}), so a file for stock ComfyUI "
+                "will keep the rounding but not the smoothing."
+            )
+            return []
+
+    def rounded(self, name: str, smooth: Tensor | None, seen: Statistics) -> Weight:
+        weight = self.subject.weight(name)
+        fitted = compensate(quantize_smoothed(self.formats[name], weight, smooth), weight, seen.gram)
+        if not bool(fitted.scale.isfinite().all() & weight.isfinite().all()):
+            raise OctavoError(f"Layer {quoted(name)} has weights that are not finite. Check the file and LoRAs.")
+        return fitted
+
     def fit(self, runs: Sequence[Run], settings: Settings, store: torch.device) -> dict[str, Quantized]:
-        features = {name: self.subject.modules[name].in_features for name in self.formats}
+        """Layers that read one input share its statistics and smoothing, and so can share its quantization."""
+        middle_run = runs[len(runs) // 2]
+        groups = input_groups(self.subject, lambda: _checked(middle_run()), self.formats)
+        planned = {group[0]: [name for name in group if name in self.formats] for group in groups}
+        # A float format rounds the same at any scale, so smoothing would gain nothing.
+        smoothed = {
+            first
+            for first, names in planned.items()
+            if settings.smooth and all(isinstance(self.formats[name], Int8) for name in names)
+        }
+        found = self.find_folds(middle_run, [group for group in groups if group[0] in smoothed]) if smoothed else []
+        folds = {fold.readers[0]: fold for fold in found}
+
+        features = {first: self.subject.modules[first].in_features for first in planned}
         widest, batches = passes(features, settings.memory)
         gathered: dict[str, Statistics] = {}
 
@@ -73,24 +121,38 @@ class _Calibrator:
         layers = {}
         for number, batch in enumerate(batches):
             start, middle, end = (0.4 * (number + part) / len(batches) for part in (0, 0.4, 1))
-            gathered.update({name: Statistics(features[name], widest, store) for name in batch})
+            gathered.update({first: Statistics(features[first], widest, store) for first in batch})
             with self.subject.standing_in(batch, observe):
                 for run in self.tracked(runs, start, middle):
                     _checked(run())
-            for name in self.tracked(batch, middle, end):
-                seen, format, weight = gathered.pop(name), self.formats[name], self.subject.weight(name)
-                # A float format rounds the same at any scale, so smoothing would only cost it the stock file.
-                smooth = seen.smoothing(weight) if settings.smooth and seen.rows and isinstance(format, Int8) else None
-                fitted = compensate(quantize_smoothed(format, weight, smooth), weight, seen.gram)
-                if not bool(fitted.scale.isfinite().all() & weight.isfinite().all()):
-                    raise OctavoError(
-                        f"Layer {quoted(name)} has weights that are not finite. Check the file and LoRAs."
-                    )
-                layers[name] = Quantized(fitted.to(store), self.plan[name].weight_only)
-                self.rows[name] = seen.rows
+            for first in self.tracked(batch, middle, end):
+                seen, names = gathered.pop(first), planned[first]
+                smooth = seen.smoothing(map(self.subject.weight, names)) if first in smoothed and seen.rows else None
+                if smooth is not None and first in folds:
+                    self.folds.append(folds[first]._replace(factors=smooth.cpu()))
+                for name in names:
+                    layers[name] = Quantized(self.rounded(name, smooth, seen).to(store), self.plan[name].weight_only)
+                    self.rows[name] = seen.rows
+                    if smooth is not None and first not in folds:
+                        self.unsmoothed[name] = self.rounded(name, None, seen).to("cpu")
         if not any(self.rows.values()):
             raise OctavoError("None of the model's Linears ran. Calibrate before any node that compiles or fuses it.")
-        return layers
+        return {name: layers[name] for name in self.formats}
+
+    def stock_form(self, layers: Mapping[str, Quantized], runs: Sequence[Run], truths: Sequence[Tensor]) -> StockForm:
+        """The folds and unsmoothed weights of the layers that stayed quantized, measured on the whole model."""
+        folds = [fold for fold in self.folds if any(name in layers for name in fold.readers)]
+        unsmoothed = {name: weight for name, weight in self.unsmoothed.items() if name in layers}
+
+        def layer(name: str) -> Quantized:
+            return layers[name]._replace(weight=unsmoothed.get(name, layers[name].weight))
+
+        def folded(run: Run) -> Tensor:
+            with applied(self.subject, folds):
+                return run()
+
+        outputs = (self.run_quantized(partial(folded, run), layers, layer)[0] for run in self.tracked(runs, 0.95, 0.98))
+        return StockForm(folds, unsmoothed, decibels(fmean(map(relative_error, outputs, truths))))
 
     def run_quantized(
         self, run: Run, names: Iterable[str], layer: Callable[[str], Quantized], measure: bool = False
@@ -162,14 +224,18 @@ def calibrate(
     for name in promoted.weight_only:
         layers[name] = layers[name]._replace(weight_only=True)
 
-    errors = []
-    for run in work.tracked(held_out, 0.85, 0.98):
-        truth = _checked(run())
+    errors, truths = [], []
+    for run in work.tracked(held_out, 0.85, 0.95):
+        truths.append(truth := _checked(run()))
         ours, _ = work.run_quantized(run, layers, layers.__getitem__)
         plain, _ = work.run_quantized(run, work.formats, work.plain)  # made as needed, so one copy is held, not two
         errors.append((relative_error(ours, truth), relative_error(plain, truth)))
     snr, plain_snr = (decibels(fmean(column)) for column in zip(*errors, strict=True))
     accepted = snr > plain_snr
+    smoothed = accepted and any(layer.weight.smooth is not None for layer in layers.values())
+    stock_form = work.stock_form(layers, held_out, truths) if smoothed else None
+    if stock_form and not stock_form.snr > plain_snr:
+        stock_form = None
     if not accepted:
         snr, promoted = plain_snr, promotion.Promotion([], [], {})
         for name in work.tracked(list(work.formats), 0.98, 0.99):
@@ -178,6 +244,5 @@ def calibrate(
     _, measured = work.run_quantized(held_out[len(held_out) // 2], layers, layers.__getitem__, measure=True)
     progress(1.0)
     layer_snr = {name: decibels(error) for name, error in measured.items()}
-    return Calibration(
-        layers, accepted, snr, plain_snr, layer_snr, promoted.floats + promoted.weight_only, promoted.harm
-    )
+    names = promoted.floats + promoted.weight_only
+    return Calibration(layers, accepted, snr, plain_snr, layer_snr, names, promoted.harm, stock_form)

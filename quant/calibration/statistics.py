@@ -1,6 +1,6 @@
 """What is kept of a Linear's inputs, in memory that does not grow with the tokens or the steps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -63,9 +63,10 @@ class Statistics:
         blocks = in_blocks(x, *self.gram.shape[:2])
         self.gram.add_((blocks.mT @ blocks).to(self.gram.device), alpha=stands_for)
 
-    def smoothing(self, weight: Tensor) -> Tensor:
-        """bfloat16 factors for the input that balance each channel's power against that of its weights."""
-        inputs = self.gram.diagonal(dim1=1, dim2=2).flatten()[: weight.shape[1]].to(weight.device)
-        weights = torch.linalg.vector_norm(weight, dim=0, dtype=torch.float32).square()
+    def smoothing(self, readers: Iterable[Tensor]) -> Tensor:
+        """bfloat16 factors that balance each input channel's power against that of all the weights that read it."""
+        powers = [torch.linalg.vector_norm(weight, dim=0, dtype=torch.float32).square() for weight in readers]
+        weights = torch.stack([(power / power.mean()).nan_to_num(0) for power in powers]).mean(0)
+        inputs = self.gram.diagonal(dim1=1, dim2=2).flatten()[: len(weights)].to(weights.device)
         factors = ((weights / weights.mean() + _FLOOR) / (inputs / inputs.mean() + _FLOOR)) ** 0.25
         return factors.nan_to_num(1).to(torch.bfloat16)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from support import models  # isort: skip  (starts ComfyUI)
+from support import families, models  # isort: skip  (starts ComfyUI)
 
 import comfy.hooks
 import comfy.model_management
@@ -13,7 +13,8 @@ import comfy.utils
 import folder_paths
 from comfy_extras.nodes_easycache import EasyCacheNode
 
-from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.errors import OctavoError, collect_warnings
+from comfyui_octavo.host.file_names import models_folder
 from comfyui_octavo.host.fused import accelerate, status
 from comfyui_octavo.host.loading import load_diffusion_model
 from comfyui_octavo.host.quantize import linears, quantize_model
@@ -21,7 +22,9 @@ from comfyui_octavo.host.recipes import recipe_names, recipe_path
 from comfyui_octavo.host.report import report_of
 from comfyui_octavo.host.saving import save_model
 from comfyui_octavo.host.state import layers_of
+from comfyui_octavo.host.stock_form import stock_form_of
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
+from comfyui_octavo.nodes.save import OctavoSaveModel
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.quant.recipe import Recipe
 from support import snr
@@ -87,13 +90,45 @@ def test_a_file_for_octavo_reloads_exactly_and_stock_refuses_it(flux):
         comfy.sd.load_diffusion_model(path)
 
 
-def test_the_default_file_is_as_right_in_stock_comfyui_as_a_plain_one(flux):
-    """The truth goes through the stock loader too: on a GPU it picks bfloat16, which alone moves this model far."""
-    model, smoothed = flux
-    truth, scores = models.sample(comfy.sd.load_diffusion_model_state_dict(models.state_dict())), []
-    for patcher in (smoothed, quantize_model(model, Options())):
-        scores.append(snr(models.sample(comfy.sd.load_diffusion_model(str(save_model(patcher, "stock")))), truth))
-    assert scores[0] > max(scores[1] - 1.5, 20)
+@pytest.mark.parametrize("family", ["flux", "z_image", "sdxl"])
+def test_the_default_file_is_for_stock_and_keeps_the_gain(family):
+    """Between them: folds into adaptive norms, RMS and layer norms, v and gated MLPs; and a reader left in float."""
+    model, small = families.load(family), families.FAMILIES[family].small
+    prompt, latent = families.FAMILIES[family].conditioning(small), {"samples": families.FAMILIES[family].latent(small)}
+    ours = OctavoCalibrate.execute(model, prompt, prompt, latent, "int8", keep_float="*.to_k", steps=2, budget=0)[0]
+    assert stock_form_of(ours).folds
+
+    def in_stock(patcher):
+        weights = {
+            key.removeprefix("model.diffusion_model."): value
+            for key, value in load_file(save_model(patcher, "stock")).items()
+        }
+        return snr(families.sample(family, families.load(family, weights=weights), cfg=1), truth)
+
+    truth = families.sample(family, model, cfg=1)
+    assert in_stock(ours) > in_stock(quantize_model(model, Options(keep_float="*.to_k"))) + 0.5
+
+
+def test_a_lora_is_baked_into_a_folded_file_rightly_and_one_put_on_the_file_is_warned_of(flux):
+    model, ours = flux
+    lora = models.lora(model, share=0.5)
+    truth = models.sample(models.with_lora(model, lora))
+    saved = OctavoSaveModel.execute(models.with_lora(ours, lora), "baked").ui["text"]
+    assert "rounded again to bake in a LoRA" in saved[2]
+    baked = load_diffusion_model(str(models_folder() / saved[0]), Options("as_saved"))
+    with collect_warnings() as warnings:
+        assert snr(models.sample(baked), truth) > snr(models.sample(model), truth) + 10
+        assert not warnings
+        models.sample(models.with_lora(baked, lora))
+    assert any("smoothing folded" in warning for warning in warnings)
+
+
+def test_saving_says_what_the_file_kept(flux):
+    found = report_of(flux[1]).calibration
+    gain, kept = (f"{snr - found.plain_snr:.1f} dB" for snr in (found.snr, found.stock_form.snr))
+    default, exact = (" ".join(OctavoSaveModel.execute(flux[1], "kept", by).ui["text"]) for by in ("stock", "octavo"))
+    assert f"gains {kept} in the file, and {gain} in this workflow" in default and "a LoRA put on this file" in default
+    assert f"Only Octavo's loaders open it. It keeps all of calibration's gain, {gain}." in exact
 
 
 def test_the_default_file_is_exact_without_smoothing():

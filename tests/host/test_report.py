@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from support import models  # isort: skip  (starts ComfyUI)
 
+import comfy.sd
 import folder_paths
 
 from comfyui_octavo.errors import OctavoError
@@ -20,6 +22,7 @@ from comfyui_octavo.host.saving import save_model
 from comfyui_octavo.host.state import layers_of
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.units import byte_size
 from support import snr
 
 QKV = "diffusion_model.double_blocks.0.img_attn.qkv"
@@ -54,6 +57,16 @@ def test_the_text_has_every_linear_and_the_worst_comes_first():
     assert layers_of(quantized)[QKV].path(quantized.load_device) in lines[short_name(QKV)]
     assert f"{len(layers_of(quantized))} quantized layers carry a LoRA" in report.text()
     assert "\nAttention: " in report.text()
+
+
+def test_savings_are_stated_against_the_file_that_was_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path))
+    save_file(models.state_dict(), tmp_path / "float.safetensors")
+    for path in (tmp_path / "float.safetensors", save_model(quantize_model(models.load(), Options()), "int8")):
+        size = sum(tensor.nbytes for tensor in load_file(path).values())
+        after_stock = quantize_model(comfy.sd.load_diffusion_model(str(path)), Options())
+        for model in (after_stock, load_diffusion_model(str(path), Options())):
+            assert f"from {byte_size(size)} as loaded" in report_of(model).text()
 
 
 def test_the_picture_copes_with_exact_layers_ruined_layers_and_none():

@@ -72,12 +72,12 @@ def test_statistics_survive_padding_tokens_infinities_and_silence():
     assert snr(seen(spoiled).gram, seen(x).gram) > 30
     silent, nearest = seen(x * 0), Int8(256).quantize(weight)
     assert compensate(nearest, weight, silent.gram) is nearest
-    assert silent.smoothing(weight).tolist() == [1] * 256
+    assert silent.smoothing([weight]).tolist() == [1] * 256
 
 
 def test_smoothing_helps_with_outlier_channels():
     x, weight = with_outliers(600, 512, device=DEVICE), torch.randn(128, 512).to(DEVICE)
-    smooth = seen(x[:300]).smoothing(weight)
+    smooth = seen(x[:300]).smoothing([weight])
     assert smooth.dtype == torch.bfloat16
     ours, plain = (linear(x[300:], quantize_smoothed(Int8(256), weight, s)) for s in (smooth, None))
     assert snr(ours, x[300:] @ weight.T) > snr(plain, x[300:] @ weight.T) + 4

@@ -31,3 +31,69 @@ def open_page(server):
 def api_format(page):
     """The open graph, as the Run button would send it."""
     return json.loads(page.evaluate("async () => JSON.stringify((await app.graphToPrompt()).output)"))
+
+
+def new_workflow(page):
+    page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
+    page.wait_for_function("!app.graph.nodes.length")
+
+
+def open_workflow(page, workflow):
+    """Open a workflow in the current tab."""
+    load = "graph => app.loadGraphData(JSON.parse(graph), true, true, app.extensionManager.workflow.activeWorkflow)"
+    page.evaluate(f"async graph => {{ await ({load})(graph); }}", json.dumps(workflow))
+
+
+def use_node_style(page, modern):
+    """ComfyUI draws nodes on its canvas or, with Nodes 2.0, as page elements of other sizes."""
+    page.evaluate("modern => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', modern)", modern)
+    page.wait_for_function("modern => LiteGraph.vueNodesMode === modern", arg=modern)
+
+
+def node_boxes(page):
+    """Each node's left, top, width and height as drawn, with its title, in the graph's units."""
+    drawn = "document.querySelectorAll('.lg-node[data-node-id]').length"
+    page.wait_for_function(f"!LiteGraph.vueNodesMode || {drawn} === app.graph.nodes.length")
+    return page.evaluate(
+        """async () => {
+          for (let frame = 0; frame < 4; frame++) await new Promise(requestAnimationFrame);
+          const title = LiteGraph.NODE_TITLE_HEIGHT;
+          return Object.fromEntries(app.graph.nodes.map(({id, pos, size}) => {
+            const element = document.querySelector(`.lg-node[data-node-id="${id}"]`);
+            const drawn = element ? [element.offsetWidth, element.offsetHeight] : [size[0], size[1] + title];
+            return [id, [pos[0], pos[1] - title, ...drawn]];
+          }));
+        }"""
+    )
+
+
+def toasts(page):
+    return page.locator(".p-toast-message")
+
+
+def clear_toasts(page):
+    page.evaluate("app.extensionManager.toast.removeAll()")
+    page.wait_for_function("!document.querySelector('.p-toast-message')")
+
+
+def run(page):
+    """Queue the open workflow, and wait until it has run."""
+    outcome = page.evaluate(
+        """() => new Promise(resolve => {
+          for (const event of ["execution_success", "execution_error", "execution_interrupted"])
+            app.api.addEventListener(event, ({detail}) => resolve(detail.exception_message ?? event), {once: true});
+          app.queuePrompt(0).then(queued => queued === false && resolve("refused"));
+        })"""
+    )
+    assert outcome == "execution_success"
+
+
+def text_on(page, kind):
+    """What the text box of the only node of this type shows."""
+    box = "kind => app.graph.findNodesByType(kind)[0].widgets.find(w => w.name === 'octavo_text').element.value"
+    return page.evaluate(box, kind)
+
+
+def set_widget(page, kind, name, value):
+    widget = "app.graph.findNodesByType(kind)[0].widgets.find(w => w.name === name)"
+    page.evaluate(f"([kind, name, value]) => {widget}.value = value", [kind, name, value])

@@ -9,12 +9,15 @@
 
 import atexit
 import functools
+import json
 import shutil
 import tempfile
 from contextlib import ExitStack
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from comfyui_octavo.demo.run import demo_prompt, node_id
@@ -33,6 +36,20 @@ def shared_server():
     (base / "custom_nodes").mkdir()
     shutil.copy(Path(__file__).with_name("stand_in_nodes.py"), base / "custom_nodes")
     return stack.enter_context(serve(base, ["--preview-method", "latent2rgb"]))
+
+
+def _official_folder():
+    return resources.files(pytest.importorskip("comfyui_workflow_templates_json")) / "templates"
+
+
+def official_templates():
+    """The names of ComfyUI's own templates."""
+    names = (path.name.removesuffix(".json") for path in _official_folder().iterdir() if path.name.endswith(".json"))
+    return sorted(name for name in names if "nodes" in official_template(name))
+
+
+def official_template(name):
+    return json.loads((_official_folder() / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def pixels(picture):

@@ -1,9 +1,18 @@
-"""What the test server adds to ComfyUI: a stand-in for text encoders, and validation without a run."""
+"""What the test server adds to ComfyUI: stand-ins for what comes in no small size, and validation without a run."""
 
+import sys
+from pathlib import Path
+
+import comfy.utils
 import execution
+import folder_paths
 import torch
 from aiohttp import web
 from server import PromptServer
+
+sys.path.append(str(Path(__file__).with_name("comfyui-octavo").resolve() / "benchmarks"))
+
+from families import FAMILIES
 
 
 @PromptServer.instance.routes.post("/stand_in/validate")
@@ -13,18 +22,56 @@ async def validate(request):
 
 
 class StandInText:
-    """Text encoders come in no small size."""
-
     FUNCTION, RETURN_TYPES = "encode", ("CONDITIONING",)
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"text": ("STRING", {}), "width": ("INT", {})}}
+        return {"required": {"text": ("STRING", {}), "family": ("STRING", {})}}
 
-    def encode(self, text, width):
-        generator = torch.Generator().manual_seed(len(text))
-        tokens, pooled = torch.randn(1, 24, width, generator=generator), torch.randn(1, 768, generator=generator)
-        return ([[tokens, {"pooled_output": pooled}]],)
+    def encode(self, text, family):
+        ((tokens, extras),) = FAMILIES[family].conditioning(FAMILIES[family].small)
+        return ([[tokens.roll(len(text), -1), extras]],)
 
 
-NODE_CLASS_MAPPINGS = {"StandInText": StandInText}
+class StandInLoader:
+    """ComfyUI detects some families only at their published width."""
+
+    FUNCTION, RETURN_TYPES = "load", ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"path": ("STRING", {}), "family": ("STRING", {})}}
+
+    def load(self, path, family):
+        return (FAMILIES[family].load(FAMILIES[family].small, comfy.utils.load_torch_file(path), torch.float32),)
+
+
+class StandInAudioLatent:
+    FUNCTION, RETURN_TYPES = "make", ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"family": ("STRING", {})}}
+
+    def make(self, family):
+        return ({"samples": torch.zeros(1, *FAMILIES[family].small.latents[1]), "type": "audio"},)
+
+
+class StandInDecoder:
+    """Saves the latent's values, and shows where."""
+
+    FUNCTION, RETURN_TYPES, OUTPUT_NODE = "save", (), True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT", {})}}
+
+    def save(self, samples):
+        latent = samples["samples"]
+        folder, name, counter, *_ = folder_paths.get_save_image_path("latent", folder_paths.get_output_directory())
+        path = f"{folder}/{name}_{counter:05}_.pt"
+        torch.save(torch.cat([part.flatten() for part in latent.unbind()]).cpu(), path)
+        return {"ui": {"text": [path]}}
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (StandInText, StandInLoader, StandInAudioLatent, StandInDecoder)}

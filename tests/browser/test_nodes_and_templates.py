@@ -1,48 +1,22 @@
 """What a user does, in headless Chromium with ComfyUI's own front end. Screenshots go to pytest's temporary folder."""
 
 import base64
-import importlib.util
-import os
+import itertools
 import re
 
 import pytest
 
-if not os.environ.get("CI"):  # there, a missing browser is a failure
-    pytest.importorskip("playwright")
-
-
 from comfyui_octavo.demo.run import node_id
 from comfyui_octavo.host.link import FOLDER_NAME, PACKAGE
 from comfyui_octavo.host.server import api_workflow
-from support.browser import CHROMIUM, api_format, open_page
+from support.browser import api_format, new_workflow, node_boxes, use_node_style
 from support.server import WORKFLOWS, shared_server
-
-pytestmark = pytest.mark.skipif(
-    not (os.environ.get("CI") or (CHROMIUM and importlib.util.find_spec("comfyui_frontend_package"))),
-    reason="needs Chromium on PATH, and ComfyUI's front end",
-)
 
 SCREEN_POINT = """([type, method]) => {
   const point = app.graph.findNodesByType(type)[0][method](0), {scale, offset} = app.canvas.ds;
   const canvas = app.canvas.canvas.getBoundingClientRect();
   return [canvas.left + (point[0] + offset[0]) * scale, canvas.top + (point[1] + offset[1]) * scale];
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser_page():
-    with open_page(shared_server()) as page:
-        yield page
-
-
-@pytest.fixture
-def page(browser_page, tmp_path):
-    browser_page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
-    browser_page.wait_for_function("!app.graph.nodes.length")
-    yield browser_page
-    browser_page.screenshot(path=tmp_path / "screen.png")
-    browser_page.keyboard.press("Escape")
-    browser_page.get_by_role("combobox", name="Add a node").wait_for(state="hidden")  # it fades out
 
 
 def drop(page, name, kind, data):
@@ -111,7 +85,7 @@ def test_nodes_are_added_wired_explained_and_run(page):
     page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
 
     page.get_by_test_id("queue-button").click()
-    page.get_by_text(re.compile(r"output/diffusion_models: octavo.*\.safetensors")).wait_for()
+    page.get_by_text(re.compile(r"output/diffusion_models/octavo.*\.safetensors")).wait_for()
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
@@ -127,6 +101,24 @@ def test_a_workflow_opens_as_its_api_twin(page, name):
         assert opened[key]["inputs"].items() >= node["inputs"].items(), "run scripts/build_workflows.py"
 
 
+@pytest.mark.parametrize("modern", [False, True], ids=["canvas nodes", "nodes 2.0"])
+def test_templates_open_with_readable_text_and_no_overlaps(page, modern, tmp_path):
+    as_a_template = """async ([name, text]) => {
+      await app.loadGraphData(JSON.parse(text), true, true, name, {openSource: "template"});
+    }"""
+    use_node_style(page, modern)
+    try:
+        for name in WORKFLOWS:
+            page.evaluate(as_a_template, [name, (PACKAGE / "workflows" / f"{name}.json").read_text(encoding="utf-8")])
+            for (one, a), (other, b) in itertools.combinations(node_boxes(page).items(), 2):
+                overlap = all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1))
+                assert not overlap, (name, one, other)
+            page.screenshot(path=tmp_path / f"{name}.png")
+            assert page.evaluate("app.canvas.ds.scale") > 0.6, name  # ComfyUI stops drawing text at 0.57
+    finally:
+        use_node_style(page, False)
+
+
 def test_the_demo_runs_from_the_template_browser_and_its_png_restores_the_graph(page, tmp_path):
     page.get_by_role("button", name="Templates").click()
     page.get_by_role("button", name=FOLDER_NAME).click()
@@ -139,12 +131,11 @@ def test_the_demo_runs_from_the_template_browser_and_its_png_restores_the_graph(
     page.get_by_test_id("queue-button").click()
     for kind in ("SaveImage", "OctavoReport"):
         page.wait_for_function("kind => app.graph.findNodesByType(kind)[0].imgs?.[0]?.naturalWidth", arg=kind)
-    assert "single_blocks.0.linear1" in page.locator(".octavo-text").input_value()
+    assert "single_blocks.0.linear1" in page.locator(".octavo-text[wrap=off]").input_value()
     page.screenshot(path=tmp_path / "demo.png")
     assert api_format(page) == prompt
 
     shown = page.evaluate("id => app.nodeOutputs[id]", node_id(prompt, "SaveImage"))["images"][0]
-    page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
-    page.wait_for_function("!app.graph.nodes.length")
+    new_workflow(page)
     drop(page, "saved.png", "image/png", (shared_server().base / "output" / shown["filename"]).read_bytes())
     assert api_format(page) == prompt

@@ -1,0 +1,40 @@
+"""The part of a running workflow that makes a model, as it would be without Octavo's nodes."""
+
+from typing import Any
+
+from comfy_execution.graph_utils import GraphBuilder, is_link
+
+_PASS_THROUGH = ("OctavoAccelerate", "OctavoQuantizeModel", "OctavoCalibrate")
+_LOADERS: dict[str, tuple[str, str, dict[str, str]]] = {  # ComfyUI's own, the input to keep, and its other inputs
+    "OctavoLoadDiffusionModel": ("UNETLoader", "unet_name", {"weight_dtype": "default"}),
+    "OctavoLoadCheckpoint": ("CheckpointLoaderSimple", "ckpt_name", {}),
+}
+
+
+def without_octavo(prompt: Any, link: list[Any], graph: GraphBuilder) -> list[Any]:
+    """A link to the same model without Octavo. Nodes after ours, such as LoRA loaders, are copied into `graph`."""
+    made: dict[tuple[str, int], list[Any]] = {}
+
+    def stock(value: Any) -> Any:
+        if not is_link(value):
+            return value
+        if tuple(value) not in made:
+            made[value[0], value[1]] = rebuilt(*value)
+        return made[value[0], value[1]]
+
+    def rebuilt(node_id: str, output: int) -> list[Any]:
+        node = prompt.get_node(node_id)
+        kind, inputs = node["class_type"], node["inputs"]
+        if kind in _PASS_THROUGH:
+            return stock(inputs["model"])
+        if kind in _LOADERS and output == 0:
+            loader, name, others = _LOADERS[kind]
+            return graph.node(loader, node_id, **{name: inputs[name]}, **others).out(0)
+        changed = {name: stock(value) for name, value in inputs.items()}
+        if changed == inputs:
+            return [node_id, output]
+        copy = graph.node(kind, node_id)
+        copy.inputs.update(changed)
+        return copy.out(output)
+
+    return stock(link)

@@ -1,0 +1,150 @@
+"""The menu command "Accelerate this workflow", in a real browser."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from comfyui_octavo.demo.run import demo_prompt, node_id
+from comfyui_octavo.host.server import api_workflow
+from support import snr
+from support.browser import api_format, clear_toasts, open_workflow, run, toasts
+from support.server import draw_demo, official_template, pixels, shared_server
+
+ACCELERATE, QUANTIZE = "OctavoAccelerate", "OctavoQuantizeModel"
+OFFICIAL = {  # and what the command adds
+    "video_minimax_h3_t2v": [ACCELERATE],
+    "video_ltx2_3_t2v": [ACCELERATE],
+    "video_wan2_2_14B_t2v": [ACCELERATE, ACCELERATE],
+    "image_z_image_turbo": [ACCELERATE, QUANTIZE],
+    "image_krea2_turbo_t2i": [ACCELERATE],
+    "image_qwen_Image_2512": [ACCELERATE],
+    "image_flux2_klein_text_to_image": [ACCELERATE, QUANTIZE],
+    "flux_dev_full_text_to_image": [ACCELERATE, QUANTIZE],
+    "image_sdxl_simple": [ACCELERATE, QUANTIZE],
+}
+
+
+def accelerate(page):
+    """Run the command, and return what it said."""
+    clear_toasts(page)
+    page.evaluate("app.extensionManager.command.execute('Octavo.AccelerateWorkflow')")
+    return toasts(page).filter(has_text="Octavo").or_(toasts(page).filter(has_text="Accelerate")).first.inner_text()
+
+
+def ours(prompt):
+    return sorted(node["class_type"] for node in prompt.values() if node["class_type"].startswith("Octavo"))
+
+
+def with_ours_taken_out(prompt):
+    def source(value):
+        is_ours = isinstance(value, list) and prompt[value[0]]["class_type"] in (ACCELERATE, QUANTIZE)
+        return source(prompt[value[0]]["inputs"]["model"]) if is_ours else value
+
+    return {
+        key: node | {"inputs": {name: source(value) for name, value in node["inputs"].items()}}
+        for key, node in prompt.items()
+        if node["class_type"] not in (ACCELERATE, QUANTIZE)
+    }
+
+
+def readers(prompt, key):
+    return sorted(node["class_type"] for node in prompt.values() if [key, 0] in node["inputs"].values())
+
+
+def open_prompt(page, prompt):
+    page.evaluate("async text => { await app.loadApiJson(JSON.parse(text), 'prompt'); }", json.dumps(prompt))
+    page.wait_for_function("count => app.graph.nodes.length === count", arg=len(prompt))
+
+
+@pytest.mark.parametrize("name", OFFICIAL)
+def test_an_official_template_becomes_a_valid_accelerated_prompt(page, name):
+    server, workflow = shared_server(), official_template(name)
+    for graph in (workflow, *workflow.get("definitions", {}).get("subgraphs", [])):
+        for file in (file for node in graph["nodes"] for file in node["properties"].get("models", [])):
+            path = server.base / "models" / file["directory"] / file["name"]
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"")
+    open_workflow(page, workflow)
+    before = api_format(page)
+    assert "added" in accelerate(page)
+    after = api_format(page)
+    assert ours(after) == OFFICIAL[name]
+    assert with_ours_taken_out(after) == before
+    for key, node in after.items():
+        if node["class_type"] in ("UNETLoader", "CheckpointLoaderSimple"):
+            assert readers(after, key) in ([ACCELERATE], [QUANTIZE])
+        if node["inputs"].get("bit_depth") == "auto":  # Create Video gained this value after ComfyUI 0.33
+            node["inputs"]["bit_depth"] = 8
+    assert server.json("/stand_in/validate", after) == {"valid": True, "errors": {}}
+
+
+def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page):
+    open_prompt(page, demo_prompt(None, "sailboat"))
+    page.evaluate("() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('UNETLoader'))); }")
+
+    page.locator(".comfy-menu-button-wrapper").click()
+    page.get_by_role("menuitem", name="Octavo").hover()
+    page.get_by_role("menuitem", name="Accelerate this workflow").click()
+    said = toasts(page).first.inner_text()
+    assert "octavo_demo.safetensors: added Quantize Model and Accelerate." in said and "subgraph" in said
+    after = api_format(page)
+    assert ours(after) == [ACCELERATE, QUANTIZE]
+    assert readers(after, node_id(after, ACCELERATE)) == ["KSampler"]
+
+    assert "already accelerated" in accelerate(page)
+    assert api_format(page) == after
+
+    page.evaluate("app.graph.findNodesByType('KSampler')[0].widgets[1].value = 'fixed'")
+    run(page)
+    toasts(page).filter(has_text="ms a step").wait_for()  # since the node itself is out of sight
+    shown = page.evaluate("id => app.nodeOutputs[id]", node_id(after, "SaveImage"))
+    assert 25 < snr(pixels(shared_server().pictures(shown)[0]), draw_demo(shared_server(), None)) < 80
+
+
+def test_one_undo_takes_back_every_node(page):
+    open_workflow(page, official_template("video_wan2_2_14B_t2v"))
+    before = api_format(page)
+    accelerate(page)
+    assert api_format(page) != before
+    page.keyboard.press("Control+z")
+    page.wait_for_function("async () => !JSON.stringify((await app.graphToPrompt()).output).includes('Octavo')")
+    assert api_format(page) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "added"),
+    [
+        ("says_fp8.safetensors", torch.bfloat16, [ACCELERATE, QUANTIZE]),
+        ("<b>says&bf16.safetensors", torch.float8_e4m3fn, [ACCELERATE]),
+    ],
+)
+def test_the_files_contents_decide_on_quantizing_and_not_its_name(page, name, dtype, added):
+    folder = shared_server().base / "models" / "diffusion_models"
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({"blocks.0.up.weight": torch.zeros(8, 8).to(dtype)}, folder / name)
+    prompt = demo_prompt(None, "sailboat")
+    prompt[node_id(prompt, "UNETLoader")]["inputs"]["unet_name"] = name
+    open_prompt(page, prompt)
+    said = accelerate(page)
+    assert name in said and "going by its name" not in said
+    assert ours(api_format(page)) == added
+
+
+def test_calibration_keeps_its_float_model_and_a_saved_model_is_left_alone(page):
+    open_prompt(page, api_workflow("octavo_calibrate"))
+    accelerate(page)
+    prompt = api_format(page)
+    assert readers(prompt, node_id(prompt, "UNETLoader")) == ["OctavoCalibrate"]
+    assert readers(prompt, node_id(prompt, "OctavoCalibrate")) == [ACCELERATE]
+
+    prompt = demo_prompt(None, "sailboat")
+    inputs = {"model": [node_id(prompt, "UNETLoader"), 0], "filename_prefix": "float"}
+    open_prompt(page, prompt | {"99": {"class_type": "ModelSave", "inputs": inputs}})
+    assert "needs its weights unchanged" in accelerate(page)
+    assert not ours(api_format(page))
+
+
+def test_an_empty_workflow_is_told_that_it_has_no_loader(page):
+    assert "no connected diffusion model loader" in accelerate(page)

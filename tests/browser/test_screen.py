@@ -1,0 +1,92 @@
+"""What Octavo's nodes show in a real browser: times, reports, warnings and saved files."""
+
+import json
+import re
+import time
+
+from comfyui_octavo.host.link import PACKAGE
+from support.browser import clear_toasts, new_workflow, open_workflow, run, set_widget, text_on, toasts
+from support.server import shared_server
+
+LOADER = "OctavoLoadDiffusionModel"
+
+
+def open_template(page, name):
+    open_workflow(page, json.loads((PACKAGE / "workflows" / f"{name}.json").read_text(encoding="utf-8")))
+
+
+def wait_for_picture(page, kind):
+    page.wait_for_function("kind => app.graph.findNodesByType(kind)[0].imgs?.[0]?.naturalWidth", arg=kind)
+
+
+def new_tab(page):
+    """Leave for an empty workflow, and return a way back."""
+    page.evaluate("() => { window.left = app.extensionManager.workflow.activeWorkflow; }")
+    new_workflow(page)
+
+    def back():
+        page.evaluate("async () => { await app.loadGraphData(left.activeState, true, true, left); }")
+        page.wait_for_function("app.graph.nodes.length")
+
+    return back
+
+
+def test_accelerate_and_report_tell_of_the_latest_sampling_and_keep_it_across_tabs(page):
+    open_template(page, "octavo_demo")
+    for steps in (3, 5, 5):  # the last run is cached
+        set_widget(page, "KSampler", "steps", steps)
+        run(page)
+        said = text_on(page, "OctavoAccelerate")
+        assert re.match(rf"[\d.]+ m?s a step \(median of {steps - 1};", said) and "Attention" in said
+        assert said in text_on(page, "OctavoReport")
+    shown = [text_on(page, kind) for kind in ("OctavoAccelerate", "OctavoReport")]
+    new_tab(page)()
+    assert [text_on(page, kind) for kind in ("OctavoAccelerate", "OctavoReport")] == shown
+    wait_for_picture(page, "OctavoReport")
+
+
+def test_a_warning_is_a_toast_and_in_the_report_at_every_sampling(page):
+    open_template(page, "octavo_demo")
+    set_widget(page, LOADER, "keep_float", "<b>nothing</b>")
+    for steps in (1, 2):  # the second time, the loader is cached
+        clear_toasts(page)
+        set_widget(page, "KSampler", "steps", steps)
+        run(page)
+        warning = toasts(page).filter(has_text="'<b>nothing</b>' matches no layer")
+        warning.first.wait_for()
+        assert warning.count() == 1
+        assert "Warning: keep_float pattern '<b>nothing</b>'" in text_on(page, "OctavoReport")
+
+
+def test_benchmark_shows_a_chart_and_text_to_paste(page):
+    open_template(page, "octavo_benchmark")
+    for _ in range(2):  # the second run is cached
+        run(page)
+        wait_for_picture(page, "OctavoBenchmark")
+        said = text_on(page, "OctavoBenchmark")
+        assert re.match(r"Octavo is .*\nComfyUI: [\d.]+ m?s a step.*\nOctavo: [\d.]+ m?s a step.*\nLoss: ", said)
+
+
+def test_saving_is_announced_once_with_its_folder_even_in_another_tab(page):
+    page.evaluate(
+        """() => {
+          const [loader, save] = ["OctavoLoadDiffusionModel", "OctavoSaveModel"].map(t => LiteGraph.createNode(t));
+          save.pos = [700, 200];
+          [loader, save].forEach(node => app.graph.add(node));
+          loader.connect(0, save, 0);
+        }"""
+    )
+    set_widget(page, LOADER, "unet_name", "octavo_demo.safetensors")
+    set_widget(page, "OctavoSaveModel", "filename_prefix", "%date:yyyy%/toy_%OctavoLoadDiffusionModel.precision%")
+    page.evaluate("app.queuePrompt(0)")
+    back = new_tab(page)
+    name = f"{time.strftime('%Y')}/toy_int8_00001_.safetensors"
+    said = toasts(page).first.inner_text()
+    assert f"output/diffusion_models/{name}" in said and "Press R" in said
+    assert (shared_server().base / "output" / "diffusion_models" / name).exists()
+
+    back()
+    clear_toasts(page)
+    run(page)
+    assert text_on(page, "OctavoSaveModel").startswith(name)
+    assert not toasts(page).filter(has_text="saved").count()

@@ -1,0 +1,95 @@
+"""OctavoBenchmark's measuring, on real ComfyUI models."""
+
+import time
+
+import pytest
+import torch
+
+from support import families, models  # isort: skip  (starts ComfyUI)
+
+import comfy.model_management
+import comfy.utils
+from comfy.patcher_extension import WrappersMP
+
+from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.host.benchmark import Benchmark, Timing, benchmark
+from comfyui_octavo.host.benchmark_picture import draw_benchmark
+from comfyui_octavo.host.denoising import Scene
+from comfyui_octavo.host.quantize import quantize_model
+from comfyui_octavo.quant.plan import Options
+
+
+@pytest.fixture(autouse=True)
+def _as_the_executor_runs_nodes():
+    with torch.inference_mode():
+        yield
+
+
+def scene(name="flux"):
+    family = families.FAMILIES[name]
+    prompt = family.conditioning(family.small)
+    return Scene(prompt, prompt, {"samples": family.latent(family.small)})
+
+
+def slowed(model, seconds):
+    def wait(executor, *args, **kwargs):
+        time.sleep(seconds)
+        return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.APPLY_MODEL, wait)
+    return model
+
+
+@pytest.mark.parametrize("slow_side", ["stock", "octavo"])
+def test_it_says_which_side_is_faster(slow_side):
+    sides = {"stock": families.load("flux"), "octavo": quantize_model(families.load("flux"), Options())}
+    sides[slow_side] = slowed(sides[slow_side], 0.4)
+    result = benchmark(sides["stock"], sides["octavo"], scene(), steps=2)
+    assert getattr(result, slow_side).step > 0.4
+    assert ("Octavo is not faster here: a step takes" in result.text()) == (slow_side == "octavo")
+    assert ("x as fast as ComfyUI" in result.text()) == (slow_side == "stock")
+    assert result.octavo.weights < result.stock.weights
+
+
+def test_a_gain_within_the_spread_is_not_called_faster():
+    result = Benchmark(Timing([0.9, 1.0, 1.1], 1, 8, 9), Timing([0.92] * 3, 1, 4, 5), 40.0, [], [], [])
+    assert result.verdict() == "Octavo is not faster here: the difference is within the noise"
+    without_vram = Benchmark(*(run._replace(vram=None) for run in (result.stock, result.octavo)), 40.0, [], [], [])
+    assert len(draw_benchmark(result)) > len(draw_benchmark(without_vram))
+
+
+def test_the_loss_follows_the_precision_on_a_video_model_with_sound():
+    model = families.load("h3")
+    ours = (None, quantize_model(model, Options("mxfp8")))
+    int8, mxfp8 = (benchmark(model, octavo, scene("h3"), steps=2).snr for octavo in ours)
+    assert 20 < mxfp8 < int8 - 4 < 70
+
+
+def test_it_shows_progress_and_can_be_cancelled(monkeypatch):
+    model, shares = models.load(), []
+    truth = models.sample(model)
+
+    def cancel_in_the_second_run(value, total, *_, **__):
+        if total == 1000:  # not Quantize Model's bar
+            shares.append(value / total)
+            comfy.model_management.interrupt_current_processing(value / total > 0.6)
+
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", cancel_in_the_second_run)
+    monkeypatch.setattr(comfy.utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        benchmark(model, None, scene())
+    monkeypatch.undo()
+    assert len(shares) > 5 and shares[-1] < 0.8
+    assert torch.equal(models.sample(model), truth)
+
+
+def test_an_octavo_model_is_refused_as_stock():
+    with pytest.raises(OctavoError, match="stock_model"):
+        benchmark(quantize_model(models.load(), Options()), None, scene())
+
+
+@pytest.mark.gpu
+def test_vram_covers_the_weights():
+    result = benchmark(families.load("flux", torch.bfloat16), None, scene())
+    assert result.stock.vram >= result.stock.weights and result.octavo.vram >= result.octavo.weights

@@ -1,0 +1,130 @@
+// The menu command "Accelerate this workflow".
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { allGraphs, nodeOf } from "./graphs.js";
+import { insertAfter } from "./insert.js";
+import { toast } from "./notices.js";
+
+const [COMMAND, LABEL] = ["Octavo.AccelerateWorkflow", "Accelerate this workflow"];
+const [ACCELERATE, QUANTIZE] = ["OctavoAccelerate", "OctavoQuantizeModel"];
+const QUANTIZERS = [QUANTIZE, "OctavoCalibrate"];
+// These read the weights themselves, so our nodes before them would change what they save, merge or train.
+const READS_WEIGHTS = /^(ModelSave|(ImageOnly)?CheckpointSave|OctavoSaveModel|ModelMerge.*|TrainLoraNode)$/;
+const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i;
+const QUANTIZED_NAME = /fp[48]|int[48]|nf4|w[468]a\d|convrot|\.gguf$/i;
+
+const isModel = (slot) => slot?.type === "MODEL";
+const modelSlot = (node) => node.outputs?.findIndex(isModel) ?? -1;
+const isOn = (node) => node.mode === LiteGraph.ALWAYS;
+const fileWidget = (node) => node.widgets?.find((widget) => MODEL_FILE.test(widget.value));
+
+function isLoader(node) {
+  const isSource = !node.subgraph && !node.isVirtualNode && !node.inputs?.some(isModel);
+  return isSource && node.outputs?.[modelSlot(node)]?.links?.length > 0 && Boolean(fileWidget(node));
+}
+
+/** For each node, the nodes that take a model from it. The prompt crosses subgraphs; the links include bypassed nodes. */
+function modelReaders(prompt) {
+  const readers = new Map();
+  const add = (source, slot, reader) => {
+    const type = source?.outputs?.[slot]?.type;
+    const mayBeModel = /MODEL(,|$)|^\*$|MATCHTYPE/.test(type);
+    if (mayBeModel && reader && !reader.subgraph) readers.set(source, [...(readers.get(source) ?? []), reader]);
+  };
+  for (const [id, { inputs }] of Object.entries(prompt)) {
+    for (const link of Object.values(inputs).filter(Array.isArray)) add(nodeOf(link[0]), link[1], nodeOf(id));
+  }
+  for (const graph of allGraphs()) {
+    for (const link of graph.links.values()) {
+      add(graph.getNodeById(link.origin_id), link.origin_slot, graph.getNodeById(link.target_id));
+    }
+  }
+  return readers;
+}
+
+function downstream(node, readers) {
+  const found = new Set(readers.get(node));
+  for (const reader of found) for (const next of readers.get(reader) ?? []) found.add(next);
+  return [...found];
+}
+
+/** The files that a loader opens. A subgraph's own widgets override those inside it, for each place that uses it. */
+function filesOf(loader, prompt) {
+  const widget = fileWidget(loader);
+  const uses = Object.keys(prompt).filter((id) => nodeOf(id) === loader);
+  const names = uses.map((id) => prompt[id].inputs[widget.name]).filter((name) => typeof name === "string");
+  return [...new Set(names.length ? names : [widget.value])];
+}
+
+/** Whether the loader gives 16-bit weights, and whether that had to be guessed from a file's name. */
+async function inspect(loader, files) {
+  const isCast = loader.widgets.some((widget) => widget.name === "weight_dtype" && /^fp8/.test(widget.value));
+  if (isCast || loader.comfyClass.startsWith("Octavo")) return { isFloat: false, guessed: false };
+  let [isFloat, guessed] = [true, false];
+  for (const name of files) {
+    const query = new URLSearchParams({ input: fileWidget(loader).name, name });
+    const { weights } = await (await api.fetchApi(`/octavo/weights?${query}`)).json();
+    guessed ||= weights === "unknown";
+    isFloat &&= weights === "unknown" ? !QUANTIZED_NAME.test(name) : weights === "float";
+  }
+  return { isFloat, guessed };
+}
+
+/** What to do for one loader: `types` go after each of `after`, and `said` tells the user. */
+async function planFor(loader, prompt, readers) {
+  const files = filesOf(loader, prompt);
+  const plan = (words, after = [], types = []) => ({ said: `${files.join(", ")}: ${words}.`, after, types });
+  const later = downstream(loader, readers);
+  const accelerate = later.find((node) => node.type === ACCELERATE);
+  if (accelerate) return plan(isOn(accelerate) ? "already accelerated" : "its Accelerate node is switched off");
+  if (!isOn(loader)) return plan("left alone, as its loader is switched off");
+
+  const isQuantizer = (node) => QUANTIZERS.includes(node.type) && node.outputs[0].links?.length > 0;
+  const last = later.filter((node) => isQuantizer(node) && !downstream(node, readers).some(isQuantizer));
+  if (last.length) return plan(`added Accelerate after ${last[0].title}`, last, [ACCELERATE]);
+  const reader = later.find((node) => READS_WEIGHTS.test(node.type));
+  if (reader) return plan(`left alone, as ${reader.title} needs its weights unchanged`);
+
+  const { isFloat, guessed } = await inspect(loader, files);
+  const how = guessed ? " (going by its name, as the file could not be read)" : "";
+  if (isFloat) return plan(`added Quantize Model and Accelerate${how}`, [loader], [QUANTIZE, ACCELERATE]);
+  return plan(`added Accelerate${how}`, [loader], [ACCELERATE]);
+}
+
+async function accelerateWorkflow() {
+  const workflow = app.extensionManager.workflow.activeWorkflow;
+  const { output: prompt } = await app.graphToPrompt();
+  const readers = modelReaders(prompt);
+  const loaders = allGraphs().flatMap((graph) => graph.nodes.filter(isLoader));
+  if (!loaders.length) return toast("warn", LABEL, "This workflow has no connected diffusion model loader.");
+  const plans = await Promise.all(loaders.map((loader) => planFor(loader, prompt, readers)));
+  if (workflow !== app.extensionManager.workflow.activeWorkflow) return;
+
+  const changes = new Map(plans.flatMap(({ after, types }) => after.map((node) => [node, types])));
+  app.canvas.emitBeforeChange(); // one undo step
+  try {
+    for (const [node, types] of changes) types.reduce((last, type) => insertAfter(last, modelSlot(last), type), node);
+  } finally {
+    app.canvas.emitAfterChange();
+    app.canvas.setDirty(true, true);
+  }
+  const lines = plans.map((plan) => plan.said);
+  if ([...changes.keys()].some((node) => node.graph !== app.rootGraph)) lines.push("The nodes are inside the subgraph.");
+  if (changes.size) toast("success", "Octavo accelerated this workflow", [...lines, "Ctrl+Z undoes it."].join("\n"));
+  else toast("info", "Octavo changed nothing", lines.join("\n"));
+}
+
+let queue = Promise.resolve(); // a second click waits for the first, and so finds its nodes
+
+function run() {
+  const done = queue.then(accelerateWorkflow);
+  queue = done.catch(() => {});
+  return done;
+}
+
+app.registerExtension({
+  name: "octavo.accelerate",
+  commands: [{ id: COMMAND, label: LABEL, icon: "pi pi-bolt", function: run }],
+  menuCommands: [{ path: ["Octavo"], commands: [COMMAND] }],
+  getCanvasMenuItems: () => [{ content: LABEL, callback: () => app.extensionManager.command.execute(COMMAND) }],
+});

@@ -1,0 +1,39 @@
+// Putting a new node into the links that leave another.
+
+const [GAP, STEP, REACH] = [30, 40, 60];
+const TALLER = 1.35; // room for the same nodes in ComfyUI's other node style
+
+function boxOf({ pos, size }) {
+  const title = LiteGraph.NODE_TITLE_HEIGHT;
+  return [pos[0] - GAP, pos[1] - title - GAP, pos[0] + size[0], pos[1] + Math.min(size[1] * TALLER, size[1] + 80)];
+}
+
+/** The free position that is nearest to the right of `source`. */
+function freePosition(source, size) {
+  const { nodes, inputNode, outputNode } = source.graph;
+  const taken = [...nodes, inputNode, outputNode].filter(Boolean).map(boxOf);
+  const offsets = [];
+  for (let x = -REACH; x <= REACH; x++) for (let y = -REACH; y <= REACH; y++) offsets.push([x * STEP, y * STEP]);
+  offsets.sort((a, b) => Math.hypot(...a) - Math.hypot(...b));
+  const positions = offsets.map(([x, y]) => [source.pos[0] + source.size[0] + STEP + x, source.pos[1] + y]);
+  const isFree = (pos) => {
+    const [left, top, right, bottom] = boxOf({ pos, size });
+    return taken.every((box) => right <= box[0] || box[2] <= left || bottom <= box[1] || box[3] <= top);
+  };
+  return positions.find(isFree) ?? positions[0];
+}
+
+/** Add a node of this type, which takes over every link from `source`'s output. Returns it. */
+export function insertAfter(source, slot, type) {
+  const graph = source.graph;
+  const node = LiteGraph.createNode(type);
+  node.pos = freePosition(source, node.size);
+  graph.add(node);
+  for (const link of source.outputs[slot].links.map((id) => graph.getLink(id))) {
+    const { inputNode, subgraphOutput } = link.resolve(graph);
+    if (subgraphOutput) subgraphOutput.connect(node.outputs[0], node, link.parentId);
+    else node.connect(0, inputNode, link.target_slot, link.parentId);
+  }
+  source.connect(slot, node, 0);
+  return node;
+}
