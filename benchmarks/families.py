@@ -80,7 +80,7 @@ class Family:
         generator = torch.Generator().manual_seed(0)
         text = torch.randn(1, tokens or size.text[0], size.text[1], generator=generator)
         pooled = torch.randn(1, self.pooled_width, generator=generator) if self.pooled_width else None
-        return [[text, {"pooled_output": pooled}]]
+        return [[text, {"pooled_output": pooled, "guidance": 1.0}]]  # a guidance that bfloat16 holds exactly
 
 
 def _count(name: str) -> Callable[[int], Settings]:
@@ -95,37 +95,43 @@ def _flux_depth(double_share: int) -> Callable[[int], Settings]:
     return depth
 
 
-_FLUX = dict(in_channels=16, out_channels=16, vec_in_dim=768, mlp_ratio=4.0, axes_dim=[16, 56, 56], theta=10000)
+_FLUX: Settings = dict(
+    in_channels=16, out_channels=16, vec_in_dim=768, mlp_ratio=4.0, axes_dim=[16, 56, 56], theta=10000
+)
 _FLUX |= dict(patch_size=2, qkv_bias=True, guidance_embed=True, txt_ids_dims=[])
 
-_KLEIN = dict(in_channels=128, out_channels=128, vec_in_dim=None, mlp_ratio=3.0, axes_dim=[32] * 4, theta=2000)
+_KLEIN: Settings = dict(
+    in_channels=128, out_channels=128, vec_in_dim=None, mlp_ratio=3.0, axes_dim=[32] * 4, theta=2000
+)
 _KLEIN |= dict(patch_size=1, qkv_bias=False, guidance_embed=False, txt_ids_dims=[3])
 _KLEIN |= dict(global_modulation=True, mlp_silu_act=True, ops_bias=False)
 
-_Z_IMAGE = dict(patch_size=2, in_channels=16, qk_norm=True, axes_dims=[32, 48, 48], axes_lens=[1536, 512, 512])
+_Z_IMAGE: Settings = dict(
+    patch_size=2, in_channels=16, qk_norm=True, axes_dims=[32, 48, 48], axes_lens=[1536, 512, 512]
+)
 _Z_IMAGE |= dict(rope_theta=256.0, ffn_dim_multiplier=8 / 3, z_image_modulation=True, time_scale=1000.0)
 _Z_IMAGE |= dict(pad_tokens_multiple=32)
 
-_ANIMA = dict(max_img_h=240, max_img_w=240, max_frames=128, in_channels=16, out_channels=16, patch_spatial=2)
+_ANIMA: Settings = dict(max_img_h=240, max_img_w=240, max_frames=128, in_channels=16, out_channels=16, patch_spatial=2)
 _ANIMA |= dict(patch_temporal=1, concat_padding_mask=True, crossattn_emb_channels=1024, pos_emb_cls="rope3d")
 _ANIMA |= dict(pos_emb_learnable=True, pos_emb_interpolation="crop", min_fps=1, max_fps=30, use_adaln_lora=True)
 _ANIMA |= dict(adaln_lora_dim=256, extra_per_block_abs_pos_emb=False)
 
-_SDXL = dict(image_size=32, in_channels=4, out_channels=4, use_spatial_transformer=True, legacy=False)
+_SDXL: Settings = dict(image_size=32, in_channels=4, out_channels=4, use_spatial_transformer=True, legacy=False)
 _SDXL |= dict(num_classes="sequential", adm_in_channels=2816, use_linear_in_transformer=True, context_dim=2048)
 _SDXL |= dict(num_head_channels=64)
-_SDXL_PUBLISHED = dict(model_channels=320, num_res_blocks=[2, 2, 2], channel_mult=[1, 2, 4])
+_SDXL_PUBLISHED: Settings = dict(model_channels=320, num_res_blocks=[2, 2, 2], channel_mult=[1, 2, 4])
 _SDXL_PUBLISHED |= dict(transformer_depth=[0, 0, 2, 2, 10, 10], transformer_depth_middle=10)
 _SDXL_PUBLISHED |= dict(transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10])
-_SDXL_SMALL = dict(model_channels=128, num_res_blocks=[1, 1], channel_mult=[1, 2])
+_SDXL_SMALL: Settings = dict(model_channels=128, num_res_blocks=[1, 1], channel_mult=[1, 2])
 _SDXL_SMALL |= dict(transformer_depth=[0, 2], transformer_depth_middle=-1, transformer_depth_output=[0, 0, 0, 1])
 
 # The small LTX has LTX-2.3's head gates and modulated cross-attention.
-_LTX_SMALL = dict(num_attention_heads=2, cross_attention_dim=256, audio_cross_attention_dim=128)
+_LTX_SMALL: Settings = dict(num_attention_heads=2, cross_attention_dim=256, audio_cross_attention_dim=128)
 _LTX_SMALL |= dict(audio_num_attention_heads=2, caption_channels=128, apply_gated_attention=True)
 _LTX_SMALL |= dict(cross_attention_adaln=True, connector_num_attention_heads=1, connector_num_layers=0)
 
-_H3_SMALL = dict(hidden_size=256, num_attention_heads=3, ffn_hidden_size=512, text_dim=256)
+_H3_SMALL: Settings = dict(hidden_size=256, num_attention_heads=3, ffn_hidden_size=512, text_dim=256)
 _H3_SMALL |= dict(token_refiner_num_layers=1, time_embed_hidden_size=256, time_embed_dim=128)
 
 FAMILIES = {

@@ -1,6 +1,7 @@
 """Real ComfyUI architectures with random weights, at any size, for benchmarks and tests. Start ComfyUI first."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import comfy.ops
@@ -82,7 +83,9 @@ def conditioning(patcher: Any, tokens: int, seed: int = 0) -> list[Any]:
 
 def negative(positive: list[Any]) -> list[Any]:
     """The negative prompt that `sample` uses."""
-    return [[-positive[0][0], {"pooled_output": positive[0][1].get("pooled_output")}]]
+    return [
+        [-positive[0][0], {key: value for key, value in positive[0][1].items() if key in ("pooled_output", "guidance")}]
+    ]
 
 
 def empty_latent(patcher: Any, side: int, batch: int = 1, frames: int = 2) -> Tensor:
@@ -91,21 +94,33 @@ def empty_latent(patcher: Any, side: int, batch: int = 1, frames: int = 2) -> Te
 
 
 def sample(
-    patcher: Any, latent: Tensor, positive: list[Any], steps: int, cfg: float = 1.0, seed: int = 0, callback: Any = None
+    patcher: Any,
+    latent: Any,
+    positive: list[Any],
+    steps: int,
+    cfg: float = 1.0,
+    seed: int = 0,
+    callback: Any = None,
+    mask: Any = None,
 ) -> Tensor:
     """Euler steps through the real sampler, as the KSampler node runs it. Video and audio come back as one vector."""
     noise = comfy.sample.prepare_noise(latent, seed)
     with torch.inference_mode():
         schedule = (steps, cfg, "euler", "simple", positive, negative(positive), latent)
-        result = comfy.sample.sample(patcher, noise, *schedule, callback=callback, disable_pbar=True, seed=seed)
+        options = {"noise_mask": mask, "callback": callback, "disable_pbar": True, "seed": seed}
+        result = comfy.sample.sample(patcher, noise, *schedule, **options)
     return (torch.cat([part.flatten() for part in result.unbind()]) if result.is_nested else result).cpu()
 
 
 def random_lora(patcher: Any, share: float = 0.01, rank: int = 32, seed: int = 0) -> dict[str, Tensor]:
+    return lora_for(patcher.model.named_modules(), share, rank, seed)
+
+
+def lora_for(modules: Iterable[tuple[str, Any]], share: float, rank: int = 32, seed: int = 0) -> dict[str, Tensor]:
     """A LoRA file's tensors for every block Linear, each delta `share` of a `random_weights` weight's norm."""
     generator = torch.Generator().manual_seed(seed)
     tensors: dict[str, Tensor] = {}
-    for name, module in patcher.model.named_modules():
+    for name, module in modules:
         if re.search(r"(blocks|layers)\.\d", name) and hasattr(module, "in_features") and hasattr(module, "weight"):
             up = torch.randn(module.out_features, rank, generator=generator) * share * rank**-0.5
             down = torch.randn(rank, module.in_features, generator=generator) * module.in_features**-0.5

@@ -1,9 +1,9 @@
-"""Time whole sampling steps of a full-width model with random weights, through the nodes and the real sampler.
+"""Time whole sampling steps of full-width models with random weights, through the nodes and the real sampler.
 
-    python benchmarks/steps.py flux
-    python benchmarks/steps.py wan --blocks 4 --only "bf16" "octavo int8"
+    python benchmarks/steps.py all
+    python benchmarks/steps.py krea2 --blocks 4 --only "octavo int8 + LoRA, accelerated"
 
-Every contender stays in VRAM beside the bf16 model, so a card under 48 GB needs `--blocks`.
+Every contender stays in VRAM beside the bf16 model, so a GPU under 80 GB needs `--blocks`.
 """
 
 import argparse
@@ -33,10 +33,12 @@ import comfy.model_management  # noqa: E402
 import comfy.sd  # noqa: E402
 import random_models  # noqa: E402
 from comfy_api.torch_helpers import set_torch_compile_wrapper  # noqa: E402
+from families import FAMILIES, Family  # noqa: E402
 
 from comfyui_octavo.host import fused  # noqa: E402
 from comfyui_octavo.host.bench.chart import draw_chart  # noqa: E402
 from comfyui_octavo.host.bench.contenders import stock_entries  # noqa: E402
+from comfyui_octavo.host.fused.blocks import find_blocks  # noqa: E402
 from comfyui_octavo.host.quantize import linears, short_name  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
@@ -46,18 +48,12 @@ from comfyui_octavo.quant.diagnosis import versions  # noqa: E402
 from comfyui_octavo.quant.plan import Options, plan_layers  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 
-TEXT_TOKENS = 512
 WARM_STEPS = 2
+MORE_TOKENS = 13  # in the prompt of another length
 
-
-def float_model(family: str, blocks: int | None) -> tuple[Any, torch.Tensor]:
-    """The bf16 model, and an empty latent: 1024 x 1024 for Flux, 81 frames of 832 x 480 for Wan."""
-    if family == "flux":
-        shape = random_models.flux(double=(blocks or 57) // 3, single=(blocks or 57) * 2 // 3)
-        latent = torch.zeros(1, 16, 128, 128)
-    else:
-        shape, latent = random_models.wan(blocks=blocks or 4), torch.zeros(1, 16, 21, 60, 104)
-    return load(random_models.random_weights(shape, torch.bfloat16, comfy.model_management.get_torch_device())), latent
+STOCK = ("bf16", "bf16, cuDNN", "stock int8", "stock int8, cuDNN")
+"""The quickest of these is stock's best."""
+USUAL = (*STOCK, "octavo int8", "octavo int8, accelerated", "octavo mxfp8, accelerated")
 
 
 def load(weights: dict[str, torch.Tensor]) -> Any:
@@ -76,61 +72,82 @@ def stock(model: Any, format: str) -> Any:
     return load(weights)
 
 
+def with_cudnn(model: Any) -> Any:
+    """Every attention call without a mask goes to cuDNN, by an override that owes nothing to Octavo's."""
+
+    def cudnn(host: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        options = dict(zip(("heads", "mask"), args, strict=False)) | kwargs
+        if options.get("mask") is not None:
+            return host(q, k, v, *args, **kwargs)
+        if not options.get("skip_reshape"):
+            dim = q.shape[2] // options["heads"]
+            q, k, v = (x.unflatten(2, (-1, dim)).transpose(1, 2) for x in (q, k, v))
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            y = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1])
+        return y if options.get("skip_output_reshape") else y.transpose(1, 2).flatten(2)
+
+    clone = model.clone()
+    clone.model_options["transformer_options"]["optimized_attention_override"] = cudnn
+    return clone
+
+
 def compiled(model: Any) -> Any:
     """Each block through torch.compile, with cuDNN attention."""
-
-    def cudnn(_: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, **options: Any) -> torch.Tensor:
-        if not options.get("skip_reshape"):
-            q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
     def guards(entries: list[Any]) -> list[bool]:
         return ["transformer_options" not in entry.name for entry in entries]  # as TorchCompileModel does
 
-    clone = model.clone()
-    clone.model_options["transformer_options"]["optimized_attention_override"] = cudnn
-    blocks = [name for name, _ in model.model.named_modules() if name.rpartition(".")[0].endswith("blocks")]
+    clone, blocks = with_cudnn(model), find_blocks(model.model.diffusion_model, "diffusion_model")
     set_torch_compile_wrapper(clone, "inductor", {"guard_filter_fn": guards}, dynamic=False, keys=blocks)
     return clone
 
 
-def contenders(model: Any, latent: torch.Tensor, positive: list[Any]) -> dict[str, Callable[[], Any]]:
-    def ours(precision: str = "int8") -> Any:
+def contenders(model: Any, latent: Any, positive: list[Any]) -> dict[str, Callable[[], Any]]:
+    @cache
+    def ours(precision: str) -> Any:
         return OctavoQuantizeModel.execute(model, precision)[0]
 
     def calibrated() -> Any:
         return OctavoCalibrate.execute(model, positive, positive, {"samples": latent}, "int8")[0]
 
-    def faster(make: Callable[[], Any], fuse_blocks: bool = True, attention: str = "fastest") -> Callable[[], Any]:
-        return lambda: OctavoAccelerate.execute(make(), fuse_blocks, attention)[0]
+    def faster(make: Callable[[], Any], attention: str = "fastest") -> Callable[[], Any]:
+        return lambda: OctavoAccelerate.execute(make(), True, attention)[0]
 
     def with_lora(make: Callable[[], Any]) -> Callable[[], Any]:
         return lambda: random_models.with_lora(make(), lora())
 
-    lora = cache(partial(random_models.random_lora, model))
+    lora, stock_int8 = cache(partial(random_models.random_lora, model)), cache(partial(stock, model, "int8"))
+    int8, mxfp8 = partial(ours, "int8"), partial(ours, "mxfp8")
     return {
         "bf16": model.clone,
-        "octavo int8": ours,
-        "octavo int8, accelerated": faster(ours),
-        "octavo int8, fused only": faster(ours, attention="unchanged"),
-        "octavo mxfp8": partial(ours, "mxfp8"),
-        "octavo mxfp8, accelerated": faster(partial(ours, "mxfp8")),
-        "octavo int8 + LoRA": with_lora(ours),
-        "octavo int8 + LoRA, accelerated": faster(with_lora(ours)),
-        "bf16, faster attention": faster(model.clone, fuse_blocks=False),
-        **{f"stock {format}": partial(stock, model, format) for format in ("int8", "fp8", "mxfp8")},
-        "stock int8 + LoRA": with_lora(partial(stock, model, "int8")),
+        "bf16, cuDNN": partial(with_cudnn, model),
+        "stock int8": stock_int8,
+        "stock int8, cuDNN": lambda: with_cudnn(stock_int8()),
+        "octavo int8": int8,
+        "octavo int8, accelerated": faster(int8),
+        "octavo mxfp8, accelerated": faster(mxfp8),
+        "octavo mxfp8": mxfp8,
+        "octavo int8, fused only": faster(int8, attention="unchanged"),
+        "octavo int8 + LoRA": with_lora(int8),
+        "octavo int8 + LoRA, accelerated": faster(with_lora(int8)),
+        "stock int8 + LoRA": with_lora(stock_int8),
+        "stock int8, accelerated": faster(stock_int8),
+        "stock fp8": partial(stock, model, "fp8"),
+        "stock fp8, accelerated": faster(partial(stock, model, "fp8")),
+        "stock mxfp8": partial(stock, model, "mxfp8"),
         "octavo calibrated": calibrated,
         "bf16, compiled, cuDNN": partial(compiled, model),
     }
 
 
-def measure(make: Callable[[], Any], sample: Callable[..., torch.Tensor], steps: int) -> dict[str, Any]:
-    def timed(action: Callable[[], Any]) -> tuple[Any, float]:
-        start, result = time.perf_counter(), action()
-        torch.cuda.synchronize()
-        return result, time.perf_counter() - start
+def timed(action: Callable[[], Any]) -> tuple[Any, float]:
+    start, result = time.perf_counter(), action()
+    torch.cuda.synchronize()
+    return result, time.perf_counter() - start
+
+
+def measure(make: Callable[[], Any], sample: Callable[..., torch.Tensor], steps: int, longer: Any) -> dict[str, Any]:
+    """`longer` is a prompt of a length that the contender has not seen."""
 
     def mark(*_: Any) -> None:
         marks.append(torch.cuda.Event(enable_timing=True))
@@ -144,13 +161,12 @@ def measure(make: Callable[[], Any], sample: Callable[..., torch.Tensor], steps:
     timed(partial(sample, patcher, steps=WARM_STEPS + steps, callback=mark))
     times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks[WARM_STEPS - 1 :])]
     peak = patcher.model_size() + torch.cuda.max_memory_allocated() - resting
-    result = {
-        "ms": statistics.median(times),
-        "peak_gb": peak / 1e9,
-        "make_s": make_seconds,
-        "first_step_s": first_seconds,
-    }
-    return result | {"notes": fused.status(patcher), "output": output}
+    result = {"ms": statistics.median(times), "peak_gb": peak / 1e9, "make_s": make_seconds, "first_s": first_seconds}
+    result |= {"notes": fused.status(patcher), "output": output, "new_prompt_s": None}
+    if result["notes"]:
+        new, again = (timed(partial(sample, patcher, steps=1, positive=longer))[1] for _ in range(2))
+        result["new_prompt_s"] = new - again
+    return result
 
 
 def print_profile(sample: Callable[[], Any]) -> None:
@@ -159,17 +175,54 @@ def print_profile(sample: Callable[[], Any]) -> None:
         sample()
     kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
     print(f"    {sum(kernel.device_time_total for kernel in kernels) / 1e3:8.1f} ms in all kernels")
-    for kernel in kernels[:8]:
+    for kernel in kernels[:10]:
         print(f"    {kernel.device_time_total / 1e3:8.1f} ms {kernel.count:5} x {kernel.key[:70]}")
+
+
+def print_result(name: str, result: dict[str, Any]) -> None:
+    columns = {"ms": 1, "peak_gb": 2, "snr_db": 1, "make_s": 1, "first_s": 1, "new_prompt_s": 2}
+    cells = ("" if result[key] is None else f"{result[key]:.{digits}f}" for key, digits in columns.items())
+    print(f"{name:<33}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
+
+
+def race(family: Family, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """Each contender's figures for one family."""
+    size, device = family.published, comfy.model_management.get_torch_device()
+    model = load(random_models.random_weights(family.outline(size, args.blocks), torch.bfloat16, device))
+    latent, positive = family.latent(size), family.conditioning(size)
+    sample = partial(random_models.sample, latent=latent, positive=positive, cfg=family.cfg)
+    makers, results = contenders(model, latent, positive), {}
+    if unknown := {*args.only, *args.profile} - makers.keys():
+        raise SystemExit(f"No contender is called {unknown.pop()!r}. Choose from: {'; '.join(makers)}")
+    headings = ("ms", "peak GB", "SNR dB", "make s", "first s", "prompt s")
+    print(f"{family.title:<33}" + "".join(f"{heading:>9}" for heading in headings))
+    for number, name in enumerate(dict.fromkeys(["bf16", *args.only])):
+        longer = family.conditioning(size, size.text[0] + MORE_TOKENS + number)
+        result = results[name] = measure(makers[name], sample, args.steps, longer)
+        if name == "bf16":
+            truth = result["output"]
+        error = relative_error(result.pop("output"), truth)
+        result["snr_db"] = decibels(error) if error and "LoRA" not in name else None
+        print_result(name, result)
+        comfy.model_management.unload_all_models()
+    best = min(results[name]["ms"] for name in STOCK if name in results)
+    for name, result in results.items():
+        result["speed"] = best / result["ms"]
+        if result["notes"]:
+            print(f"  {name}: {result['speed']:.2f}x stock's best", flush=True)
+    for name in args.profile:  # last, because the profiler leaves every launch slower
+        print(name)
+        print_profile(partial(sample, makers[name](), steps=1))
+    return results
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("family", choices=["flux", "wan"])
-    parser.add_argument("--blocks", type=int, help="default: all 57 of Flux.1, and 4 of Wan's 40")
+    parser.add_argument("families", nargs="+", choices=["all", *FAMILIES])
+    parser.add_argument("--blocks", type=int, help="default: as in families.py, which cuts the largest models short")
     parser.add_argument("--steps", type=int, default=6, help="timed steps (default: 6)")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="these contenders, after bf16")
+    parser.add_argument("--only", nargs="+", metavar="NAME", default=USUAL, help="these contenders, after bf16")
     parser.add_argument("--profile", nargs="+", metavar="NAME", default=[], help="list these contenders' kernels")
     parser.add_argument("--cold", action="store_true", help="start with an empty Triton cache")
     parser.add_argument("--out", type=Path, default=Path("octavo-bench"), help="folder for the JSON and the chart")
@@ -179,39 +232,18 @@ def main() -> None:
     if args.cold:
         os.environ["TRITON_CACHE_DIR"] = scratch.name
 
-    model, latent = float_model(args.family, args.blocks)
-    positive = random_models.conditioning(model, TEXT_TOKENS)
-    sample, makers = (
-        partial(random_models.sample, latent=latent, positive=positive),
-        contenders(model, latent, positive),
-    )
-    if unknown := {*(args.only or ()), *args.profile} - makers.keys():
-        parser.error(f"no contender is called {unknown.pop()!r}. Choose from: {'; '.join(makers)}")
-    results: dict[str, dict[str, Any]] = {}
-    print(f"{'':<34}{'ms':>7}{'speed':>7}{'peak GB':>9}{'SNR dB':>8}{'to make, s':>12}{'first step, s':>15}")
-    for name in dict.fromkeys(["bf16", *(args.only or makers)]):
-        result = measure(makers[name], sample, args.steps)
-        if not results:
-            truth = result["output"]
-        error = relative_error(result.pop("output"), truth)
-        result["snr_db"] = decibels(error) if error and "LoRA" not in name else None
-        results[name] = result
-        result["speed"] = results["bf16"]["ms"] / result["ms"]
-        snr = "" if result["snr_db"] is None else f"{result['snr_db']:.1f}"
-        line = "{ms:>7.1f}{speed:>6.2f}x{peak_gb:>9.2f}{snr:>8}{make_s:>12.1f}{first_step_s:>15.1f}"
-        print(f"{name:<34}" + line.format(**result, snr=snr), flush=True)
+    record: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": versions(), "families": {}}
+    for name in FAMILIES if "all" in args.families else args.families:
+        record["families"][FAMILIES[name].title] = race(FAMILIES[name], args)
+        (args.out / "steps.json").write_text(json.dumps(record, indent=1) + "\n")
         comfy.model_management.unload_all_models()
         gc.collect()
-        record = {"card": torch.cuda.get_device_name(), "versions": versions(), "results": results}
-        (args.out / f"{args.family}.json").write_text(json.dumps(record, indent=1) + "\n")
-    bars = {name: (result["speed"], f"{result['ms']:.0f} ms") for name, result in results.items()}
-    size = "Flux.1-sized, 1024 x 1024" if args.family == "flux" else "Wan 14B's width, 32,760 tokens"
-    title = f"One sampling step on {torch.cuda.get_device_name()}: speed over bf16"
-    draw_chart(args.out / f"{args.family}.png", title, f"{size}, random weights, the real sampler", bars)
-    for name in args.profile:  # last, because the profiler leaves every launch slower
-        print(name)
-        print_profile(partial(sample, makers[name](), steps=1))
-        comfy.model_management.unload_all_models()
+        comfy.model_management.soft_empty_cache()
+    ours = {title: results.get("octavo int8, accelerated") for title, results in record["families"].items()}
+    bars = {title: (result["speed"], f"{result['ms']:.0f} ms") for title, result in ours.items() if result}
+    if bars:
+        title = f"One sampling step on {record['gpu']}: speed over stock ComfyUI's best"
+        draw_chart(args.out / "steps.png", title, "int8 with Accelerate, random weights, the real sampler", bars)
 
 
 if __name__ == "__main__":

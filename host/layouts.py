@@ -12,11 +12,11 @@ from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layo
 from comfy_kitchen.tensor.base import BaseLayoutParams, dequantize_args
 from torch import Tensor
 
-from ..kernels.operands import Epilogue, Prologue
+from ..quant.activated import INPUT_ACTS, activated_linear
 from ..quant.branch import Branch
 from ..quant.compiled import format_key, opaque_linear
 from ..quant.formats import Format, Weight, quantize_smoothed
-from ..quant.linear import dense, linear, multiply
+from ..quant.linear import dense, linear
 
 LAYOUT = "OctavoLayout"
 _aten = torch.ops.aten
@@ -99,25 +99,14 @@ class OctavoLayout(QuantizedLayout):
         residual: Tensor | None = None,
         residual_scale: Tensor | None = None,
     ) -> Any:
-        """`linear(act(x))` with the activation inside the quantizer, for hosts that offer it."""
+        """`residual + residual_scale * linear(act(x))` in our two kernels, for hosts that offer it."""
         params = weight._params
-        if params.transposed or x.requires_grad or torch.compiler.is_compiling():
+        if params.transposed or x.requires_grad or torch.compiler.is_compiling() or input_act not in INPUT_ACTS:
             return NotImplemented
         if residual is not None and residual_scale is None:
             return NotImplemented
-        rows = x.reshape(-1, x.shape[-1])
-        if input_act == "swiglu":
-            rows, up = rows.chunk(2, dim=1)
-            prologue = Prologue(act="silu", up=up)
-        elif input_act == "rms_norm":
-            prologue = Prologue(norm="rms", eps=input_act_eps, gain=input_act_weight)
-        elif input_act in (None, "gelu_tanh"):
-            prologue = Prologue(act=input_act)
-        else:
-            return NotImplemented
-        y = multiply(rows, unwrap(weight), params.weight_only, params.slot.on(x.device), prologue, Epilogue(bias))
-        y = y.view(*x.shape[:-1], y.shape[1])
-        return y if residual is None or residual_scale is None else torch.addcmul(residual, y, residual_scale)
+        layer = (unwrap(weight), params.weight_only, params.slot.on(x.device), bias)
+        return activated_linear(x, *layer, input_act, input_act_weight, input_act_eps, residual, residual_scale)
 
 
 register_layout_class(LAYOUT, OctavoLayout)

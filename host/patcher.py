@@ -12,6 +12,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
 from ..errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ..quant.dispatch import repeat_fallback
 from .adapters import Adapters, check_finite, merge, rounded_again
 from .layouts import wrap
 from .linear import Layer, is_quantized
@@ -203,7 +204,11 @@ def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
                 "this file has calibration's smoothing folded into it, so LoRAs act a little differently on it. "
                 "For LoRAs, calibrate with smooth off, or save with readable_by=octavo."
             )
-        return executor(*args, **kwargs)
+        result = executor(*args, **kwargs)
+        layers = [module.layer() for module in patcher.model.octavo_adapters.layers.values()]
+        for format, weight_only in {(layer.weight.format, layer.weight_only) for layer in layers}:
+            repeat_fallback(format, weight_only, patcher.load_device)
+        return result
 
 
 def adopt(patcher: Any) -> None:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .allocation import lasting_allocations
+
 MX_BLOCK = 32
 _HAS_FLOAT8 = ("cpu", "cuda")
 
@@ -16,7 +18,7 @@ def round_up(value: int, step: int) -> int:
 
 @functools.cache
 def _hadamard(size: int, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # cached, so it must also serve a later training run
+    with torch.inference_mode(False), lasting_allocations():  # cached, so it must also serve a later training run
         matrix = torch.ones(1, 1)
         while len(matrix) < size:
             matrix = torch.kron(matrix, (1 - 2 * torch.eye(4).flip(0)) / 2)

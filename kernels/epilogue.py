@@ -59,12 +59,21 @@ def finish(
 
 
 @triton.jit
-def store(y: tl.tensor, out: tl.tensor, rows: tl.tensor, columns: tl.tensor, m: tl.tensor, S: tl.constexpr) -> None:
-    places = out + rows.to(tl.int64)[:, None] * S.out_stride + columns[None, :]
+def store(
+    y: tl.tensor,
+    out: tl.tensor,
+    residual: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Add the residual, if there is one, and write the tile."""
     inside = (rows[:, None] < m) & (columns[None, :] < S.n)
-    if S.accumulate:
-        y += tl.load(places, inside, 0.0).to(tl.float32)
-    tl.store(places, y, inside)
+    if residual is not None:
+        places = rows.to(tl.int64)[:, None] * S.residual_stride + columns[None, :]
+        y += tl.load(residual + places, inside, 0.0).to(tl.float32)
+    tl.store(out + rows.to(tl.int64)[:, None] * S.out_stride + columns[None, :], y, inside)
 
 
 class Operands(NamedTuple):
@@ -85,19 +94,23 @@ class Job(NamedTuple):
     a: Tensor
     b: Tensor
     out: Tensor
+    residual: Tensor | None
     operands: Operands
     scales: str  # of b: "tensor", "row" or "mx"
-    accumulate: bool
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
         return self.a.shape[0], self.b.shape[0], self.b.shape[1]
 
+    @property
+    def residual_stride(self) -> int:
+        return 0 if self.residual is None else self.residual.stride(0)
+
     def pointer_spec(self, tile: Tile) -> "PointerSpec":
-        strides = self.a.stride(0), self.b.stride(0), self.out.stride(0)
+        strides = self.a.stride(0), self.b.stride(0), self.out.stride(0), self.residual_stride
         native_e4m3 = hardware.card_of(self.a.device).has_e4m3
-        return PointerSpec(*self.sizes[1:], *strides, tile, self.scales, self.accumulate, native_e4m3)
+        return PointerSpec(*self.sizes[1:], *strides, tile, self.scales, native_e4m3)
 
 
 @dataclass(frozen=True)
@@ -109,24 +122,25 @@ class PointerSpec:
     a_stride: int
     b_stride: int
     out_stride: int
+    residual_stride: int
     tile: Tile
     scales: str
-    accumulate: bool
     native_e4m3: bool
 
 
 def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue) -> Job:
-    bias, low, up, gate, out, accumulate = epilogue
+    bias, low, up, gate, out, residual = epilogue
     shape, rank = (len(a), len(b)), 0 if low is None else low.shape[1]
     if a.shape[1] != b.shape[1]:
         raise ValueError(f"Cannot multiply {tuple(a.shape)} by the transpose of {tuple(b.shape)}.")
     if rank % RANK_STEP:
         raise ValueError(f"A low-rank branch must be padded to a multiple of {RANK_STEP}; this one has rank {rank}.")
-    if out is not None and (out.shape != shape or out.stride(1) != 1):
-        raise ValueError(f"`out` must be {shape} with dense rows; it is {tuple(out.shape)}, strides {out.stride()}.")
+    out = a.new_empty(shape, dtype=dtype) if out is None else out
+    for matrix in (out, residual):
+        if matrix is not None and (matrix.shape != shape or matrix.stride(1) != 1 or matrix.dtype != out.dtype):
+            found = f"{tuple(matrix.shape)} of {matrix.dtype}, strides {matrix.stride()}"
+            raise ValueError(f"`out` and `residual` must be {shape} of one dtype, with dense rows; one is {found}.")
     low, up = (None if factor is None else aligned(factor.bfloat16().contiguous()) for factor in (low, up))
     operands = Operands(a_scale.contiguous(), b_scale.contiguous(), vector(bias), low, up, rank, vector(gate))
     scales = "mx" if b_scale.dtype == torch.uint8 else "tensor" if b_scale.numel() == 1 else "row"
-    return Job(
-        aligned(a), aligned(b), a.new_empty(shape, dtype=dtype) if out is None else out, operands, scales, accumulate
-    )
+    return Job(aligned(a), aligned(b), out, residual, operands, scales)

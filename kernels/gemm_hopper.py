@@ -35,7 +35,6 @@ _BYTES, _WORDS = (gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=
 class Spec:
     tile: Tile
     scales: str
-    accumulate: bool
 
 
 @gluon.jit
@@ -76,7 +75,7 @@ def _fill(
 
 @gluon.jit
 def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr) -> None:
-    a, b, out, low, up = matrices
+    a, b, _, residual, low, up = matrices
     first, m, n, k, rank = sizes
     lefts, rights, full, empty = rings
     stage, phase = 0, 1  # the first round finds every stage empty
@@ -89,14 +88,14 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr)
             lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
             for depth in range(0, rank, 64):
                 stage, phase = _fill(low, up, (row, column, depth), (lows, ups, full, empty), stage, phase, S)
-        if S.accumulate:
-            residuals = _as_blocks_of(rights, out, 2 * S.tile.stages)
+        if residual is not None:
+            residuals = _as_blocks_of(rights, residual, 2 * S.tile.stages)
             for half in gl.static_range(2):
                 mbarrier.wait(empty.index(stage), phase)
                 mbarrier.expect(full.index(stage), S.tile.n * 128)
                 for group in gl.static_range(2):
                     at = [row + 64 * group, column + half * (S.tile.n // 2)]
-                    _copy_in(out, at, full.index(stage), residuals.index(2 * stage + group))
+                    _copy_in(residual, at, full.index(stage), residuals.index(2 * stage + group))
                 stage, phase = _next(stage, phase, S)
 
 
@@ -147,7 +146,7 @@ def _compute(
     GROUP: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    a, _, out, low, up = matrices
+    a, _, out, residual, low, up = matrices
     first, m, n, k, rank = sizes
     a_scale, b_scale, bias, gate = vectors
     lefts, rights, full, empty = rings
@@ -190,14 +189,15 @@ def _compute(
             if gate is not None:
                 y *= _across(gates, FLOATS)
 
-        if S.accumulate:  # or the compiler puts the arithmetic off, holds the vectors too long, and spills
+        if residual is not None:  # or the compiler puts the arithmetic off, holds the vectors too long, and spills
             y = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], gl.float32, False, 1)
         halves = gl.split(gl.permute(gl.reshape(y, (64, 2, N // 2)), (0, 2, 1)))
         for half in gl.static_range(2):
             part = gl.convert_layout(halves[half], HALF)
-            if S.accumulate:
+            if residual is not None:
                 mbarrier.wait(full.index(stage), phase)
-                part += _as_blocks_of(rights, out, 2 * S.tile.stages).index(2 * stage + GROUP).load(HALF).to(gl.float32)
+                residuals = _as_blocks_of(rights, residual, 2 * S.tile.stages)
+                part += residuals.index(2 * stage + GROUP).load(HALF).to(gl.float32)
             rounded = part.to(out.dtype)
             tma.store_wait(0)
             _sync_warps()
@@ -205,7 +205,7 @@ def _compute(
             hopper.fence_async_shared()
             _sync_warps()
             _copy_out(out, [row, column + half * (N // 2)], staging)
-            if S.accumulate:
+            if residual is not None:
                 mbarrier.arrive(empty.index(stage))
                 stage, phase = _next(stage, phase, S)
     tma.store_wait(0)
@@ -216,6 +216,7 @@ def octavo_gemm_hopper(
     a: gl.tensor,
     b: gl.tensor,
     out: gl.tensor,
+    residual: gl.tensor,
     first: gl.int32,
     m: gl.int32,
     n: gl.int32,
@@ -238,7 +239,7 @@ def octavo_gemm_hopper(
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
-    matrices, sizes, rings = (a, b, out, low, up), (first, m, n, k, rank), (lefts, rights, full, empty)
+    matrices, sizes, rings = (a, b, out, residual, low, up), (first, m, n, k, rank), (lefts, rights, full, empty)
     vectors = (a_scale, b_scale, bias, gate)
     gl.warp_specialize(
         [
@@ -259,6 +260,8 @@ def gemm_hopper(job: Job, span: Span) -> None:
         low, up = describe(operands.low, [64, 64], _WORDS), describe(operands.up, [tile.n, 64], _WORDS)
         operands = operands._replace(low=low, up=up)
     a, b = describe(job.a, [64, 128], _BYTES), describe(job.b, [tile.n, 128], _BYTES)
-    args = (a, b, describe(job.out, [64, tile.n // 2], _WORDS), first, m, n, k, *operands)
+    out = describe(job.out, [64, tile.n // 2], _WORDS)
+    residual = None if job.residual is None else describe(job.residual, [64, tile.n // 2], _WORDS)
+    args = (a, b, out, residual, first, m, n, k, *operands)
     grid = min(hardware.card_of(device).processors, tile.count_in(m - first, n)), 1
-    launch(octavo_gemm_hopper, device, grid, *args, spec=Spec(tile, job.scales, job.accumulate), num_warps=tile.warps)
+    launch(octavo_gemm_hopper, device, grid, *args, spec=Spec(tile, job.scales), num_warps=tile.warps)

@@ -16,6 +16,7 @@ def octavo_gemm_pointer(
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
+    residual: tl.tensor,
     m: tl.int32,
     a_scale: tl.tensor,
     b_scale: tl.tensor,
@@ -46,14 +47,8 @@ def octavo_gemm_pointer(
         lefts += S.tile.k
         rights += S.tile.k
     if S.tile.split == 1:
-        store(
-            finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S),
-            out,
-            rows,
-            columns,
-            m,
-            S,
-        )
+        y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S)
+        store(y, out, residual, rows, columns, m, S)
     else:
         places = (tl.program_id(1).to(tl.int64) * m + rows)[:, None] * S.n + columns[None, :]
         tl.store(out + places, total, (rows[:, None] < m) & (columns[None, :] < S.n))
@@ -63,6 +58,7 @@ def octavo_gemm_pointer(
 def octavo_gemm_sum_splits(
     parts: tl.tensor,
     out: tl.tensor,
+    residual: tl.tensor,
     m: tl.int32,
     a_scale: tl.tensor,
     b_scale: tl.tensor,
@@ -80,9 +76,8 @@ def octavo_gemm_sum_splits(
     total = tl.zeros((_SUM_M, _SUM_N), parts.dtype.element_ty)
     for part in tl.static_range(S.tile.split):
         total += tl.load(parts + (part * m + rows).to(tl.int64)[:, None] * S.n + columns[None, :], inside, 0)
-    store(
-        finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S), out, rows, columns, m, S
-    )
+    y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S)
+    store(y, out, residual, rows, columns, m, S)
 
 
 def gemm_pointer(job: Job, tile: Tile) -> None:
@@ -90,8 +85,8 @@ def gemm_pointer(job: Job, tile: Tile) -> None:
     sums = job.out
     if tile.split > 1:
         sums = job.a.new_empty((tile.split, m, n), dtype=torch.int32 if job.a.dtype == torch.int8 else torch.float32)
-    grid, args = (tile.count_in(m, n), tile.split), (job.a, job.b, sums, m, *job.operands)
+    grid, args = (tile.count_in(m, n), tile.split), (job.a, job.b, sums, job.residual, m, *job.operands)
     launch(octavo_gemm_pointer, device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)
     if tile.split > 1:
         grid = triton.cdiv(m, _SUM_M.value), triton.cdiv(n, _SUM_N.value)
-        launch(octavo_gemm_sum_splits, device, grid, sums, job.out, m, *job.operands, spec=spec)
+        launch(octavo_gemm_sum_splits, device, grid, sums, job.out, job.residual, m, *job.operands, spec=spec)

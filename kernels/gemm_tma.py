@@ -17,22 +17,28 @@ class Spec:
     k: int
     tile: Tile
     scales: str
-    accumulate: bool
+    in_place: bool  # the output is the residual
+    residual_stride: int
 
 
 @triton.jit
 def _write(
-    out: tl.tensor, row: tl.tensor, column: tl.tensor, y: tl.tensor, PARTS: tl.constexpr, S: tl.constexpr
+    out: tl.tensor, residual: tl.tensor, at: tl.tuple, y: tl.tensor, PARTS: tl.constexpr, S: tl.constexpr
 ) -> None:
     """Storing in parts needs less shared memory, which leaves room for another pipeline stage."""
+    row, column, m, n = at
     if PARTS > 1:
         HALF: tl.constexpr = y.shape[1] // 2
         left, right = tl.split(tl.permute(tl.reshape(y, (S.tile.m, 2, HALF)), (0, 2, 1)))
-        _write(out, row, column, left, PARTS // 2, S)
-        _write(out, row, column + HALF, right, PARTS // 2, S)
-    elif S.accumulate:
+        _write(out, residual, at, left, PARTS // 2, S)
+        _write(out, residual, (row, column + HALF, m, n), right, PARTS // 2, S)
+    elif S.in_place:
         out.atomic_add([row, column], y.to(out.dtype))  # each value is added once, so the result repeats
     else:
+        if residual is not None:
+            rows, columns = row + tl.arange(0, S.tile.m)[:, None], column + tl.arange(0, y.shape[1])[None, :]
+            places = residual + rows.to(tl.int64) * S.residual_stride + columns
+            y += tl.load(places, (rows < m) & (columns < n), 0.0).to(tl.float32)
         out.store([row, column], y.to(out.dtype))
 
 
@@ -41,6 +47,7 @@ def octavo_gemm_tma(
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
+    residual: tl.tensor,
     m: tl.int32,
     n: tl.int32,
     a_scale: tl.tensor,
@@ -62,17 +69,20 @@ def octavo_gemm_tma(
             total = tl.dot(left, right.T, total, out_dtype=SUM)
         rows, columns = row + tl.arange(0, S.tile.m), column + tl.arange(0, S.tile.n)
         y = finish(total, rows, columns, m, n, (a_scale, b_scale, bias, low, up, rank, gate), S)
-        _write(out, row, column, y, S.tile.parts, S)
+        _write(out, residual, (row, column, m, n), y, S.tile.parts, S)
 
 
 def fits_tma(job: Job) -> bool:
-    return not (job.a.stride(0) | job.b.stride(0) | job.out.stride(0) | job.out.data_ptr() | len(job.b)) & 15
+    matrices = [matrix for matrix in (job.a, job.b, job.out, job.residual) if matrix is not None]
+    return len(job.b) % 16 == 0 and not any((matrix.stride(0) | matrix.data_ptr()) & 15 for matrix in matrices)
 
 
 def gemm_tma(job: Job, tile: Tile) -> None:
     (m, n, k), device = job.sizes, job.a.device
     blocks = (job.a, [tile.m, tile.k]), (job.b, [tile.n, tile.k]), (job.out, [tile.m, tile.n // tile.parts])
-    args = (*(TensorDescriptor.from_tensor(*block) for block in blocks), m, n, *job.operands)
+    in_place = job.residual is job.out
+    descriptors = [TensorDescriptor.from_tensor(*block) for block in blocks]
+    args = (*descriptors, None if in_place else job.residual, m, n, *job.operands)
     grid = min(hardware.card_of(device).processors * tile.resident, tile.count_in(m, n)), 1
-    spec = Spec(k, tile, job.scales, job.accumulate)
+    spec = Spec(k, tile, job.scales, in_place, job.residual_stride)
     launch(octavo_gemm_tma, device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)

@@ -23,16 +23,20 @@ def vector(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-class _Constants:
-    """A spec as device code reads it: each field a constexpr. Triton's disk cache knows it by its repr."""
+class _Constants(str):
+    """A spec as device code reads it: each field a constexpr.
 
-    def __init__(self, spec: Any) -> None:
-        self._name = repr(spec)
+    It is also the spec's text, by which Triton's disk cache knows it, and which compile hooks write out as JSON.
+    """
+
+    def __new__(cls, spec: Any) -> "_Constants":
+        self = super().__new__(cls, repr(spec))
         for name, value in (spec._asdict() if hasattr(spec, "_asdict") else vars(spec)).items():
             setattr(self, name, tl.constexpr(_Constants(value) if isinstance(value, tuple) else value))
+        return self
 
     def __repr__(self) -> str:
-        return self._name
+        return str.__str__(self)
 
 
 _constants = functools.cache(_Constants)

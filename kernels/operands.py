@@ -18,28 +18,63 @@ RANK_STEP = 32
 """A low-rank branch is padded to a multiple of this rank."""
 
 
-class Prologue(NamedTuple):
-    """Turns x into `cat(head, act(norm(x) * (gain_offset + gain) + shift) * up)`. Every part is optional."""
+MOST_OPERANDS = 5
+"""The most tensors that the operations of one prologue may read, besides its input and its head."""
 
-    norm: str | None = None  # "layer" or "rms"
-    eps: float = 0.0
-    gain: Tensor | None = None  # [K]
-    gain_offset: float = 0.0
-    shift: Tensor | None = None  # [K]
-    act: str | None = None  # "gelu_tanh" or "silu"
-    up: Tensor | None = None  # shaped like x
+NORMS = ("layer_norm", "rms_norm")
+
+
+class RowOp(NamedTuple):
+    """One operation on each row of a matrix [M, K], done in float32.
+
+    - "mul" and "add" take `operand` if there is one, and else the constant `value`.
+    - "layer_norm" and "rms_norm" have no weights, and `value` is their epsilon.
+    - "clamp" limits to +-`value`, and "finite" also turns NaN into 0.
+    - The activations are "gelu", "gelu_tanh", "silu", "sigmoid", "tanh" and "relu".
+    """
+
+    name: str
+    value: float = 0.0
+    operand: Tensor | None = None
+    """[groups, K / n], with dense rows. Each value serves n adjacent columns. A single group serves every row."""
+    period: int = 1
+    """Row r takes group r // period: 1 for a whole matrix, or the tokens of a sample or of a frame."""
+    through: tuple["RowOp", ...] = ()
+    """Operations without operands that `operand` goes through first, as in `x * (1 + scale)`."""
+
+
+class Prologue(NamedTuple):
+    """Turns x [M, K] into `cat(head, ops(x))`. At most one of the operations is a norm."""
+
+    ops: tuple[RowOp, ...] = ()
     head: Tensor | None = None  # [M, any]
+
+    def width(self, x: Tensor) -> int:
+        """Of the result."""
+        return x.shape[1] + (0 if self.head is None else self.head.shape[1])
 
 
 class Epilogue(NamedTuple):
-    """Turns a product y into `(y + bias + low @ up.T) * gate`, stored in `out` or added to it."""
+    """Turns a product y into `(y + bias + low @ up.T) * gate + residual`, stored in `out` if that is given."""
 
     bias: Tensor | None = None  # [N]
     low: Tensor | None = None  # [M, rank]
     up: Tensor | None = None  # [N, rank]
     gate: Tensor | None = None  # [N]
     out: Tensor | None = None  # [M, N], with any row stride
-    accumulate: bool = False
+    residual: Tensor | None = None  # like `out`, and may be `out` itself
+
+
+class HeadOps(NamedTuple):
+    """What queries or keys [T, heads * dim] go through before attention: an RMS norm, a gain, then RoPE."""
+
+    dim: int
+    norm_width: int = 0  # 0 for no norm, `dim` for each head, or the whole row
+    eps: float = 0.0
+    gain: Tensor | None = None  # [dim] or [heads * dim]
+    gain_offset: float = 0.0
+    rope: Tensor | None = None  # [T, heads or 1, pairs, 2, 2]: matrices for a head's first 2 * pairs values
+    split_half: bool = False  # pair i is values i and i + pairs, and not 2i and 2i + 1
 
 
 NO_PROLOGUE = Prologue()

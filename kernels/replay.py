@@ -27,9 +27,9 @@ Operands = Sequence[Tensor | None]
 
 _MOST_ENTRIES = 512  # in each table: a model has a few dozen kinds of call, and a few hundred layers
 _ALLOCATIONS = ("empty", "new_empty", "empty_like")
-_SEEN_ONCE, _ORDINARY = object(), object()
 
-_known: dict[Hashable, Any] = {}
+_sites: dict[Hashable, "Site"] = {}
+_generation = 0
 _local = threading.local()
 
 
@@ -113,6 +113,17 @@ class _Launch:
         return self._native, self._encoded.pop()
 
 
+def _holds(tensor: Tensor, address: int) -> bool:
+    """Whether one of the tensor's elements lies at an address."""
+    offset, rest = divmod(address - tensor.data_ptr(), tensor.element_size())
+    if offset < 0 or rest or not tensor.numel():
+        return False
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True):
+        if stride:
+            offset -= stride * min(offset // stride, size - 1)
+    return offset == 0
+
+
 class _Recording:
     """Addresses are the operands', then the result's if it is new, then one block for all the temporaries."""
 
@@ -121,14 +132,6 @@ class _Recording:
             raise _Unrecordable
         self._returned = next((i for i, operand in enumerate(operands) if operand is result is not None), None)
         self._result = None if result is None or self._returned is not None else (result.shape, result.dtype)
-        starts: dict[int, list[tuple[int, int]]] = {}
-        for index, operand in enumerate(operands):
-            if operand is not None:  # a kernel is given an operand, or one sample of a batch
-                step, count = (
-                    (operand.stride(0) * operand.element_size(), len(operand)) if operand.dim() > 2 else (0, 1)
-                )
-                for offset in {sample * step for sample in range(count)}:
-                    starts.setdefault(operand.data_ptr() + offset, []).append((index, offset))
         spans, self._bytes = [], 0
         for block in tape.allocations:
             if self._result and result is not None and block.data_ptr() == result.data_ptr():
@@ -145,7 +148,10 @@ class _Recording:
 
         def place(address: int) -> tuple[int, int]:
             inside = [(index, at + address - start) for start, size, index, at in spans if 0 <= address - start < size]
-            found = starts.get(address, []) + inside
+            given = [
+                (i, address - t.data_ptr()) for i, t in enumerate(operands) if t is not None and _holds(t, address)
+            ]
+            found = given + inside
             if len(found) != 1:  # two operands are the same now, and need not be next time
                 raise _Unrecordable
             return found[0]
@@ -171,56 +177,76 @@ class _Recording:
         return True, result if self._returned is None else operands[self._returned]
 
 
-def _give_up(key: Hashable, error: Exception) -> None:
-    _known[key] = _ORDINARY
-    if not isinstance(error, _Unrecordable):
-        warn_once(
-            "this Triton launches kernels in a way that Octavo does not know, so each Linear costs more in Python."
-        )
+class Site:
+    """One call that comes again and again, with operands of the same shapes, strides and dtypes.
 
+    Its first run compiles and checks, which is not to be repeated. The second is recorded, and the rest are replayed.
+    """
 
-def _record(key: Hashable, operands: Operands, run: Callable[[], Any]) -> Any:
-    try:
-        with _Tape() as _local.tape:
-            tape, result = _local.tape, run()
-    finally:
-        _local.tape = None
-    try:
-        _known[key] = _Recording(tape, operands, result)
-    except (_Unrecordable, AttributeError, KeyError, TypeError) as error:
-        _give_up(key, error)
-    return result
+    def __init__(self) -> None:
+        self._generation, self._runs = _generation, 0
+        self._recording: _Recording | None = None
+
+    @property
+    def outdated(self) -> bool:
+        """Whether `forget` has been called since it was made."""
+        return self._generation != _generation
+
+    def run(self, operands: Operands, run: Callable[[], Any]) -> Any:
+        """`run()`, which gives a new tensor, one of the operands, or None.
+
+        `operands` has every tensor that it reads or writes, or a tensor that holds it. The first is not None.
+        """
+        x: Any = operands[0]
+        device = x.get_device()
+        if not x.is_cuda or device != torch._C._cuda_getDevice():
+            return run()
+        if self._recording is not None:
+            try:
+                played, result = self._recording.play(x, device, operands)
+                if played:
+                    return result
+            except (AttributeError, TypeError) as error:  # raised before anything is launched
+                self._give_up(error)
+        elif not getattr(_local, "tape", None):
+            self._runs += 1
+            if self._runs == 2:
+                return self._record(operands, run)
+        return run()
+
+    def _record(self, operands: Operands, run: Callable[[], Any]) -> Any:
+        try:
+            with _Tape() as _local.tape:
+                tape, result = _local.tape, run()
+        finally:
+            _local.tape = None
+        try:
+            self._recording = _Recording(tape, operands, result)
+        except (_Unrecordable, AttributeError, KeyError, TypeError) as error:
+            self._give_up(error)
+        return result
+
+    def _give_up(self, error: Exception) -> None:
+        self._recording = None
+        if not isinstance(error, _Unrecordable):
+            warn_once(
+                "this Triton launches kernels in a way that Octavo does not know, so each Linear costs more in Python."
+            )
 
 
 def replayed(name: Hashable, operands: Operands, run: Callable[[], Any]) -> Any:
-    """`run()`, which gives a new tensor, one of the operands, or None.
-
-    `operands` has every tensor that it reads or writes, the first one not None. `name` has all else that it depends on.
-    """
-    x: Any = operands[0]
-    device = x.get_device()
-    if not x.is_cuda or device != torch._C._cuda_getDevice():
-        return run()
+    """`Site.run` at the site for these kinds of operand. `name` has all else that `run` depends on."""
     key = (name, *[t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in operands])
-    known = _known.get(key)
-    if type(known) is _Recording:
-        try:
-            played, result = known.play(x, device, operands)
-            if played:
-                return result
-        except (AttributeError, TypeError) as error:  # raised before anything is launched
-            _give_up(key, error)
-    elif known is _SEEN_ONCE and not getattr(
-        _local, "tape", None
-    ):  # the first call compiled and checked, which is not to be repeated
-        return _record(key, operands, run)
-    elif known is None:
-        if len(_known) >= _MOST_ENTRIES:
-            forget()
-        _known[key] = _SEEN_ONCE
-    return run()
+    site = _sites.get(key)
+    if site is None:
+        if len(_sites) >= _MOST_ENTRIES:
+            _sites.clear()
+        site = _sites[key] = Site()
+    return site.run(operands, run)
 
 
 def forget() -> None:
     """Drop every recording, as when a route has changed."""
-    _known.clear()
+    global _generation
+    _generation += 1
+    _sites.clear()

@@ -1,17 +1,28 @@
 """The torch twin of each kernel: the reference in tests, and the path for machines without Triton."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .encoding import MX_BLOCK, decode, e8m0_exponent, e8m0_value, encode_e4m3, rotate, swizzle, unswizzle
-from .operands import CODE_MAX, E4M3, NO_EPILOGUE, NO_PROLOGUE, SMALLEST_AMAX, Epilogue, Prologue
+from .operands import CODE_MAX, E4M3, NO_EPILOGUE, NO_PROLOGUE, SMALLEST_AMAX, Epilogue, HeadOps, Prologue, RowOp
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
+_ROW_OPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "mul": torch.mul,
+    "add": torch.add,
+    "layer_norm": lambda x, eps: F.layer_norm(x, x.shape[-1:], eps=eps),
+    "rms_norm": lambda x, eps: F.rms_norm(x, x.shape[-1:], eps=eps),
+    "clamp": lambda x, limit: x.clamp(-limit, limit),
+    "finite": lambda x, limit: x.clamp(-limit, limit).nan_to_num(),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "silu": lambda x, _: F.silu(x),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "tanh": lambda x, _: x.tanh(),
+    "relu": lambda x, _: x.relu(),
 }
 _CHUNK = 1 << 24  # values in a float32 temporary
 _CPU_PASS = 1 << 20  # a larger temporary is paged in afresh each time, which makes quantizing five times slower
@@ -25,21 +36,32 @@ def _rows_per_pass(x: Tensor) -> int:
     return _rows_per_chunk(x.shape[1], _CPU_PASS if x.is_cpu else _CHUNK)
 
 
-def apply_prologue(x: Tensor, prologue: Prologue) -> Tensor:
-    """The prologue in x's own dtype."""
-    if prologue.norm == "layer":
-        x = F.layer_norm(x, x.shape[-1:], eps=prologue.eps)
-    elif prologue.norm == "rms":
-        x = F.rms_norm(x, x.shape[-1:], eps=prologue.eps)
-    if prologue.gain is not None:
-        x = x * (prologue.gain_offset + prologue.gain.to(x.dtype))
-    if prologue.shift is not None:
-        x = x + prologue.shift.to(x.dtype)
-    if prologue.act:
-        x = _ACTIVATIONS[prologue.act](x)
-    if prologue.up is not None:
-        x = x * prologue.up
-    return x if prologue.head is None else torch.cat((prologue.head.to(x.dtype), x), dim=-1)
+def _apply_ops(x: Tensor, ops: Sequence[RowOp], first_row: int) -> Tensor:
+    for name, value, operand, period, through in ops:
+        if operand is None:
+            x = _ROW_OPS[name](x, value)
+            continue
+        if len(operand) > 1:
+            operand = operand[torch.arange(first_row, first_row + len(x), device=x.device) // period]
+        operand = _apply_ops(operand.to(x.dtype), through, 0)
+        x = _ROW_OPS[name](x.unflatten(1, (operand.shape[1], -1)), operand[..., None]).flatten(1)
+    return x
+
+
+def _after_prologue(x: Tensor, prologue: Prologue) -> Iterator[tuple[slice, Tensor]]:
+    """The prologue's result in float32, some rows at a time."""
+    step = _rows_per_pass(x)
+    for start in range(0, len(x), step):
+        rows = slice(start, start + step)
+        y = _apply_ops(x[rows].float(), prologue.ops, start)
+        yield rows, y if prologue.head is None else torch.cat((prologue.head[rows].float(), y), dim=1)
+
+
+def transform_rows(x: Tensor, prologue: Prologue, out: Tensor) -> Tensor:
+    """Store `prologue(x)` in `out` [M, K], which may be x or one of the operands."""
+    for rows, y in _after_prologue(x, prologue):
+        out[rows] = y
+    return out
 
 
 def apply_epilogue(y: Tensor, epilogue: Epilogue, dtype: torch.dtype) -> Tensor:
@@ -50,9 +72,9 @@ def apply_epilogue(y: Tensor, epilogue: Epilogue, dtype: torch.dtype) -> Tensor:
         y += epilogue.low.to(y.dtype) @ epilogue.up.to(y.dtype).T
     if epilogue.gate is not None:
         y *= epilogue.gate
-    if epilogue.out is None:
-        return y.to(dtype)
-    return epilogue.out.add_(y) if epilogue.accumulate else epilogue.out.copy_(y)
+    if epilogue.residual is not None:
+        y += epilogue.residual
+    return y.to(dtype) if epilogue.out is None else epilogue.out.copy_(y)
 
 
 def _encode(x: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -64,19 +86,24 @@ def _encode(x: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor
 
 
 def quantize_rows(
-    x: Tensor, dtype: torch.dtype, group: int = 0, smooth: Tensor | None = None, prologue: Prologue = NO_PROLOGUE
+    x: Tensor,
+    dtype: torch.dtype,
+    group: int = 0,
+    smooth: Tensor | None = None,
+    prologue: Prologue = NO_PROLOGUE,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Codes [M, K] and one float32 scale a row, of `rotate(prologue(x) * smooth, group)`."""
-    width = x.shape[1] + (0 if prologue.head is None else prologue.head.shape[1])
-    codes, scale = x.new_empty((len(x), width), dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
-    step = _rows_per_pass(x)
-    for start in range(0, len(x), step):
-        rows = slice(start, start + step)
-        up, head = (None if t is None else t[rows] for t in (prologue.up, prologue.head))
-        y = apply_prologue(x[rows].float(), prologue._replace(up=up, head=head))
+    codes, scale = out or empty_codes(x, dtype, prologue)
+    for rows, y in _after_prologue(x, prologue):
         y = rotate(y if smooth is None else y * smooth, group)
         codes[rows], scale[rows, None] = _encode(y, y.abs().amax(1, keepdim=True), dtype)
     return codes, scale
+
+
+def empty_codes(x: Tensor, dtype: torch.dtype, prologue: Prologue) -> tuple[Tensor, Tensor]:
+    """Room for what `quantize_rows` returns."""
+    return x.new_empty((len(x), prologue.width(x)), dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
 
 
 def quantize_tensor(x: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
@@ -130,8 +157,8 @@ def gemm(
     for start in range(0, len(a), step):
         rows = slice(start, start + step)
         y = _product(a[rows], b).mul_(a_scale[rows, None]).mul_(b_scale.flatten())
-        low = None if epilogue.low is None else epilogue.low[rows]
-        apply_epilogue(y, epilogue._replace(low=low, out=out[rows]), dtype)
+        low, residual = (None if t is None else t[rows] for t in (epilogue.low, epilogue.residual))
+        apply_epilogue(y, epilogue._replace(low=low, out=out[rows], residual=residual), dtype)
     return out
 
 
@@ -148,7 +175,8 @@ def weight_only_gemm(
         part = slice(start, start + step)
         values = _scale_blocks(decode(b[part]), b_scale[part]) if in_blocks else decode(b[part]) * b_scale[part]
         bias, up, gate = (None if t is None else t[part] for t in (epilogue.bias, epilogue.up, epilogue.gate))
-        apply_epilogue(a @ values.T, epilogue._replace(bias=bias, up=up, gate=gate, out=out[:, part]), dtype)
+        residual = None if epilogue.residual is None else epilogue.residual[:, part]
+        apply_epilogue(a @ values.T, Epilogue(bias, epilogue.low, up, gate, out[:, part], residual), dtype)
     return out
 
 
@@ -158,12 +186,16 @@ def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
     return torch.cat(products) * a_scale[:, None]
 
 
-def norm_rope_(q: Tensor, k: Tensor, q_gain: Tensor, k_gain: Tensor, eps: float, rope: Tensor) -> None:
-    """RMS-normalise q and k [T, heads * D] over runs as long as their gains, then turn each pair, in place.
-
-    `rope` is float32 [T, D / 2, 2, 2]: a matrix for each pair of a head.
-    """
-    for x, gain in ((q, q_gain), (k, k_gain)):
-        y = F.rms_norm(x.float().unflatten(1, (-1, len(gain))), gain.shape, gain.float(), eps)
-        pairs = y.reshape(len(x), -1, rope.shape[1], 1, 2)
-        x.copy_((pairs * rope[:, None]).sum(-1).flatten(1))
+def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
+    """Store in `out` the queries or keys x, both [T, heads * dim], after their norm, gain and RoPE."""
+    y = x.to(torch.float32, copy=True)
+    if ops.norm_width:
+        y = F.rms_norm(y.unflatten(1, (-1, ops.norm_width)), (ops.norm_width,), eps=ops.eps)
+    if ops.gain is not None:
+        y = y.reshape(len(x), -1, len(ops.gain)) * (ops.gain.float() + ops.gain_offset)
+    y = y.reshape(len(x), -1, ops.dim)
+    if ops.rope is not None:
+        turned = y[..., : 2 * ops.rope.shape[2]]
+        pairs = turned.unflatten(2, (2, -1)).mT if ops.split_half else turned.unflatten(2, (-1, 2))
+        pairs.copy_((ops.rope.float() * pairs[..., None, :]).sum(-1))
+    return out.copy_(y.flatten(1))

@@ -9,7 +9,7 @@ from .convert import decode, dot16, from_e8m0, swizzled
 from .epilogue import finish, place_tile, prepare, store
 from .launch import launch
 from .operands import NO_EPILOGUE, Epilogue
-from .tiles import Tile, choose_weight_only_tile
+from .tiles import choose_weight_only_tile
 
 
 @triton.jit
@@ -39,6 +39,7 @@ def octavo_weight_only(
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
+    residual: tl.tensor,
     m: tl.int32,
     a_scale: tl.tensor,
     b_scale: tl.tensor,
@@ -66,9 +67,8 @@ def octavo_weight_only(
             weights = _weights(b, b_scale, inside, step, S).to(a.dtype.element_ty)
             turned = dot16(weights, _load(starts, step, S).T, turned)
         total = turned.T
-    store(
-        finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S), out, rows, columns, m, S
-    )
+    y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S)
+    store(y, out, residual, rows, columns, m, S)
 
 
 def weight_only_gemm(
@@ -78,14 +78,14 @@ def weight_only_gemm(
     b_scale: Tensor,
     dtype: torch.dtype,
     epilogue: Epilogue = NO_EPILOGUE,
-    tile: Tile | None = None,
 ) -> Tensor:
     """As `gemm`, for 16-bit codes a. MXFP8 weights need not be folded, but need bfloat16's range in a."""
     if b_scale.dtype == torch.uint8 and a.dtype != torch.bfloat16:
         raise ValueError(f"MXFP8 weights need bfloat16 codes for the activations, not {a.dtype}.")
     job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
     m, n, _ = job.sizes
-    tile = tile or choose_weight_only_tile(a.device, m, n, job.operands.rank > 0)
-    args, options = (job.a, job.b, job.out, m, *job.operands), {"num_warps": tile.warps, "num_stages": tile.stages}
+    tile = choose_weight_only_tile(a.device, m, n, job.operands.rank > 0)
+    args = (job.a, job.b, job.out, job.residual, m, *job.operands)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
     launch(octavo_weight_only, a.device, (tile.count_in(m, n), 1), *args, spec=job.pointer_spec(tile), **options)
     return job.out

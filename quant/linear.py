@@ -3,46 +3,39 @@
 import torch
 from torch import Tensor
 
-from ..kernels.operands import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue
+from ..kernels.operands import Epilogue
 from ..kernels.replay import replayed
 from .branch import Branch
 from .dispatch import restore, route_for, step_down
 from .formats import Weight
-
-FEW_ROWS = 16
-"""Up to here reading the weight is all the cost, so quantizing the activations would lose accuracy for nothing."""
+from .routes import Call
 
 
-def multiply(
-    x: Tensor,
-    weight: Weight,
-    weight_only: bool = False,
-    branch: Branch | None = None,
-    prologue: Prologue = NO_PROLOGUE,
-    epilogue: Epilogue = NO_EPILOGUE,
-) -> Tensor:
-    """`epilogue(prologue(x) @ (weight + branch).T)` for a matrix x, in x's dtype."""
-    rows, width = x.shape
-    if width + (0 if prologue.head is None else prologue.head.shape[1]) != weight.shape[1]:
+def multiply(call: Call, weight_only: bool = False) -> Tensor:
+    """Run one call on the best route that works."""
+    x, weight, epilogue = call.x, call.weight, call.epilogue
+    if (width := call.prologue.width(x)) != weight.shape[1]:
         raise ValueError(f"An input {width} wide cannot go into a Linear of {weight.shape[1]} input features.")
     if epilogue.bias is not None and epilogue.bias.shape != weight.shape[:1]:
         raise ValueError(f"A bias of shape {tuple(epilogue.bias.shape)} does not fit {weight.shape[0]} outputs.")
+    if call.branch is not None and (len(call.branch.up), call.branch.down.shape[1]) != weight.shape:
+        raise ValueError(f"The LoRA's factors do not fit a weight of shape {weight.shape}.")
     if weight.codes.device != x.device:
         raise ValueError(f"The input is on {x.device}, and the Linear's weight on {weight.codes.device}.")
-    if rows == 0:
-        return x.new_empty((0, weight.shape[0]))
+    if len(x) == 0:
+        return x.new_empty((0, weight.shape[0]), dtype=call.dtype)
     blamed: list[str] = []
     while True:
-        name, route = route_for(x, weight, weight_only or rows <= FEW_ROWS)
+        name, route = route_for(call, weight_only, len(x))
         try:
-            return route.run(x, weight, branch, prologue, epilogue)
-        except Exception as error:  # another tile or prologue is another compilation, which may fail
+            return route.run(call)
+        except Exception as error:
             try:
                 step_down(name, x.device, error)
             except Exception:
                 restore(blamed, x.device)
                 raise
-            if epilogue.accumulate:  # some rows may have been added already
+            if epilogue.out is not None and epilogue.out is epilogue.residual:  # some rows may have been added already
                 raise RuntimeError("One of Octavo's kernels failed, and is now switched off. Run again.") from error
             blamed.append(name)
 
@@ -61,8 +54,8 @@ def linear(
         x = x.contiguous()
 
     def run() -> Tensor:
-        y = multiply(x.reshape(-1, x.shape[-1]), weight, weight_only, branch, NO_PROLOGUE, Epilogue(bias))
-        return y.view(*x.shape[:-1], weight.shape[0])
+        call = Call(x.reshape(-1, x.shape[-1]), weight, x.dtype, branch, epilogue=Epilogue(bias))
+        return multiply(call, weight_only).view(*x.shape[:-1], weight.shape[0])
 
     format, codes, scale, shape, smooth = weight
     return replayed((format, shape, weight_only), (x, codes, scale, smooth, bias, *(branch or ())), run)

@@ -1,7 +1,12 @@
-"""The ways to run a quantized Linear, and what each needs of the machine. `dispatch` picks among them."""
+"""The ways to run a quantized Linear, and what each needs of the machine. `dispatch` picks among them.
+
+Each has two stages, so that Linears with the same input can share the first: it prepares the activations, and then
+multiplies them by the weight.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -11,22 +16,58 @@ from torch import Tensor
 from ..kernels import torch_ops
 from ..kernels.encoding import MX_BLOCK, e8m0_value, unswizzle
 from ..kernels.hardware import Card
-from ..kernels.operands import E4M3, NO_PROLOGUE, Epilogue, Prologue
+from ..kernels.operands import E4M3, NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue, RowOp
 from ..kernels.scaled_mm import scaled_mm
 from .branch import Branch
 from .card import first_line, hopper_refusal, quantizer_ops, triton_ops, triton_refusal
 from .formats import Weight
 
-Run = Callable[[Tensor, Weight, Branch | None, Prologue, Epilogue], Tensor]
-
 _HEADROOM = 256  # a branch's `down` has values up to 1, so its product could pass float16's largest
+
+
+class Call(NamedTuple):
+    """`epilogue(prologue(x) @ (weight + branch).T)` for a matrix x, computed and returned in `dtype`."""
+
+    x: Tensor
+    weight: Weight
+    dtype: torch.dtype
+    branch: Branch | None = None
+    prologue: Prologue = NO_PROLOGUE
+    epilogue: Epilogue = NO_EPILOGUE
+
+
+class Activations(NamedTuple):
+    """A Linear's input after the prologue, [M, K]: codes with one scale a row, or plain floats."""
+
+    values: Tensor
+    scale: Tensor | None
+
+    def rows(self, rows: slice) -> "Activations":
+        return Activations(self.values[rows], None if self.scale is None else self.scale[rows])
 
 
 class Route(NamedTuple):
     description: str
     refusal: Callable[[Card], str | None]  # decided before any launch: a wrong kernel can hang a card
-    run: Run
+    product: Callable[[Activations, Call], Tensor]
+    code_dtype: Callable[[Weight], torch.dtype] | None = None  # None: the product takes plain floats
+    kernel: str | None = None  # which of our Triton GEMMs it runs, if any
     meant_for: Callable[[Card], bool] = lambda card: card.is_gpu  # passing over it elsewhere is no fallback
+
+    def prepare(self, call: Call, out: Activations | None = None) -> Activations:
+        """The first stage. It fills `out` if that is given."""
+        x, weight, prologue = call.x, call.weight, call.prologue
+        if self.code_dtype is not None:
+            ops = triton_ops() if self.kernel else torch_ops
+            codes = self.code_dtype(weight)
+            return Activations(*ops.quantize_rows(x, codes, weight.format.rotation, weight.smooth, prologue, out))
+        if out is None and not prologue.ops and prologue.head is None and x.dtype == call.dtype:
+            return Activations(x, None)
+        values = x.new_empty((len(x), weight.shape[1]), dtype=call.dtype) if out is None else out.values
+        return Activations(quantizer_ops(x.device).transform_rows(x, prologue, values), None)
+
+    def run(self, call: Call) -> Tensor:
+        return self.product(self.prepare(call), call)
 
 
 def _codes(weight: Weight) -> Tensor:
@@ -34,42 +75,43 @@ def _codes(weight: Weight) -> Tensor:
     return codes if codes.shape == weight.shape else codes[: weight.shape[0], : weight.shape[1]]
 
 
-def _through_codes(triton: bool, kernel: str | None) -> Run:
-    """Quantize the input by rows, and multiply with the GEMM of that name. None is the weight-only one."""
-
-    def run(x: Tensor, weight: Weight, branch: Branch | None, prologue: Prologue, epilogue: Epilogue) -> Tensor:
-        ops = triton_ops() if triton else torch_ops
-        if kernel is not None:
-            dtype = weight.format.code_dtype
-        else:  # block scales are applied before the product, and need bfloat16's range
-            dtype = torch.float32 if not triton else torch.bfloat16 if weight.scale.dtype == E4M3 else torch.float16
-        codes, scale = ops.quantize_rows(x, dtype, weight.format.rotation, weight.smooth, prologue)
-        if branch is not None:
-            epilogue = epilogue._replace(low=ops.project_down(codes, scale, branch.down), up=branch.up)
-        if kernel is None:
-            return ops.weight_only_gemm(codes, scale, _codes(weight), weight.scale, x.dtype, epilogue)
-        if triton:
-            return ops.gemm(codes, scale, _codes(weight), weight.scale, x.dtype, epilogue, kernel)
-        return ops.gemm(codes, scale, _codes(weight), weight.scale, x.dtype, epilogue)
-
-    return run
+def _gemm_arguments(ops: ModuleType, activations: Activations, call: Call) -> tuple:
+    """What every GEMM on codes takes, with the first half of the branch already computed."""
+    epilogue = call.epilogue
+    if call.branch is not None:
+        epilogue = epilogue._replace(low=ops.project_down(*activations, call.branch.down), up=call.branch.up)
+    return (*activations, _codes(call.weight), call.weight.scale, call.dtype, epilogue)
 
 
-def _around(product: Callable[[Tensor, Weight, Tensor | None], Tensor]) -> Run:
-    """A route from a library's `x @ weight.T + bias`, with torch doing whatever comes before and after."""
+def _triton_gemm(kernel: str, activations: Activations, call: Call) -> Tensor:
+    return triton_ops().gemm(*_gemm_arguments(triton_ops(), activations, call), kernel)
 
-    def run(x: Tensor, weight: Weight, branch: Branch | None, prologue: Prologue, epilogue: Epilogue) -> Tensor:
-        if prologue is not NO_PROLOGUE:
-            x = torch_ops.apply_prologue(x, prologue)
-        bias = None if epilogue.bias is None else epilogue.bias.to(x.dtype)
-        y = product(x if weight.smooth is None else x * weight.smooth.to(x.dtype), weight, bias)
-        if branch is not None:
-            epilogue = epilogue._replace(
-                low=F.linear(x, (branch.plain_down(weight) / _HEADROOM).to(x.dtype)), up=branch.up * _HEADROOM
-            )
-        return torch_ops.apply_epilogue(y, epilogue._replace(bias=None), x.dtype)
 
-    return run
+def _triton_weight_only(activations: Activations, call: Call) -> Tensor:
+    return triton_ops().weight_only_gemm(*_gemm_arguments(triton_ops(), activations, call))
+
+
+def _torch_gemm(activations: Activations, call: Call) -> Tensor:
+    return torch_ops.gemm(*_gemm_arguments(torch_ops, activations, call))
+
+
+def _torch_weight_only(activations: Activations, call: Call) -> Tensor:
+    return torch_ops.weight_only_gemm(*_gemm_arguments(torch_ops, activations, call))
+
+
+def _library(linear: Callable[[Tensor, Weight, Tensor | None], Tensor], activations: Activations, call: Call) -> Tensor:
+    """A library's `x @ weight.T + bias`, with the smoothing before it and the rest of the epilogue after it."""
+    x, weight, (bias, _, _, gate, out, residual) = activations.values, call.weight, call.epilogue
+    smoothed = x if weight.smooth is None else x * weight.smooth.to(x.dtype)
+    y = linear(smoothed, weight, None if bias is None else bias.to(x.dtype))
+    if call.branch is not None:
+        low = F.linear(x, (call.branch.plain_down(weight) / _HEADROOM).to(x.dtype))
+        y.addmm_(low, (call.branch.up * _HEADROOM).to(x.dtype).T)
+    ops = [] if gate is None else [RowOp("mul", operand=gate[None])]
+    ops += [] if residual is None else [RowOp("add", operand=residual)]
+    if not ops and out is None:
+        return y
+    return quantizer_ops(x.device).transform_rows(y, Prologue(tuple(ops)), y if out is None else out)
 
 
 def _block_scaled(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -83,13 +125,22 @@ def _block_scaled(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 def _row_scaled(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     rows, columns = weight.shape
     if rows % 16 or columns % 16:  # beyond torch's fp8 product
-        return F.linear(x, weight._replace(smooth=None).dequantize().to(x.dtype), bias)
+        return _decoded(x, weight, bias)
     codes, scale = quantizer_ops(x.device).quantize_rows(x, E4M3)
     if weight.scale.dtype == torch.uint8:
         row_scale = e8m0_value(unswizzle(weight.scale)[:rows, 0])
     else:
         row_scale = weight.scale.expand(rows, 1).contiguous()
     return scaled_mm(codes, _codes(weight), scale, row_scale, "row", x.dtype, bias, fast_accumulation=True)
+
+
+def _decoded(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """Decode an unrotated weight to x's dtype, and use torch's float GEMM."""
+    if weight.scale.dtype == torch.uint8:
+        values = quantizer_ops(x.device).dequantize_mx(weight.codes, weight.scale, x.dtype)
+    else:
+        values = weight.codes.view(weight.format.disk_dtype).to(x.dtype).mul_(weight.scale.reshape(-1, 1))
+    return F.linear(x, values[: weight.shape[0], : weight.shape[1]], bias)
 
 
 def _kitchen_int8(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -118,37 +169,54 @@ def _never(card: Card) -> None:
     return None
 
 
+def _eight_bits(weight: Weight) -> torch.dtype:
+    return weight.format.code_dtype
+
+
+def _sixteen_bits(weight: Weight) -> torch.dtype:
+    """Block scales are applied before the product, and need bfloat16's range."""
+    return torch.bfloat16 if weight.scale.dtype == torch.uint8 else torch.float16
+
+
 _needs_e4m3 = partial(_needs, "has_e4m3", "fp8 tensor cores")
 _tma_refusal = partial(_needs, "has_tma", "tensor memory accelerator", triton_refusal)
 
 
 def _triton_routes(kind: str, refusal: Callable[[Card], str | None]) -> dict[str, Route]:
+    def route(description: str, refusal: Callable[[Card], str | None], kernel: str) -> Route:
+        return Route(description, refusal, partial(_triton_gemm, kernel), _eight_bits, kernel)
+
+    hopper = route(f"Triton {kind} GEMM for Hopper", hopper_refusal, "hopper")
+    tma = route(f"Triton {kind} GEMM with TMA", _tma_refusal, "tma")
     return {
-        f"triton_{kind}_hopper": Route(
-            f"Triton {kind} GEMM for Hopper", hopper_refusal, _through_codes(True, "hopper"), lambda card: card.sm == 90
-        ),
-        f"triton_{kind}_tma": Route(
-            f"Triton {kind} GEMM with TMA", _tma_refusal, _through_codes(True, "tma"), lambda card: card.has_tma
-        ),
-        f"triton_{kind}": Route(f"Triton {kind} GEMM", refusal, _through_codes(True, "pointer")),
+        f"triton_{kind}_hopper": hopper._replace(meant_for=lambda card: card.sm == 90),
+        f"triton_{kind}_tma": tma._replace(meant_for=lambda card: card.has_tma),
+        f"triton_{kind}": route(f"Triton {kind} GEMM", refusal, "pointer"),
     }
 
 
 ROUTES = {
     **_triton_routes("int8", triton_refusal),
     **_triton_routes("fp8", partial(_needs_e4m3, triton_refusal)),
-    "kitchen_int8": Route("comfy-kitchen's CUDA int8 GEMM", _kitchen_refusal, _around(_kitchen_int8)),
-    "torch_int8": Route("torch int8", _never, _through_codes(False, "torch")),
+    "kitchen_int8": Route("comfy-kitchen's CUDA int8 GEMM", _kitchen_refusal, partial(_library, _kitchen_int8)),
+    "torch_int8": Route("torch int8", _never, _torch_gemm, _eight_bits),
     "scaled_mm_blocks": Route(
         "native MXFP8 through torch's scaled_mm",
         partial(_needs, "has_block_scales", "block-scaled tensor cores", _never),
-        _around(_block_scaled),
-        lambda card: card.has_block_scales,
+        partial(_library, _block_scaled),
+        meant_for=lambda card: card.has_block_scales,
     ),
-    "scaled_mm_rows": Route("fp8 through torch's scaled_mm", partial(_needs_e4m3, _never), _around(_row_scaled)),
-    "triton_weight_only": Route("Triton weight-only GEMM", triton_refusal, _through_codes(True, None)),
-    "torch_weight_only": Route("torch weight-only", _never, _through_codes(False, None)),
+    "scaled_mm_rows": Route(
+        "fp8 through torch's scaled_mm", partial(_needs_e4m3, _never), partial(_library, _row_scaled)
+    ),
+    "triton_weight_only": Route(
+        "Triton weight-only GEMM", triton_refusal, _triton_weight_only, _sixteen_bits, "weight_only"
+    ),
+    "torch_weight_only": Route("torch weight-only", _never, _torch_weight_only, lambda weight: torch.float32),
 }
 
 WEIGHT_ONLY_ROUTES = ("triton_weight_only", "torch_weight_only")
 """They run any format, and end every format's list."""
+
+DECODED = ROUTES["triton_weight_only"]._replace(product=partial(_library, _decoded), code_dtype=None, kernel=None)
+"""Stands in for the Triton weight-only GEMM where there are many rows: decoding the weight once then costs little."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "quant", "checkpoint", "host", "nodes"]
+LAYERS = ["kernels", "quant", "fusion", "checkpoint", "host", "nodes"]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "folder_paths", "nodes", "execution", "latent_preview"}
 
 

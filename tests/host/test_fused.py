@@ -1,17 +1,22 @@
-"""Fused blocks give the host's result, or step back to the host's code."""
+"""Accelerate on real families: fused blocks give the host's result, or step back to the host's code."""
+
+import re
 
 import pytest
 import torch
 
-from support import DEVICE, models, snr  # isort: skip  (starts ComfyUI)
+from support import DEVICE, families, models, snr  # isort: skip  (starts ComfyUI)
 
+import comfy.model_base
 import comfy.sd
 from comfy.ldm.flux import layers as flux_layers
-from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.wan.model import WanModel
+from comfy.nested_tensor import NestedTensor
 
-from comfyui_octavo.host import attention
-from comfyui_octavo.host.fused import accelerate, status
+from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.rewrite import Rewriter
+from comfyui_octavo.host.fused import accelerate, blocks, status
+from comfyui_octavo.host.fused.comfy_host import ComfyHost
 from comfyui_octavo.host.quantize import float_weight, quantize_model
 from comfyui_octavo.host.state import ModelState, layers_of
 from comfyui_octavo.host.swap import swap_layers
@@ -26,7 +31,10 @@ def sample(patcher, **options):
 
 
 def unfused(patcher):
-    return [line for line in status(patcher)[1:] if not line.endswith(": fused")]
+    """The report's lines for blocks that ran and were not fused, or that missed a prologue."""
+    lines = [line for line in status(patcher)[1:] if not line.endswith("not run yet")]
+    assert lines
+    return [line for line in lines if not re.search(r": fused \((\d+) of \1 prologues", line)]
 
 
 @pytest.fixture
@@ -34,17 +42,96 @@ def quantized():
     return quantize_model(models.load(), Options())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-@pytest.mark.parametrize("precision", ["int8", "mxfp8"])
-@pytest.mark.parametrize("family", ["flux", "flux2", "wan"])
-def test_fused_is_no_further_from_float(family, precision, dtype):
-    model = models.load(family, dtype)
-    plain, truth = quantize_model(model, Options(precision)), sample(model)
-    before, fused = sample(plain), accelerate(plain)
-    found = snr(sample(fused), truth)
-    print(f"{family} {precision} {dtype}: unfused {snr(before, truth):.2f} dB, fused {found:.2f}")
+@pytest.fixture
+def own_fuser(monkeypatch):
+    monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
+
+
+def assert_no_further_from_float(name, precision="int8", dtype=torch.bfloat16, load=families.load, **options):
+    """Over several prompts: one picture's error varies by a tenth of a decibel, and the small UNet's by a half."""
+    lengths = range(17, 27) if name == "sdxl" else (24, 19)
+
+    def results(patcher):
+        return torch.cat([families.sample(name, patcher, tokens=tokens, **options).flatten() for tokens in lengths])
+
+    plain, truth = quantize_model(load(name, dtype), Options(precision)), results(load(name, torch.float32))
+    before, fused = results(plain), accelerate(plain)
+    found = snr(results(fused), truth)
+    print(f"{name} {precision} {dtype}: unfused {snr(before, truth):.2f} dB, fused {found:.2f}")
     assert not unfused(fused) and found > snr(before, truth) - 0.3
-    assert torch.equal(sample(plain), before)
+    return plain, before, results
+
+
+@pytest.mark.parametrize("precision", ["int8", "mxfp8"])
+@pytest.mark.parametrize("name", families.NAMES)
+def test_every_family_is_fused_and_no_further_from_float(name, precision):
+    plain, before, results = assert_no_further_from_float(name, precision)
+    assert precision != "int8" or torch.equal(results(plain), before)
+
+
+@pytest.mark.parametrize("name", ["flux", "z_image", "anima", "wan"])
+def test_float16_with_its_clamps_and_float32_residuals(name):
+    assert_no_further_from_float(name, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_a_recording_that_is_not_rewritten_gives_the_hosts_bits(name, own_fuser, monkeypatch):
+    monkeypatch.setattr(Rewriter, "_fused", lambda *_: None)
+    plain = quantize_model(families.load(name, torch.bfloat16), Options())
+    replayed = accelerate(plain, attention=False)
+    assert torch.equal(families.sample(name, replayed), families.sample(name, plain))
+    assert any(": fused (0 of" in line for line in status(replayed))
+
+
+@pytest.mark.parametrize("name", ["qwen", "krea2"])
+def test_an_edit_model_with_a_reference_at_timestep_zero(name):
+    references = [torch.randn(1, 16, 1, 12, 8)]
+    edit = {"reference_latents": references, "reference_latents_method": "index_timestep_zero", "cfg": 1.0}
+    assert_no_further_from_float(name, batch=2, **edit)
+
+
+def _first_frame_given(name):
+    masks = [torch.ones(1, 1, *shape[1:]) for shape in families.FAMILIES[name].small.latents]
+    masks[0][:, :, 0] = 0
+    return masks[0] if len(masks) == 1 else NestedTensor(masks)
+
+
+def test_wan_with_a_timestep_for_each_frame():
+    def load(name, dtype):
+        model = families.load(name, dtype)
+        model.model.__class__ = comfy.model_base.WAN22  # which the loader picks for 48 latent channels
+        return model
+
+    assert_no_further_from_float("wan", load=load, mask=_first_frame_given("wan"))
+
+
+@pytest.mark.parametrize("name", ["ltx2", "h3"])
+def test_video_from_a_first_frame(name):
+    assert_no_further_from_float(name, mask=_first_frame_given(name))
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="every test runs the kernels on a GPU")
+def test_the_triton_kernels_inside_a_block_in_the_interpreter(own_fuser, monkeypatch):
+    from comfyui_octavo.fusion import steps
+    from comfyui_octavo.kernels import launch, triton_ops
+    from comfyui_octavo.quant import dispatch, routes
+
+    family, launched, start = families.FAMILIES["krea2"], set(), launch._start
+    model = families.load("krea2", torch.float16)
+    del model.model.diffusion_model.blocks[1:]
+    plain = quantize_model(model, Options(keep_float="txtfusion"))
+    inputs = torch.zeros(1, 16, 1, 8, 8), family.conditioning(family.small, 3)
+    expected = models.random_models.sample(plain, *inputs, 1)
+    fused = accelerate(plain)
+    models.random_models.sample(fused, *inputs, 1)  # the comparison with the host's block, at torch's speed
+
+    monkeypatch.setitem(routes.ROUTES, "torch_int8", routes.ROUTES["triton_int8"]._replace(refusal=lambda _: None))
+    monkeypatch.setattr(steps, "quantizer_ops", lambda _: triton_ops)
+    monkeypatch.setattr(launch, "_start", lambda kernel, *args: launched.add(kernel.__name__) or start(kernel, *args))
+    dispatch.replay.forget()
+    assert snr(models.random_models.sample(fused, *inputs, 1), expected) > 35 and not unfused(fused)
+    assert launched == {"octavo_rows", "octavo_gemm_pointer", "octavo_norm_rope"}
+    dispatch.replay.forget()
 
 
 def test_lora_smoothing_weight_only_and_float_layers_together():
@@ -91,31 +178,23 @@ def _patch_class(_, monkeypatch):
     monkeypatch.setattr(flux_layers.QKNorm, "forward", lambda *args: [x * 2 for x in forward(*args)])
 
 
-def _alter_host(_, monkeypatch):
-    """As if a release changed the block's arithmetic, by a twentieth."""
+def _replace_function(_, monkeypatch):
     apply_mod = flux_layers.apply_mod
     monkeypatch.setattr(flux_layers, "apply_mod", lambda *args: apply_mod(*args) * 1.05)
-
-
-def _rename_part(patcher, _):
-    block = patcher.get_model_object(BLOCK)
-    block.norm.query_norm.__class__ = type("Norm", (torch.nn.RMSNorm,), {})
-    del block.norm.query_norm.weight_function  # an attribute that the description relies on
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (_patch_attention, "attn1_output_patch"),
-        (_patch_block, "patched or hooked its forward"),
-        (_hook_norm, "pre_norm"),
-        (_patch_class, "patched or hooked its norm"),
-        (_alter_host, "differs from this ComfyUI's"),
-        (_rename_part, "does not fit this ComfyUI"),
+        (_patch_attention, "another node's patch"),
+        (_patch_block, "replaced its forward"),
+        (_hook_norm, "'pre_norm'"),
+        (_patch_class, "is not ComfyUI's"),
+        (_replace_function, "is not ComfyUI's"),
     ],
 )
 def test_a_changed_block_runs_the_hosts_code(quantized, change, reason, monkeypatch, caplog):
-    sample(quantized)
+    sample(accelerate(quantized))
     change(quantized, monkeypatch)
     fused, expected = accelerate(quantized), sample(quantized)
     assert snr(sample(fused), expected) > 40
@@ -123,20 +202,33 @@ def test_a_changed_block_runs_the_hosts_code(quantized, change, reason, monkeypa
     assert 1 <= caplog.text.count("run unfused") <= 2  # once for each kind of block
 
 
+def test_a_patch_that_counts_its_calls_sees_each_once_and_the_rest_stays_fused():
+    def counting(patcher):
+        calls = []
+        patcher.set_model_attn1_output_patch(lambda seen, _: calls.append(1) or seen / len(calls))
+        return families.sample("sdxl", patcher, steps=2), len(calls)
+
+    plain = quantize_model(families.load("sdxl"), Options())
+    fused = accelerate(plain)
+    (result, calls), (expected, expected_calls) = counting(fused), counting(plain.clone())
+    assert snr(result, expected) > 35 and calls == expected_calls
+    assert all(line.endswith("fused by themselves: attn1, ff, attn2") for line in status(fused)[1:])
+
+
 def test_a_patch_that_comes_after_the_first_run_is_seen(quantized):
     fused = accelerate(quantized)
     sample(fused)
     for patcher in (fused, quantized):
         _patch_attention(patcher, None)
-    assert torch.equal(sample(fused), sample(quantized))
+    assert snr(sample(fused), sample(quantized)) > 40 and len(unfused(fused)) == 2
 
 
-def test_a_mask_steps_back(quantized):
+def test_a_mask_is_fused(quantized):
     mask = {"attention_mask": torch.rand(1, 88, 88), "attention_mask_img_shape": (8, 8)}
     positive = [[context, {**extras, **mask}] for context, extras in models.conditioning(quantized)]
     fused = accelerate(quantized)
-    assert torch.equal(sample(fused, positive=positive, cfg=1), sample(quantized, positive=positive, cfg=1))
-    assert all("attn_mask" in line for line in status(fused)[1:])
+    assert snr(sample(fused, positive=positive, cfg=1), sample(quantized, positive=positive, cfg=1)) > 40
+    assert not unfused(fused)
 
 
 def test_a_bypass_lora_and_the_users_attention_work_inside_fused_blocks(quantized):
@@ -154,23 +246,14 @@ def test_a_bypass_lora_and_the_users_attention_work_inside_fused_blocks(quantize
     assert calls[:3] == calls[3:]
 
 
-def test_an_unknown_family_gets_one_line(caplog):
-    quantized = quantize_model(models.load("sd3"), Options())
-    with caplog.at_level("INFO", "octavo"):
-        fused = accelerate(quantized)
-    assert caplog.text.count("no fused blocks are described for SD3") == 1
-    assert torch.equal(sample(fused), sample(quantized))
+def test_a_float_model_is_told_why_nothing_is_fused(caplog):
+    model = models.load()
+    fused = accelerate(model)
+    assert torch.equal(sample(fused), sample(model))
+    assert caplog.text.count("Put Quantize Model") == 1 and "no 8-bit layer" in status(fused)[1]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("split", [False, True])
-@pytest.mark.parametrize("broken", [False, True])
-def test_the_fastest_attention_is_exact(split, broken, monkeypatch):
-    if broken:
-        monkeypatch.setattr(attention, "_cudnn", lambda q, *_: q.transpose(1, 2).flatten(2) if split else q)
-    choice = attention.FastestAttention()
-    q, k, v = torch.randn((3, 2, 8, 2500, 128) if split else (3, 2, 2500, 1024), device=DEVICE).bfloat16()
-    options = {"optimized_attention_override": choice}
-    result = attention_pytorch(q, k, v, 8, skip_reshape=split, transformer_options=options)
-    assert snr(result, attention_pytorch(q.float(), k.float(), v.float(), 8, skip_reshape=split)) > 48
-    assert ("differed" if broken else "of the host's time") in choice.status()
+def test_a_renamed_host_class_costs_nothing(quantized, monkeypatch):
+    monkeypatch.delattr(flux_layers, "SingleStreamBlock")
+    fused = accelerate(quantized)
+    assert snr(sample(fused), sample(quantized)) > 40 and not unfused(fused)

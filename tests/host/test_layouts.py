@@ -56,18 +56,28 @@ def test_gradients_flow_through(case):
     assert snr(x.grad[0], truth.sum(0)) > 27
 
 
-@pytest.mark.parametrize("act", [None, "gelu_tanh", "swiglu", "rms_norm"])
-def test_the_hosts_offer_of_an_activation(case, act):
-    module, truth, x = case
-    gain, residual, gate = (torch.randn(size, device=DEVICE) for size in (80, (1, 40, 70), 70))
-    acted = {"gelu_tanh": F.gelu(x), "swiglu": F.silu(x) * x.flip(0), "rms_norm": F.rms_norm(x, (80,), gain)}.get(
-        act, x
-    )
-    given = torch.cat((x, x.flip(0)), 1) if act == "swiglu" else x
+ACTS = {
+    None: lambda x, gain: x,
+    "gelu_tanh": lambda x, gain: F.gelu(x, approximate="tanh"),
+    "rms_norm": lambda x, gain: F.rms_norm(x, (80,), gain, 1e-6),
+    "swiglu": lambda x, gain: F.silu(x[..., :80]) * x[..., 80:],
+    "situ": lambda x, gain: 100 * (x[..., :80] / 25).tanh() * (x[..., 80:] / 4).tanh() * x[..., 80:].sigmoid(),
+}
+
+
+@pytest.mark.parametrize("act", ACTS)
+@pytest.mark.parametrize("gate_shape", [None, (70,), (2, 1, 70), (1, 20, 70), (2, 20, 1)], ids=str)
+def test_the_hosts_offer_of_an_activation_and_a_residual(case, act, gate_shape):
+    module, truth, _ = case
+    sizes = (80, (2, 20, 70), gate_shape or (), (2, 20, 160 if act in ("swiglu", "situ") else 80))
+    gain, residual, gate, x = (torch.randn(size, device=DEVICE) * 5 for size in sizes)
+    expected = F.linear(ACTS[act](x, gain), truth, module.bias)
+    after, before = (residual, gate) if gate_shape else (), residual.clone()
     offer = layouts.OctavoLayout.linear_input_act
-    result = offer(module.weight, given[None], module.bias, act, gain, 1e-6, residual, gate)
-    assert snr(result, residual + gate * F.linear(acted, truth, module.bias)) > 26
-    assert offer(module.weight, given, None, "unknown") is NotImplemented
+    for _ in range(3):  # on a GPU: launched, recorded, replayed
+        result = offer(module.weight, x, module.bias, act, gain, 1e-6, *after)
+        assert snr(result - residual, gate * expected) > 26 if after else snr(result, expected) > 26
+    assert torch.equal(residual, before) and offer(module.weight, x, None, "unknown") is NotImplemented
 
 
 def test_an_empty_or_wrong_input(case):

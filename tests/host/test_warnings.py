@@ -3,6 +3,7 @@
 from support import models  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import collect_warnings, warn_once
+from comfyui_octavo.host.fused import accelerate
 from comfyui_octavo.host.quantize import quantize_model
 from comfyui_octavo.host.state import state_of
 from comfyui_octavo.quant.plan import Options
@@ -41,3 +42,15 @@ def test_each_run_is_told_once(caplog):
     assert caplog.text.count("at every step") == 2 and "at every step" in state_of(noisy).run_warnings
     models.sample(quiet)
     assert "at every step" not in state_of(quiet).run_warnings
+
+
+def test_a_kernel_fallback_is_told_for_each_model_that_runs_on_it(monkeypatch):
+    from comfyui_octavo.quant import dispatch
+
+    best = dispatch._first_open
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setattr(dispatch, "_first_open", lambda *args: (best(*args)[0], "the best kernel failed"))
+    for _ in range(2):  # the second model's calls are replayed, and ask for no route
+        fused = accelerate(quantize_model(models.load("wan"), Options()))
+        models.sample(fused, steps=1)
+        assert any("the best kernel failed" in warning for warning in state_of(fused).run_warnings)

@@ -43,3 +43,25 @@ def test_every_kernel(arch, tmp_path):
         assert kernel["tma"] == ("tma" in name or "hopper" in name), name
         if wanted := PRODUCTS[arch].get(name.split()[0]):
             assert any(re.search(wanted, product) for product in kernel["products"]), (name, kernel["products"])
+
+
+def test_another_packages_compile_hook_can_write_out_a_spec():
+    """Triton hands such hooks each kernel's compile-time arguments as JSON."""
+    from comfyui_octavo.kernels import gemm_hopper, launch
+    from comfyui_octavo.kernels.tiles import Tile
+
+    spec = gemm_hopper.Spec(Tile("hopper", 128, 256, 128, 4, 4), "row")
+    assert json.loads(json.dumps(launch._constants(spec))) == repr(spec)
+
+
+@pytest.mark.gpu
+def test_a_kernel_runs_under_another_packages_compile_hook(monkeypatch):
+    import torch
+    import triton
+
+    from comfyui_octavo.kernels import torch_ops, triton_ops
+
+    seen, x = [], torch.randn(4, 1237, device="cuda")  # a width that no other test compiles
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **facts: seen.append(facts["repr"]))
+    assert torch.equal(triton_ops.quantize_rows(x, torch.int8)[0], torch_ops.quantize_rows(x, torch.int8)[0])
+    assert "octavo_rows" in seen[0]

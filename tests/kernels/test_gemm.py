@@ -32,15 +32,16 @@ def operands(m, n, k, format, dtype=None):
     return (*a, *b), values(*a) @ values(*b).T
 
 
-def whole_epilogue(product, accumulate=True, rank=96):
+def whole_epilogue(product, in_place=True, rank=96):
     """Every part at once, into the middle of a wider matrix. Also that matrix, and what it should become."""
     m, n = product.shape
     low, up = randn(m, rank, dtype=torch.bfloat16), randn(n, rank, dtype=torch.bfloat16) / 8
     bias, gate, whole = randn(n, dtype=torch.float16), randn(n), randn(m + 2, n + 32, dtype=torch.float16)
     truth = whole.double()
-    truth[1:-1, 16:-16] *= accumulate
-    truth[1:-1, 16:-16] += (product + bias + low.double() @ up.double().T) * gate
-    return Epilogue(bias, *((low, up) if rank else (None, None)), gate, whole[1:-1, 16:-16], accumulate), whole, truth
+    out = whole[1:-1, 16:-16]
+    residual = out if in_place else randn(m, n + 16, dtype=torch.float16)[:, 16:]
+    truth[1:-1, 16:-16] = (product + bias + low.double() @ up.double().T) * gate + residual
+    return Epilogue(bias, *((low, up) if rank else (None, None)), gate, out, residual), whole, truth
 
 
 @every_tile
@@ -52,9 +53,12 @@ def test_each_tile_on_ragged_edges(tile, format):
 
 @every_tile
 @pytest.mark.parametrize("rank", [0, 96])
-def test_each_tile_with_the_whole_epilogue(tile, rank):
+@pytest.mark.parametrize("in_place", [True, False], ids=["in place", "residual apart"])
+def test_each_tile_with_the_whole_epilogue(tile, rank, in_place):
+    if in_place and tile.kernel == "tma" and not ON_GPU:
+        pytest.skip("the interpreter has no TMA add")
     args, product = operands(1333, 4112, 400, Int8()) if ON_GPU else operands(70, 144, 144, Int8())
-    epilogue, whole, truth = whole_epilogue(product, ON_GPU or tile.kernel == "pointer", rank)  # no interpreted TMA add
+    epilogue, whole, truth = whole_epilogue(product, in_place, rank)
     triton_ops.gemm(*args, torch.float16, epilogue, tile=tile)
     assert snr(whole, truth) > 66
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comfyui_octavo.kernels.encoding import rotate
-from comfyui_octavo.kernels.operands import E4M3, Prologue
+from comfyui_octavo.kernels.operands import E4M3, Prologue, RowOp
 from support import DEVICE, snr, with_outliers
 from support.kernels import DTYPES, both_ops, randn, torch_ops, triton_ops, values
 
@@ -65,32 +65,82 @@ def test_a_bad_value_shows_in_its_own_row_only(ops, bad):
     assert ops.quantize_rows(x, torch.int8, 256)[1].isfinite().tolist() == [True, False, True]
 
 
-def _prologues(x, other, gain, shift):
-    wide, wide_other = x.double(), other.double()
-    return {
+def _prologues(x, other):
+    """By name: a prologue for x [6, 832], and its result in float64."""
+    gain, shift, frames, gates = (randn(*shape, dtype=x.dtype) for shape in ((1, 832), (1, 832), (3, 832), (6, 13)))
+    wide, wide_other, one_plus = x.double(), other.double(), (RowOp("add", 1.0),)
+    layer_norm, rms_norm = F.layer_norm(wide, (832,), eps=1e-6), F.rms_norm(wide, (832,), eps=1e-6)
+    add_shift, add_other = RowOp("add", operand=shift), RowOp("add", operand=other)
+    cases = {
         "modulated": (
-            Prologue("layer", 1e-6, gain, 1.0, shift),
-            F.layer_norm(wide, x.shape[1:], eps=1e-6) * (1 + gain.double()) + shift.double(),
+            [RowOp("layer_norm", 1e-6), RowOp("mul", operand=gain, through=one_plus), add_shift],
+            layer_norm * (1 + gain.double()) + shift,
         ),
-        "rms": (Prologue("rms", 1e-6, gain), F.rms_norm(wide, x.shape[1:], gain.double(), 1e-6)),
-        "gated": (Prologue(act="silu", up=other), F.silu(wide) * wide_other),
-        "joined": (
-            Prologue(act="gelu_tanh", head=other[:, :256]),
-            torch.cat((wide_other[:, :256], F.gelu(wide, approximate="tanh")), 1),
+        "weighted, by frame": (
+            [RowOp("rms_norm", 1e-6), RowOp("mul", operand=gain), RowOp("mul", 0.0, frames, 2, one_plus)],
+            rms_norm * gain * (1 + frames.double().repeat_interleave(2, 0)),
         ),
+        "norm after a sum": (
+            [add_other, RowOp("add", 2.0), RowOp("layer_norm", 1e-6)],
+            F.layer_norm(wide + other, (832,), eps=1e-6),
+        ),
+        "gated": ([RowOp("silu"), RowOp("mul", operand=other)], F.silu(wide) * other),
+        "erf": ([RowOp("gelu"), RowOp("mul", operand=other)], F.gelu(wide) * other),
+        "sigmoid": ([RowOp("sigmoid"), add_shift], wide.sigmoid() + shift),
+        "head gates": (
+            [RowOp("mul", operand=gates, through=(RowOp("sigmoid"), RowOp("mul", 2.0)))],
+            wide * 2 * gates.double().sigmoid().repeat_interleave(64, 1),
+        ),
+        "limits": ([RowOp("clamp", 5.0), RowOp("relu"), add_other], wide.clamp(0, 5) + other),
+    }
+    joined = torch.cat((wide_other[:, :256], F.gelu(wide, approximate="tanh")), 1)
+    return {name: (Prologue(tuple(ops)), truth) for name, (ops, truth) in cases.items()} | {
+        "joined": (Prologue((RowOp("gelu_tanh"),), other[:, :256]), joined),
         "joined unevenly": (Prologue(head=other[:, :64]), torch.cat((wide_other[:, :64], wide), 1)),
     }
 
 
+def _inputs(dtype):
+    return (with_outliers(6, 1664, dtype, DEVICE) + 3).chunk(2, dim=1)
+
+
+every_prologue = pytest.mark.parametrize("name", _prologues(*_inputs(torch.float32)))
+
+
 @both_ops
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("name", ["modulated", "rms", "gated", "joined", "joined unevenly"])
+@every_prologue
 def test_prologues_with_smoothing_and_rotation(ops, dtype, name):
-    x, other = (with_outliers(4, 1664, dtype, DEVICE) + 3).chunk(2, dim=1)
-    prologue, truth = _prologues(x, other, randn(832, dtype=dtype), randn(832, dtype=dtype))[name]
+    x, other = _inputs(dtype)
+    prologue, truth = _prologues(x, other)[name]
     smooth = (randn(truth.shape[1]) / 2).exp().bfloat16()
     result = values(*ops.quantize_rows(x, torch.float16, 64, smooth, prologue))
     assert snr(result, rotate(truth * smooth, 64)) > 65
+
+
+@both_ops
+@every_prologue
+def test_a_pass_is_right_in_each_element_and_keeps_to_its_output(ops, name):
+    x, other = _inputs(torch.float16)
+    prologue, truth = _prologues(x, other)[name]
+    whole = torch.full((6, truth.shape[1] + 24), 7.0, device=DEVICE)
+    ops.transform_rows(x, prologue, whole[:, 8:-16])
+    torch.testing.assert_close(whole, F.pad(truth.float(), (8, 16), value=7.0), rtol=1e-4, atol=2e-4)
+
+
+@both_ops
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_finite_is_nan_to_num_and_other_operations_keep_a_nan(ops):
+    x = torch.tensor([[torch.nan, torch.inf, -torch.inf, 3]], dtype=torch.float16, device=DEVICE)
+    assert torch.equal(ops.transform_rows(x, Prologue((RowOp("finite", 65504.0),)), x.clone()), x.nan_to_num())
+    for name in ("clamp", "relu", "sigmoid", "tanh", "silu", "gelu"):
+        assert ops.transform_rows(x, Prologue((RowOp(name, 1.0),)), x.clone())[0, 0].isnan()
+
+
+def test_an_operand_with_too_few_groups_is_refused():
+    x = randn(6, 64)
+    with pytest.raises(ValueError, match="period 2"):
+        triton_ops.transform_rows(x, Prologue((RowOp("mul", operand=x[:2], period=2),)), x)
 
 
 @pytest.mark.gpu

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 def launches(monkeypatch):
     """Those that go the ordinary way."""
     seen, start = [], launch._start
-    monkeypatch.setattr(replay, "_known", {})
+    replay.forget()
     monkeypatch.setattr(launch, "_start", lambda *args: seen.append(args[0]) or start(*args))
     return seen
 

@@ -8,11 +8,12 @@ import torch
 from comfyui_octavo.cli import main
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.kernels import hardware, replay
-from comfyui_octavo.kernels.operands import Epilogue, Prologue
+from comfyui_octavo.kernels.operands import Epilogue, Prologue, RowOp
 from comfyui_octavo.quant import card, diagnosis, dispatch, routes
 from comfyui_octavo.quant.branch import Branch
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
 from comfyui_octavo.quant.linear import dense, linear, multiply
+from comfyui_octavo.quant.routes import Call
 from support import DEVICE, snr
 
 FOLDED = MxFp8(folded=True)
@@ -22,7 +23,8 @@ FOLDED = MxFp8(folded=True)
 def _own_tables(monkeypatch):
     monkeypatch.setattr(dispatch, "_failures", {})
     monkeypatch.setattr(dispatch, "_chosen", {})
-    monkeypatch.setattr(replay, "_known", {})
+    monkeypatch.setattr(dispatch, "_checked", set())
+    replay.forget()
 
 
 def on(monkeypatch, arch, kitchen=False):
@@ -95,20 +97,24 @@ def test_every_route_gives_the_same_answer(format, name, shape):
     (weight, branch), sizes = _layer(format, shape), ((40, shape[1]), shape[0], shape[0], (40, shape[0]))
     x, bias, gate, out = (torch.randn(size, device=DEVICE).half() for size in sizes)
     truth = out + (torch.nn.functional.silu(x.float()) @ dense(weight, branch).T + bias) * gate
-    route.run(x, weight, branch, Prologue(act="silu"), Epilogue(bias, gate=gate, out=out, accumulate=True))
+    route.run(Call(x, weight, x.dtype, branch, Prologue((RowOp("silu"),)), Epilogue(bias, None, None, gate, out, out)))
     assert snr(out, truth) > (38 if format.code_dtype == torch.int8 else 29)
 
 
-def _break(monkeypatch, name, run):
-    monkeypatch.setitem(routes.ROUTES, name, routes.ROUTES[name]._replace(run=run, refusal=lambda _: None))
+def _break(monkeypatch, name, product):
+    broken = routes.ROUTES["torch_int8"]._replace(description=routes.ROUTES[name].description, product=product)
+    monkeypatch.setitem(routes.ROUTES, name, broken)
+
+
+_sound = routes.ROUTES["torch_int8"].product
 
 
 def _raises(*_):
     raise RuntimeError("Python.h: No such file")
 
 
-def _nan(x, weight, *_):
-    return x.new_full((len(x), weight.shape[0]), torch.nan)
+def _nan(activations, call):
+    return _sound(activations, call) * torch.nan
 
 
 @pytest.mark.parametrize(("run", "why"), [(_raises, "Python.h"), (_nan, "away from the reference")])
@@ -156,19 +162,56 @@ def test_a_bad_call_is_not_held_against_any_route():
 
 
 def test_a_product_that_fails_halfway_is_not_added_twice(monkeypatch):
-    def halfway(x, weight, branch, prologue, epilogue):
-        result = routes.ROUTES["torch_int8"].run(x, weight, branch, prologue, epilogue)
-        return _raises() if epilogue.accumulate else result
+    def halfway(activations, call):
+        result = _sound(activations, call)
+        return _raises() if call.x is x else result
+
+    def add_to_zeros():
+        out = x.new_zeros(40, 96)
+        return multiply(Call(x, weight, x.dtype, epilogue=Epilogue(out=out, residual=out)))
 
     _break(monkeypatch, "triton_int8_hopper", halfway)
     x, (weight, _) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
     with pytest.raises(RuntimeError, match="Run again"):
-        multiply(x, weight, epilogue=Epilogue(out=x.new_zeros(40, 96), accumulate=True))
-    again = multiply(x, weight, epilogue=Epilogue(out=x.new_zeros(40, 96), accumulate=True))
-    assert snr(again, x @ weight.dequantize().T) > 38
+        add_to_zeros()
+    assert snr(add_to_zeros(), x @ weight.dequantize().T) > 38
+
+
+LOSSES = {
+    "bias": lambda call: call._replace(epilogue=call.epilogue._replace(bias=None)),
+    "gate": lambda call: call._replace(epilogue=call.epilogue._replace(gate=None)),
+    "residual": lambda call: call._replace(epilogue=call.epilogue._replace(residual=None)),
+    "LoRA": lambda call: call._replace(branch=None),
+    "smoothing": lambda call: call._replace(weight=call.weight._replace(smooth=None)),
+    "prologue": lambda call: call._replace(prologue=Prologue(call.prologue.ops[:1])),
+}
+
+
+@pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
+def test_a_kernel_that_is_wrong_in_one_part_is_caught_after_the_bare_product_passed(monkeypatch, lose):
+    """The real operands are such that the fault hardly shows in them."""
+    _break(monkeypatch, "triton_int8_hopper", lambda _, call: routes.ROUTES["torch_int8"].run(lose(call)))
+    x, (weight, branch) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
+    linear(x, weight._replace(smooth=None))
+    assert not dispatch._failures
+    weight, branch = weight._replace(smooth=torch.ones_like(weight.smooth)), branch._replace(up=branch.up * 1e-4)
+    prologue = Prologue((RowOp("silu"), RowOp("mul", operand=x.new_ones(1, 320))))
+    epilogue = Epilogue(x.new_zeros(96), gate=x.new_ones(96), residual=x.new_zeros(40, 96))
+    multiply(Call(x, weight, x.dtype, branch, prologue, epilogue))
+    assert "away from the reference" in path(Int8(64))
+
+
+@pytest.mark.parametrize("format", [Int8(), Int8(per_tensor=True), Fp8(), MxFp8()], ids=str)
+def test_many_float_rows_go_through_a_decoded_weight(monkeypatch, format):
+    monkeypatch.setitem(
+        routes.ROUTES, "triton_weight_only", routes.DECODED._replace(refusal=lambda _: None, product=_raises)
+    )
+    x, (weight, branch) = torch.randn(1024, 320, device=DEVICE).half(), _layer(format)
+    assert snr(linear(x, weight, None, True, branch), x.float() @ dense(weight, branch).T) > 55
+    assert not dispatch._failures
 
 
 def test_a_weight_of_zeros_does_not_let_a_wrong_route_through(monkeypatch):
-    _break(monkeypatch, "triton_int8_hopper", lambda x, weight, *_: x.new_zeros(len(x), weight.shape[0]))
+    _break(monkeypatch, "triton_int8_hopper", lambda *args: _sound(*args) * 0)
     linear(torch.randn(40, 320, device=DEVICE), Int8(64).quantize(torch.zeros(96, 320, device=DEVICE)))
     assert "away from the reference" in path(Int8(64))

@@ -9,7 +9,7 @@ from offline import CARDS, compiling_for
 
 from comfyui_octavo.kernels import tiles
 from comfyui_octavo.kernels import triton_ops as ops
-from comfyui_octavo.kernels.operands import E4M3, Epilogue, Prologue
+from comfyui_octavo.kernels.operands import E4M3, Epilogue, HeadOps, Prologue, RowOp
 
 INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_wmma)[\w.:]*")
 M, N, K = 4096, 3072, 3072
@@ -24,8 +24,10 @@ def calls(card, device):
     def codes(rows, dtype):
         return empty(rows, K, dtype=dtype), empty(rows, dtype=torch.float32)
 
-    def gemm(dtype, tile, whole):
-        epilogue = Epilogue(empty(N), empty(M, 32), empty(N, 32), empty(N), empty(M, N), True) if whole else Epilogue()
+    def gemm(dtype, tile, whole, in_place=False):
+        out = empty(M, N)
+        parts = (empty(N), empty(M, 32), empty(N, 32), empty(N), out, out if in_place else empty(M, N))
+        epilogue = Epilogue(*parts) if whole else Epilogue()
         b = codes(N, dtype) if dtype == torch.int8 else mx
         return lambda: ops.gemm(*codes(M, dtype), *b, torch.bfloat16, epilogue, tile=tile)
 
@@ -37,6 +39,8 @@ def calls(card, device):
         table = list(tiles.candidates(card, kernel))
         for tile in table[:1] if card.has_tma and kernel == "pointer" else table:
             yield f"int8 {tile.name}", gemm(torch.int8, tile, tile == table[0])
+        if kernel == "tma":
+            yield "int8 tma in place", gemm(torch.int8, table[0], True, in_place=True)
         if card.has_e4m3:
             yield f"fp8 {kernel}", gemm(E4M3, table[0], False)
     yield "int8 split", gemm(torch.int8, tiles.choose_tiles(device, "pointer", 64, 256, 8192, 2)[0].tile, False)
@@ -44,13 +48,20 @@ def calls(card, device):
     yield "float weight-only, few rows", weight_only(8, torch.bfloat16, mx)
     yield "no product: GEMV", weight_only(1, torch.bfloat16, mx)
     yield "float branch", lambda: ops.project_down(*codes(M, torch.int8), empty(32, K))
-    prologue = Prologue("layer", 1e-6, vector, 1.0, vector, "gelu_tanh")
+    scale = RowOp("mul", operand=empty(2, K), period=M // 2, through=(RowOp("add", 1.0),))
+    prologue = Prologue((RowOp("layer_norm", 1e-6), scale, RowOp("add", operand=vector[None]), RowOp("gelu_tanh")))
     yield "float rotation", lambda: ops.quantize_rows(x, torch.int8, 256, vector, prologue)
     yield "no product: MXFP8", lambda: ops.dequantize_mx(*ops.quantize_mx(x), torch.float32)
-    yield (
-        "no product: rope",
-        lambda: ops.norm_rope_(x, x, vector, vector, 1e-6, empty(M, 64, 2, 2, dtype=torch.float32)),
+    others = (
+        RowOp("finite", 9.0),
+        RowOp("rms_norm"),
+        RowOp("gelu"),
+        RowOp("mul", 0.0, empty(M, 24), 1, (RowOp("sigmoid"),)),
     )
+    yield "no product: rows", lambda: ops.transform_rows(x, Prologue(others), x)
+    shared = HeadOps(128, 128, 1e-6, empty(128), 1.0, empty(M, 1, 64, 2, 2, dtype=torch.float32))
+    each_head = HeadOps(128, K, 1e-6, vector, 0.0, empty(M, 24, 48, 2, 2), split_half=True)
+    yield "no product: rope", lambda: [ops.norm_rope(x, each, x) for each in (shared, each_head, HeadOps(128))]
     if card.sm == 80:  # it is slow to compile, and has nothing that depends on the card
         yield "no product: tensor", lambda: ops.quantize_tensor(x, True)
 

@@ -27,9 +27,9 @@ def load(name, dtype=torch.float32, weights=None):
     return family.load(family.small, weights or state_dict(name), dtype)
 
 
-def sample(name, patcher, steps=1, cfg=2.0, batch=1, tokens=None, **extras):
-    """`extras` go into the positive conditioning."""
+def sample(name, patcher, steps=1, cfg=2.0, batch=1, tokens=None, mask=None, **extras):
+    """`extras` go into the positive conditioning. `mask` is the denoising mask, as in image-to-video."""
     family = FAMILIES[name]
     positive = family.conditioning(family.small, tokens)
     positive[0][1].update(extras)
-    return random_models.sample(patcher, family.latent(family.small, batch), positive, steps, cfg)
+    return random_models.sample(patcher, family.latent(family.small, batch), positive, steps, cfg, mask=mask)

@@ -1,0 +1,63 @@
+"""Comparing a plan with the block that it was recorded from, on a real call's arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from .graph import views_in
+from .plan import Plan
+
+_COMPARED_ROWS = 2048
+_NUDGE = 2**-7  # one step of bfloat16
+_NOISE_ALLOWED = 1.5
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Some rows, evenly spread, in float32 and off the GPU."""
+    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    return rows[:: -(-len(rows) // _COMPARED_ROWS)].to("cpu", copy=True).float().nan_to_num_(0, 0, 0)
+
+
+def _streams(plan: Plan, values: Sequence[Any]) -> list[Tensor]:
+    """The inputs that the block passes on: those shaped like a result, or else the largest."""
+    inputs = [values[slot] for _, slot in plan.graph.inputs]
+    inputs = [x for x in inputs if x.is_floating_point() and x.numel() and x.dim() and 0 not in x.stride()]
+    shapes = {view.shape for view in views_in(plan.graph.result)}
+    return [x for x in inputs if x.shape in shapes] or sorted(inputs, key=Tensor.numel)[-1:]
+
+
+def agrees(plan: Plan, values: Sequence[Any], run_block: Callable[[], Any], run_plan: Callable[[], Any]) -> bool:
+    """Whether the plan is as close to the block as that is to itself, when its input moves by one rounding step.
+
+    That noise depends on the format, the dtype and the channel, so it is measured and not assumed. The arguments are
+    changed in place for this and then restored, from copies that are kept off the GPU.
+    """
+    streams = _streams(plan, values)
+    written = {id(x): x for x in (*streams, *(values[slot] for slot in plan.changed_slots))}
+    originals = [(x, x.to("cpu", copy=True)) for x in written.values()]
+
+    def results(run: Callable[[], Any], nudge: float) -> tuple[list[Tensor], list[Tensor]]:
+        try:
+            for x in streams if nudge else ():
+                signs = torch.randint(2, x.shape[-1:], generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+                x.mul_((1 + nudge * signs).to(x.device))
+            before = [_sample(x) for x in streams]
+            outputs = [*tree_leaves(run()), *(values[slot] for slot in plan.changed_slots)]
+            return before, [_sample(x) for x in outputs if isinstance(x, Tensor) and x.numel()]
+        finally:
+            for x, original in originals:
+                x.copy_(original)
+
+    (inputs, expected), (nudged_inputs, nudged) = results(run_block, 0), results(run_block, _NUDGE)
+    for truth, other, fused in zip(expected, nudged, results(run_plan, 0)[1], strict=True):
+        # A residual stream carries the nudge straight through, which says nothing about the block's noise.
+        carried = [after - x for x, after in zip(inputs, nudged_inputs, strict=True) if x.shape == truth.shape]
+        noises = [(other - truth - nudge).square().mean(0) for nudge in (torch.zeros(()), *carried)]
+        noise, error = min(noises, key=Tensor.sum), (fused - truth).square().mean(0)
+        rounding = truth.square().mean(0) * torch.finfo(torch.float32).eps
+        if not (error / (noise + noise.median() + rounding + 1e-30)).mean() <= _NOISE_ALLOWED:
+            return False
+    return True

@@ -1,0 +1,64 @@
+"""What fusion needs to know about the application whose models it runs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..quant.branch import Branch
+from ..quant.formats import Weight
+from .graph import Attention
+
+RecordAttention = Callable[[Callable[[], Attention], tuple, dict[str, Any]], Tensor]
+"""Takes a function that describes the call, and the call's arguments. Returns a stand-in for the result."""
+
+
+class Borrowed(NamedTuple):
+    """A quantized Linear's tensors on the device that computes. They may be overwritten after `give_back`."""
+
+    weight: Weight
+    weight_only: bool
+    bias: Tensor | None
+    branch: Branch | None
+    give_back: Callable[[], None]
+
+
+class Host(Protocol):
+    package: str
+    """The top-level package of the models' code."""
+    libraries: frozenset[str]
+    """The other packages that a block may call, besides torch and the standard library."""
+    patch_lists: tuple[str, ...]
+    """The attributes of a Linear on which `is_quantized` depends. Each is a list."""
+
+    def is_linear(self, module: nn.Module) -> bool: ...
+
+    def is_quantized(self, module: nn.Module) -> bool:
+        """Whether it is a Linear whose weight our kernels can take."""
+
+    def stored_weight(self, module: nn.Module) -> Weight | None:
+        """A Linear's quantized weight, wherever it is kept; None if it has none of ours."""
+
+    def borrow(self, module: nn.Module, like: Tensor) -> Borrowed:
+        """Fetch a quantized Linear's tensors for an input of the device and dtype of `like`."""
+
+    def manages(self, module: nn.Module) -> bool:
+        """Whether the application streams and patches the module's weight and bias."""
+
+    def stand_in_attributes(self, fetched: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
+        """Attributes that make a managed module's stand-in pass its weight and bias through `fetched`."""
+
+    def fetch(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """A managed module's weight and bias, with their patches, for the caller to keep."""
+
+    def intercept(self, frame: FrameType, record: RecordAttention) -> None:
+        """Sees each call into the application's code while recording. If it is attention, divert it to `record`."""
+
+    def attend(self, call: Attention, qkv: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        """Repeat a recorded attention call. It may empty `qkv`, to free the tensors early."""
+
+    def rehearsal(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> AbstractContextManager[None]:
+        """Inside, running a block with these modules and argument values calls no third party's code."""

@@ -1,0 +1,121 @@
+"""The step that runs a quantized Linear with its prologue and epilogue."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.operands import Epilogue, Prologue
+from ..kernels.replay import Site
+from ..quant.dispatch import route_for
+from ..quant.routes import Activations, Call, Route
+from .graph import View
+from .host import Borrowed
+from .steps import Frame, Step, buffers_in, shape_of
+
+
+class Prepared(NamedTuple):
+    """Activations that a Linear leaves for others with the same input."""
+
+    form: Hashable  # of the codes: their dtype, rotation and smoothing
+    activations: Activations
+
+
+class _Choice(NamedTuple):
+    route: Route
+    code_dtype: torch.dtype | None
+    whole: Site  # the launches of both stages
+    product: Site  # of the second alone
+
+
+class FusedLinear(Step):
+    """Both the input and the output come in segments of rows, and each segment is a launch of its own.
+
+    The weight is borrowed at every replay, so that it can be streamed and its LoRAs can change.
+    """
+
+    def __init__(
+        self,
+        part: int,
+        inputs: list[tuple[slice, tuple[View, Prologue]]],
+        outputs: list[tuple[slice, Epilogue]],
+        result: View,
+        device: torch.device,
+    ) -> None:
+        """Without `outputs`, it allocates and fills `result`: the Linear's own output."""
+        self.part, self.inputs, self.outputs, self.result = part, inputs, outputs, result
+        self.shared: int | None = None  # the buffer for `Prepared`, if another step has the same input
+        self._like = torch.empty(0, dtype=result.dtype, device=device)
+        self._choices: dict[Hashable, _Choice] = {}
+        self._operands = buffers_in([work for _, work in (*inputs, *outputs)])
+        self.creates = [] if outputs else [result.buffer]
+        self.uses = [*self._operands, *self.creates]
+        self.label = part, shape_of([work for _, work in (*inputs, *outputs)])
+
+    def share(self, buffer: int) -> None:
+        self.shared = buffer
+        self.uses.append(buffer)
+
+    def _call(self, frame: Frame, layer: Borrowed, source: tuple[View, Prologue], epilogue: Epilogue) -> Call:
+        x, prologue = frame.bind(source)
+        bound = frame.bind(epilogue)._replace(bias=layer.bias)
+        if epilogue.residual is not None and epilogue.residual == epilogue.out:
+            bound = bound._replace(residual=bound.out)
+        return Call(x, layer.weight, self.result.dtype, layer.branch, prologue, bound)
+
+    def _choose(self, frame: Frame, layer: Borrowed) -> _Choice:
+        """The best route that passes its check for every segment."""
+        epilogues = [epilogue for _, epilogue in self.outputs] or [Epilogue()]
+        pairs = [(source, epilogues[0]) for _, source in self.inputs] + [(self.inputs[0][1], e) for e in epilogues[1:]]
+        calls = [self._call(frame, layer, *pair) for pair in pairs]
+        while len(routes := {route_for(call, layer.weight_only, self.result.rows)[1] for call in calls}) > 1:
+            pass  # one was given up on the way
+        route = routes.pop()
+        return _Choice(route, route.code_dtype(layer.weight) if route.code_dtype else None, Site(), Site())
+
+    def _empty(self, choice: _Choice, width: int) -> Activations:
+        rows = self.result.rows
+        values = self._like.new_empty((rows, width), dtype=choice.code_dtype)
+        return Activations(values, None if choice.code_dtype is None else values.new_empty(rows, dtype=torch.float32))
+
+    def _launch(self, frame: Frame, layer: Borrowed, choice: _Choice, given: Activations | None, filled: bool) -> Any:
+        calls = [self._call(frame, layer, source, Epilogue()) for _, source in self.inputs]
+        if given is None and len(calls) == 1:
+            given, filled = choice.route.prepare(calls[0]), True
+        activations = given or self._empty(choice, layer.weight.shape[1])
+        for (rows, _), call in zip(() if filled else self.inputs, calls, strict=False):
+            choice.route.prepare(call, activations.rows(rows))
+        if not self.outputs:
+            return choice.route.product(activations, calls[0]).view(self.result.shape)
+        for rows, epilogue in self.outputs:
+            choice.route.product(activations.rows(rows), self._call(frame, layer, self.inputs[0][1], epilogue))
+        return None
+
+    def _run(self, frame: Frame, layer: Borrowed) -> Tensor | None:
+        (format, codes, scale, shape, smooth), weight_only, bias, branch, _ = layer
+        key = (format, weight_only, codes.stride(), smooth is None, bias is None, branch and branch.up.shape)
+        choice = self._choices.get(key)
+        if choice is None or choice.whole.outdated:
+            choice = self._choices[key] = self._choose(frame, layer)
+        given, filled = None, False
+        if self.shared is not None:
+            form = choice.code_dtype and (choice.code_dtype, format.rotation, frame.smoothing.get(self.part))
+            prepared = frame.buffers[self.shared]
+            filled = prepared is not None and prepared.form == form
+            if not filled:
+                prepared = frame.buffers[self.shared] = Prepared(form, self._empty(choice, shape[1]))
+            given = prepared.activations
+        operands = [codes, scale, smooth, bias, *(branch or ()), *(given or ())]
+        operands += [frame.buffers[buffer] for buffer in self._operands]
+        site = choice.product if filled else choice.whole
+        return site.run(operands, lambda: self._launch(frame, layer, choice, given, filled))
+
+    def __call__(self, frame: Frame) -> None:
+        layer = frame.host.borrow(frame.modules[self.part], self._like)
+        try:
+            result = self._run(frame, layer)
+        finally:
+            layer.give_back()
+        if result is not None:
+            frame.buffers[self.result.buffer] = result

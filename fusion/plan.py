@@ -1,0 +1,125 @@
+"""A rewritten graph, ready to replay: its steps in order, and when each buffer is allocated and freed."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..quant.dispatch import FEW_ROWS
+from .choice import Choice
+from .graph import Attention, Graph, Linear, Parameter, views_in
+from .host import Host
+from .linear_step import FusedLinear
+from .rewrite import Rewriter
+from .steps import Allocate, Attend, Frame, Pass, Step, getter
+
+
+class Counts(NamedTuple):
+    """What a plan fuses. Work on a few rows, such as a block's modulation, is not counted."""
+
+    prologues: int
+    possible_prologues: int  # quantized Linears whose input the block computes only for them
+    epilogues: int
+    passes: int
+    left: int  # torch operators on large tensors
+
+    def __str__(self) -> str:
+        return (
+            f"{self.prologues} of {self.possible_prologues} prologues, {self.epilogues} epilogues, "
+            f"{self.passes} other passes, {self.left} operators left to torch"
+        )
+
+
+def _count(rewriter: Rewriter, choices: dict[int, Choice]) -> Counts:
+    ops, flow = rewriter.graph.ops, rewriter.flow
+    large = {time for time, op in enumerate(ops) if any(view.rows > FEW_ROWS for view in op.written)}
+    by_torch = {time for time in large if not isinstance(ops[time].target, Linear | Attention | Parameter)}
+    by_linear = {choice.linear: choice for choice in choices.values() if choice.linear in large}
+    possible = fused = 0
+    for time in large:
+        if (
+            isinstance(ops[time].target, Linear)
+            and ops[time].target.quantized
+            and (time in choices or time in by_linear)
+        ):
+            writers = {writer for writer in flow.writers_of(ops[time].args[0].buffer) if writer < time} & by_torch
+            if writers and not any(flow.is_stream(write) for write in flow.writes[max(writers)]):
+                possible += 1
+                fused += time in by_linear and max(writers) in by_linear[time].absorbed
+    epilogues = len({choice.linear for time, choice in choices.items() if choice.linear not in (None, time)})
+    passes = sum(isinstance(step, Pass) for choice in choices.values() for step in choice.steps)
+    left = sum(not choices[time].absorbed for time in by_torch & choices.keys())
+    return Counts(fused, possible, epilogues, passes, left)
+
+
+def _join_linears(graph: Graph, choices: dict[int, Choice]) -> list[tuple[Step, int | None]]:
+    """The steps in order, each with the time of its Linear. Adjacent segments of one Linear share one step."""
+    steps: list[tuple[Any, int | None]] = []
+    for choice in choices.values():
+        step: Any = choice.steps[0]
+        if choice.linear is not None and steps and steps[-1][1] == choice.linear:
+            first = steps.pop()[0]
+            step = FusedLinear(first.part, first.inputs, first.outputs + step.outputs, first.result, graph.device)
+        steps += [(each, choice.linear) for each in (step, *choice.steps[1:])]
+    return steps
+
+
+def _share_inputs(rewriter: Rewriter, steps: list[tuple[Any, int | None]]) -> int:
+    """Let Linears with the same input quantize it once. Returns the number of buffers, with those that this adds."""
+    siblings: dict[Hashable, list[FusedLinear]] = defaultdict(list)
+    for step, time in steps:
+        if time is not None:
+            x = rewriter.graph.ops[time].args[0]
+            siblings[x, sum(writer < time for writer in rewriter.flow.writers_of(x.buffer))].append(step)
+    groups = [group for group in siblings.values() if len(group) > 1]
+    for buffer, group in enumerate(groups, len(rewriter.buffers)):
+        for step in group:
+            step.share(buffer)
+    return len(rewriter.buffers) + len(groups)
+
+
+def _with_allocations(rewriter: Rewriter, steps: list[Step]) -> list[Step]:
+    """Our kernels write into buffers that an absorbed operator would have made."""
+    present, whole = {buffer for buffer, _ in rewriter.graph.inputs}, []
+    for step in steps:
+        present.update(step.creates)
+        missing = [buffer for buffer in step.uses if buffer not in present and buffer < len(rewriter.buffers)]
+        whole += [*(Allocate(rewriter.buffers[buffer], rewriter.graph.device) for buffer in missing), step]
+        present.update(missing)
+    return whole
+
+
+class Plan:
+    def __init__(self, graph: Graph) -> None:
+        rewriter = Rewriter(graph)
+        choices = rewriter.choose()
+        timed = _join_linears(graph, choices)
+        self.graph, self.counts = graph, _count(rewriter, choices)
+        self._buffer_count = _share_inputs(rewriter, timed)
+        steps = _with_allocations(rewriter, [step for step, _ in timed])
+        self.structure: Hashable = (graph.device, tuple(step.label for step in steps))
+        self.changed_slots = [slot for _, slot in graph.changed_inputs]
+
+        last_use = {buffer: index for index, step in enumerate(steps) for buffer in step.uses}
+        for view in views_in(graph.result):
+            last_use.pop(view.buffer, None)
+        self.steps: list[tuple[Step, list[int]]] = [(step, []) for step in steps]  # each with what it leaves unused
+        for buffer, index in last_use.items():
+            self.steps[index][1].append(buffer)
+        for step, unused in self.steps:
+            if isinstance(step, Attend):
+                step.last_uses = unused
+        self._result = getter(graph.result, graph.buffers)
+
+    def run(self, host: Host, modules: Sequence[nn.Module], smoothing: dict[int, int], values: Sequence[Any]) -> Any:
+        """The block's result. Like the block, it may change its arguments in place."""
+        buffers: list[Any] = [None] * self._buffer_count
+        for buffer, slot in self.graph.inputs:
+            buffers[buffer] = values[slot]
+        frame = Frame(host, modules, smoothing, values, buffers)
+        for step, unused in self.steps:
+            step(frame)
+            for buffer in unused:
+                buffers[buffer] = None
+        return self._result(frame)

@@ -1,0 +1,308 @@
+"""Recording a block by running its own Python on tensors that hold no data.
+
+That costs no time or memory on the GPU, and leaves the real block and its arguments untouched. A block is refused if
+it does anything that a replay would not repeat: reading a tensor's values, keeping a tensor, changing an argument or
+attribute, drawing random numbers, or running Python from outside the host and its libraries.
+"""
+
+import contextlib
+import enum
+import functools
+import gc
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..errors import quoted
+from ..quant.card import first_line
+from .arguments import ATOMS, Abort, Arguments, StandIns, Unread, Vocabulary, contents
+from .graph import Attention, Collection, Graph, Linear, Op, Parameter, Unsupported, View
+from .host import Host
+from .shadow import Tree, named_tensors, other_attributes, shadow_tree
+
+_META = torch.device("meta")
+_PLAIN = ATOMS | {torch.layout, torch.memory_format, complex}
+_TRUSTED = frozenset({"torch", "typing_extensions", *sys.stdlib_module_names})
+_READS_VALUES = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzero")
+
+
+class VocabularyGrew(Exception):
+    """The block read something that was not in the key. Describe the call again, and record it again."""
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _is_random(func: Any, arguments: dict[str, Any]) -> bool:
+    without_dropout = "attention" in func.__name__ and not arguments.get("dropout_p")
+    return torch.Tag.nondeterministic_seeded in func.tags and not without_dropout
+
+
+class Recorder(TorchDispatchMode):
+    """Records one call. Afterwards `code` has the host's functions that ran, each with the name of its module."""
+
+    def __init__(self, host: Host, vocabulary: Vocabulary, device: torch.device) -> None:
+        super().__init__()
+        self._host, self._vocabulary, self._device = host, vocabulary, device
+        self.code: dict[CodeType, str] = {}
+        self._ops: list[Op] = []
+        self._buffers: list[View] = []
+        self._numbers: dict[int, int] = {}  # of buffers, by storage
+        self._storages: list[Any] = []  # kept, so that no address is used twice
+        self._inputs: dict[int, int] = {}  # slots, by buffer
+        self._unfetched: dict[int, Op | str] = {}  # for a parameter's buffer: its fetch, or why it must not be read
+        self._parameters: set[int] = set()
+        self._used: set[int] = set()
+        self._fetched: dict[tuple[int, torch.dtype], dict[str, Tensor]] = {}
+        self._results: list[weakref.ref[Tensor]] = []
+        self._refusal: str | None = None
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self._refusal = self._refusal or reason
+        raise Abort
+
+    # Buffers and views
+
+    def _adopt(self, tensor: Tensor) -> View:
+        """Make a tensor's storage a new buffer."""
+        self._numbers[_storage(tensor)] = len(self._buffers)
+        self._storages.append(tensor.untyped_storage())
+        self._buffers.append(View(len(self._buffers), tuple(tensor.shape), tensor.stride(), 0, tensor.dtype))
+        if tensor.storage_offset():
+            self._refuse("one of its operators returns a part of a larger tensor")
+        return self._buffers[-1]
+
+    def _view(self, tensor: Tensor) -> View:
+        buffer = self._numbers.get(_storage(tensor)) if tensor.is_meta else None
+        if buffer is None:
+            self._refuse("it uses a tensor that is neither an argument nor one of its weights")
+        if fetch := self._unfetched.pop(buffer, None):
+            self._refuse(fetch) if isinstance(fetch, str) else self._ops.append(fetch)
+        self._used.add(buffer)
+        return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    def _input(self, slot: int, real: Tensor) -> Tensor:
+        tensor = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=_META)
+        self._inputs[self._adopt(tensor).buffer] = slot
+        return tensor
+
+    def _encode(self, value: Any) -> Any:
+        """A value as the graph holds it."""
+        kind = type(value)
+        if kind is not Unread and isinstance(value, Tensor):
+            return self._view(value)
+        if kind is torch.device:
+            return self._device
+        if kind in _PLAIN:
+            return value
+        if kind is tuple:
+            return tuple(map(self._encode, value))
+        if origin := self._stand_ins.origin(value):
+            return origin
+        if kind is Unread:
+            Unread._use(value)
+        if kind is list:
+            return Collection(list, self._encode(tuple(value)))
+        if kind is dict:
+            return Collection(dict, self._encode(tuple(value.items())))
+        if isinstance(value, enum.Enum):
+            return value
+        self._refuse(f"it passes on or returns an object of the type {quoted(kind.__name__)}")
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        """For the block's work. Garbage collection waits, or others' finalizers would be taken for the block's."""
+        profiler, collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()
+        sys.setprofile(self._watch)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler)
+            if collecting:
+                gc.enable()
+
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """For the recorder's own work, inside the block's."""
+        sys.setprofile(None)
+        try:
+            with torch.utils._python_dispatch._disable_current_modes():
+                yield
+        finally:
+            sys.setprofile(self._watch)
+
+    # What the block does
+
+    def _watch(self, frame: FrameType, event: str, _: Any) -> None:
+        """Sees each Python function before it runs."""
+        if event != "call":
+            return
+        module = frame.f_globals.get("__name__") or "?"
+        package = module.partition(".")[0]
+        if package == self._host.package:
+            self.code[frame.f_code] = module
+            self._host.intercept(frame, self._attention)
+        elif module.startswith("torch.nn.modules."):
+            self.code[frame.f_code] = module
+        elif package not in _TRUSTED and package not in self._host.libraries and not self._is_plumbing(module):
+            self._refuse(f"it calls {quoted(frame.f_code.co_name)} of {quoted(module)}, which is not ComfyUI's")
+
+    def _is_plumbing(self, module: str) -> bool:
+        generated = module.startswith("namedtuple_")  # the constructor of any named tuple
+        return generated or module.rpartition(".")[0] == __package__ or module == type(self._host).__module__
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        sys.setprofile(None)
+        try:
+            return self._operator(func, args, kwargs or {})
+        except Exception as error:  # the block might catch it, and go on another way than it really does
+            self._refuse(f"{func} cannot be recorded ({first_line(error)})")
+        finally:
+            sys.setprofile(self._watch)
+
+    def _operator(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        if name in _READS_VALUES:
+            self._refuse("it reads a tensor's values")
+        if torch.is_autocast_enabled(self._device.type):
+            self._refuse("it runs under autocast")
+        if name == "lift_fresh" and args[0].is_cpu and args[0].dim() == 0:  # a Python number, made a tensor
+            func, args, kwargs = torch.ops.aten.scalar_tensor.default, (args[0].item(),), {"dtype": args[0].dtype}
+            kwargs["device"] = _META
+        elif "device" in kwargs and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(args)):
+            kwargs = {**kwargs, "device": _META}
+        encoded_args, encoded_kwargs = self._encode(args), self._encode(tuple(kwargs.items()))
+        result = func(*args, **kwargs)
+
+        named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+        changed = [named.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        mutated = tuple(self._view(leaf) for leaf in tree_leaves(changed) if isinstance(leaf, Tensor))
+        if torch.Tag.inplace_view in func.tags:
+            mutated = ()
+        if any(view.buffer in self._parameters for view in mutated):
+            self._refuse("it changes one of its weights")
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        created = tuple(map(self._result, results))
+        if any(created) or mutated:
+            if _is_random(func, named):
+                self._refuse("it draws random numbers")
+            self._ops.append(Op(func, encoded_args, encoded_kwargs, created, mutated))
+        return result
+
+    def _result(self, value: Any) -> View | None:
+        """The new buffer that an operator's result is, if it is no view of an old one."""
+        if not isinstance(value, Tensor):
+            return None
+        if not value.is_meta:
+            self._refuse("it reads a tensor's values")
+        buffer = self._numbers.get(_storage(value))
+        if buffer not in self._parameters and buffer not in self._inputs:
+            self._results.append(weakref.ref(value))
+        return self._adopt(value) if buffer is None else None
+
+    def _leaf(self, target: Any, args: tuple, kwargs: dict[str, Any], result: Tensor) -> Tensor:
+        encoded = self._encode(args), self._encode(tuple(kwargs.items()))
+        self._ops.append(Op(target, *encoded, (self._result(result),)))
+        return result
+
+    def _linear(self, target: Linear, width: int, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with self._unwatched():
+            target = Linear(target.part, target.quantized and not args and not kwargs)
+            return self._leaf(target, (input, *args), kwargs, input.new_empty((*input.shape[:-1], width)))
+
+    def _attention(self, describe: Callable[[], Attention], args: tuple, kwargs: dict[str, Any]) -> Tensor:
+        with self._unwatched():
+            call, (q, k, v) = describe(), args[:3]
+            if any(x.dim() != 3 + call.split_input for x in (q, k, v)):
+                self._refuse("its attention has inputs of an unknown shape")
+            dim = v.shape[-1] if call.split_input else v.shape[-1] * q.shape[-1] // k.shape[-1] // call.heads
+            result = q.new_empty((len(q), q.shape[-2], call.heads, dim))
+            return self._leaf(call, args, kwargs, result.transpose(1, 2) if call.split_output else result.flatten(2))
+
+    def _fetch(self, part: int, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
+        """Stands in for the host's patches on a weight or a bias. One fetch serves both."""
+        with self._unwatched():
+            if (part, tensor.dtype) not in self._fetched:
+                shapes = {key: getattr(module, key, None) for key in ("weight", "bias")}
+                made = {key: tensor.new_empty(like.shape) for key, like in shapes.items() if like is not None}
+                created = tuple(self._adopt(made[key]) if key in made else None for key in shapes)
+                self._parameters.update(view.buffer for view in created if view)
+                self._ops.append(Op(Parameter(part, None), (), (), created))
+                self._fetched[part, tensor.dtype] = made
+            return self._fetched[part, tensor.dtype][name]
+
+    # One recording
+
+    def _furnish(self, part: int, path: str, module: nn.Module, shadow: nn.Module) -> None:
+        """Give a shadow its tensors, and its attributes that are not constants."""
+        for name, real in named_tensors(module).items():
+            tensor = None if real is None else torch.empty(real.shape, dtype=real.dtype, device=_META)
+            (shadow._parameters if name in module._parameters else shadow._buffers)[name] = tensor  # type: ignore[assignment]
+            if tensor is not None:
+                view = self._adopt(tensor)
+                fetch = Op(Parameter(part, name), (), (), (view,))
+                plain = type(real) in (Tensor, nn.Parameter)
+                self._unfetched[view.buffer] = fetch if plain else f"it reads the quantized weight of {quoted(path)}"
+                self._parameters.add(view.buffer)
+        if self._host.manages(module):
+            vars(shadow).update(self._host.stand_in_attributes(functools.partial(self._fetch, part, module)))
+        else:
+            for name in other_attributes(module, shadow):
+                vars(shadow)[name] = self._stand_ins.unread(name, self._vocabulary.attributes)
+
+    def record(self, tree: Tree, modules: tuple[nn.Module, ...], arguments: Arguments) -> Graph:
+        """`arguments` are the call's positional and keyword arguments, and the values of the tree's variables."""
+        shadows = shadow_tree(tree, modules)
+        self._stand_ins = StandIns(arguments, self._vocabulary, shadows, self._input)
+        args, keywords, variables = self._stand_ins.value
+        for part, (module, shadow) in enumerate(zip(modules, shadows, strict=True)):
+            self._furnish(part, tree.paths[part], module, shadow)
+        for (part, name), value in zip(tree.variables, variables, strict=True):
+            vars(shadows[part])[name] = value
+        for part, quantized in tree.quantized.items():
+            target = Linear(part, quantized)
+            width = vars(modules[part])["out_features"]
+            vars(shadows[part])["forward"] = functools.partial(self._linear, target, width)
+
+        containers = self._stand_ins.containers
+        containers += [state for shadow in shadows for state in (vars(shadow), shadow._parameters, shadow._buffers)]
+        before = [item for container in containers for item in contents(container)]
+        result = self._run(shadows[0], args, dict(keywords))
+        after = [item for container in containers for item in contents(container)]
+        if len(before) != len(after) or not all(map(operator.is_, before, after)):
+            raise Unsupported("it changes one of its arguments or attributes")
+        if any(alive() is not None for alive in self._results):
+            raise Unsupported("it keeps a tensor for later")
+        inputs = tuple(entry for entry in self._inputs.items() if entry[0] in self._used)
+        return Graph(self._device, inputs, tuple(self._buffers), tuple(self._ops), result)
+
+    def _run(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The block's encoded result."""
+        known, result = len(self._vocabulary), None
+        try:
+            with self, self._watched():
+                returned = block.forward(*args, **kwargs)
+            result = self._encode(returned)
+        except Abort:
+            pass
+        except Exception as error:
+            self._refusal = self._refusal or f"it cannot be recorded ({first_line(error)})"
+        for code in self.code:
+            self._vocabulary.attributes.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+        if self._stand_ins.learned or len(self._vocabulary) > known:
+            raise VocabularyGrew
+        if self._stand_ins.unknown:
+            raise Unsupported(f"it uses another node's patch or object (a {quoted(self._stand_ins.unknown.__name__)})")
+        if self._refusal:
+            raise Unsupported(self._refusal)
+        return result

@@ -1,0 +1,152 @@
+"""A block's module tree: what about it a recording depends on, and a stand-in for it without weights."""
+
+import functools
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .arguments import ATOMS, Vocabulary
+from .host import Host
+
+_TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and all(map(_is_constant, value)))
+
+
+@functools.cache
+def _class_methods(kind: Any) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None))) | {"_compiled_call_impl"}
+
+
+def _methods(module: Any) -> frozenset[str]:
+    return _class_methods(module.__class__)
+
+
+def is_own_method(module: nn.Module, name: str) -> bool:
+    """Whether an attribute is absent or the class's method, which is what removing a patch leaves behind."""
+    value = vars(module).get(name)
+    return value is None or (
+        getattr(value, "__self__", None) is module
+        and getattr(value, "__func__", None) is getattr(type(module), name, None)
+    )
+
+
+def _replaced_methods(module: nn.Module) -> list[str]:
+    return [name for name in vars(module) if name in _methods(module) and not is_own_method(module, name)]
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or _replaced_methods(module))
+
+
+def named_tensors(module: nn.Module) -> dict[str, Any]:
+    return {**module._parameters, **module._buffers}
+
+
+class _Snapshot:
+    """Notices a change in some dicts and lists, in a few loops that run in C: it is asked at every call of a block."""
+
+    def __init__(
+        self, entries: list[tuple[dict[str, Any], str]], states: list[dict[str, Any]], sized: list[Any]
+    ) -> None:
+        """It watches the values of `entries`, the keys of `states`, and the lengths of `sized`."""
+        self._dicts, self._names = zip(*entries, strict=True)
+        self._values = list(map(dict.get, self._dicts, self._names))
+        self._states, self._sized = states, [*states, *sized]
+        self._outline = self._current_outline()
+
+    def _current_outline(self) -> list[Any]:
+        """A new key is a dict's last, so the length and the last key show whether any came or went."""
+        return [*map(len, self._sized), *map(next, map(reversed, self._states))]
+
+    def holds(self) -> bool:
+        same_values = all(map(operator.is_, map(dict.get, self._dicts, self._names), self._values))
+        return same_values and self._current_outline() == self._outline
+
+
+class Tree:
+    """One block's modules. Blocks with equal signatures do the same on the same arguments, and share a recording.
+
+    It does not hold the block itself, so that it can be cached against a weak reference to it.
+    """
+
+    def __init__(self, block: nn.Module, vocabulary: Vocabulary, host: Host) -> None:
+        self.paths, modules = zip(*block.named_modules(), strict=True)
+        self.descendants: tuple[nn.Module, ...] = modules[1:]
+        self.numbers = {id(module): index for index, module in enumerate(modules)}
+        self.quantized = {
+            index: host.is_quantized(module) and not _is_patched(module)
+            for index, module in enumerate(modules)
+            if host.is_linear(module)
+        }
+        """For each Linear, whether our kernels take the place of its `forward`. Any other is simply called."""
+        patched = (self.paths[i] for i in range(1, len(modules)) if i not in self.quantized and _is_patched(modules[i]))
+        self.patched = next(patched, None) or next(
+            (name for name in _replaced_methods(block) if name != "forward"), None
+        )
+        """The name of a part, other than a Linear, or of a method that another party has hooked or replaced."""
+        self.constants: list[list[str]] = []  # for each module, the attributes that its shadow copies
+        self.variables: list[tuple[int, str]] = []  # attributes that are described afresh at each call
+        self.smoothing = self._number_smoothing(modules, host)
+
+        self._entries: list[tuple[dict[str, Any], str]] = []
+        descriptions = (self._describe(index, module, vocabulary, host) for index, module in enumerate(modules))
+        self.signature: Hashable = (*descriptions, tuple(self.quantized.items()))
+        sized = [hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        for index in self.quantized:
+            state = vars(modules[index])
+            self._entries += [(state, name) for name in host.patch_lists]
+            sized += [state[name] for name in host.patch_lists if name in state]
+        self._snapshot = _Snapshot(self._entries, list(map(vars, modules)), sized)
+        self._classes, self._known = list(map(type, modules)), len(vocabulary.attributes)
+
+    def is_current(self, block: nn.Module, vocabulary: Vocabulary) -> bool:
+        """Whether all that is said here still holds."""
+        same_classes = [type(block), *map(type, self.descendants)] == self._classes
+        return same_classes and len(vocabulary.attributes) == self._known and self._snapshot.holds()
+
+    def _describe(self, index: int, module: nn.Module, vocabulary: Vocabulary, host: Host) -> tuple:
+        state, methods = vars(module), _methods(module)
+        attributes = state.keys() - _TORCH_STATE - methods
+        self.constants.append([name for name in attributes if _is_constant(state[name])])
+        read = attributes & vocabulary.attributes
+        if host.manages(module):  # anything but its settings is the state of its loading
+            read = read.intersection(self.constants[-1]) - host.stand_in_attributes(lambda _, tensor: tensor).keys()
+        fixed, variables = sorted(read.intersection(self.constants[-1])), sorted(read.difference(self.constants[-1]))
+        self.variables += [(index, name) for name in variables]
+        own_methods = methods & state.keys() - ({"forward"} if index == 0 else set())  # the block's is the caller's
+        self._entries += [(state, name) for name in (*fixed, *own_methods)]
+        self._entries += [(module._modules, name) for name in module._modules]
+        children = tuple((name, self.numbers.get(id(child))) for name, child in module._modules.items())
+        tensors = tuple((name, t is None or (t.shape, t.dtype)) for name, t in named_tensors(module).items())
+        return type(module), children, tensors, tuple((name, state[name]) for name in fixed), tuple(variables)
+
+    def _number_smoothing(self, modules: tuple[nn.Module, ...], host: Host) -> dict[int, int]:
+        """For each smoothed Linear, the first one that has the same vector."""
+        weights = {index: host.stored_weight(modules[index]) for index in self.quantized}
+        vectors = {i: w.smooth.cpu() for i, w in weights.items() if w is not None and w.smooth is not None}
+        return {
+            index: next(first for first, other in vectors.items() if torch.equal(other, vector))
+            for index, vector in vectors.items()
+        }
+
+
+def shadow_tree(tree: Tree, modules: tuple[nn.Module, ...]) -> list[nn.Module]:
+    """Modules of the same classes and constants, joined in the same way. They have no tensors or other attributes."""
+    shadows = [object.__new__(type(module)) for module in modules]
+    for shadow, module, constants in zip(shadows, modules, tree.constants, strict=True):
+        nn.Module.__init__(shadow)
+        vars(shadow).update({name: vars(module)[name] for name in constants})
+        for name, child in module._modules.items():
+            shadow._modules[name] = None if child is None else shadows[tree.numbers[id(child)]]
+    return shadows
+
+
+def other_attributes(module: nn.Module, shadow: nn.Module) -> list[str]:
+    """The names of a module's attributes that its shadow lacks."""
+    return [name for name in vars(module) if name not in vars(shadow) and name not in _methods(module)]
