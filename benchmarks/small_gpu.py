@@ -30,7 +30,7 @@ from comfyui_octavo.quant.plan import Options, plan_layers  # noqa: E402
 HERE = Path(__file__).absolute().parent
 LOADER = ("UNETLoader", {"unet_name": "int8.safetensors", "weight_dtype": "default"})
 LORA = ("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})
-ACCELERATE = ("OctavoAccelerate", {})
+ACCELERATE: tuple[str, dict[str, Any]] = ("OctavoAccelerate", {})
 
 
 def write_files(name: str, blocks: int | None, folder: Path) -> None:

@@ -20,6 +20,7 @@ class Borrowed(NamedTuple):
     """A quantized Linear's tensors on the device that computes. They may be overwritten after `give_back`."""
 
     weight: Weight
+    format_key: str  # the format as text, which is quicker to compare
     weight_only: bool
     bias: Tensor | None
     branch: Branch | None
@@ -52,7 +53,7 @@ class Host(Protocol):
         """Attributes that make a managed module's stand-in pass its weight and bias through `fetched`."""
 
     def fetch(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
-        """A managed module's weight and bias, with their patches, for the caller to keep."""
+        """A managed module's weight and bias, patched in `dtype` on `device` if need be, for the caller to keep."""
 
     def intercept(self, frame: FrameType, record: RecordAttention) -> None:
         """Sees each call into the application's code while recording. If it is attention, divert it to `record`."""

@@ -93,8 +93,8 @@ class FusedLinear(Step):
         return None
 
     def _run(self, frame: Frame, layer: Borrowed) -> Tensor | None:
-        (format, codes, scale, shape, smooth), weight_only, bias, branch, _ = layer
-        key = (format, weight_only, codes.stride(), smooth is None, bias is None, branch and branch.up.shape)
+        (format, codes, scale, shape, smooth), format_key, weight_only, bias, branch, _ = layer
+        key = (format_key, weight_only, codes.stride(), smooth is None, bias is None, branch and branch.up.shape)
         choice = self._choices.get(key)
         if choice is None or choice.whole.outdated:
             choice = self._choices[key] = self._choose(frame, layer)

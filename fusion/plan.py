@@ -47,7 +47,7 @@ def _count(rewriter: Rewriter, choices: dict[int, Choice]) -> Counts:
             if writers and not any(flow.is_stream(write) for write in flow.writes[max(writers)]):
                 possible += 1
                 fused += time in by_linear and max(writers) in by_linear[time].absorbed
-    epilogues = len({choice.linear for time, choice in choices.items() if choice.linear not in (None, time)})
+    epilogues = len({choice.linear for time, choice in choices.items() if choice.linear in large - {time}})
     passes = sum(isinstance(step, Pass) for choice in choices.values() for step in choice.steps)
     left = sum(not choices[time].absorbed for time in by_torch & choices.keys())
     return Counts(fused, possible, epilogues, passes, left)

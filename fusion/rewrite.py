@@ -10,11 +10,11 @@ from typing import Any
 from ..quant.dispatch import FEW_ROWS
 from .choice import Choice, gather, value_of
 from .dataflow import Dataflow, Grid, Value
-from .graph import Attention, Graph, Linear, Op, View, views_in
+from .graph import Attention, Graph, Linear, Op, Parameter, View, views_in
 from .linear_step import FusedLinear
 from .patterns import Match, Patterns, in_segments
 from .rewrite_attention import rewrite_attention
-from .steps import Attend, Pass, Recorded, Step
+from .steps import Attend, Fetch, Pass, Recorded, Step
 
 _MOST_GEMMS = 6  # for one output; with more segments, one GEMM and a pass for the gates cost less
 
@@ -71,7 +71,9 @@ class Rewriter:
     def _recorded(self, op: Op) -> Step:
         if isinstance(op.target, Attention):
             return Attend(op, self.buffers)
-        return Recorded(op, self.buffers, self.graph.device)
+        if isinstance(op.target, Parameter):
+            return Fetch(op, self.graph.device)
+        return Recorded(op, self.buffers)
 
     def _fused(self, time: int) -> Choice | None:
         target = self.graph.ops[time].target
@@ -83,9 +85,10 @@ class Rewriter:
         if len(writes) != 1 or writes[0].expression is None:
             return None
         out = writes[0].view
-        if self.graph.buffers[out.buffer].rows <= FEW_ROWS or not out.numel or out.stride[-1:] != (1,):
+        if not out.numel or out.stride[-1:] != (1,):
             return None
-        return self._epilogue(time, Grid.of(out)) or self._row_pass(time, Grid.of(out))
+        grid, large = Grid.of(out), self.graph.buffers[out.buffer].rows > FEW_ROWS  # else a pass is not worth compiling
+        return self._epilogue(time, grid) or (self._row_pass(time, grid) if large else None)
 
     def _linear(self, time: int, now: int, outputs: list[tuple[slice, Any]]) -> Choice | None:
         op = self.graph.ops[time]

@@ -104,29 +104,37 @@ class Allocate(Step):
         frame.buffers[view.buffer] = torch.empty_strided(view.shape, view.stride, dtype=view.dtype, device=self.device)
 
 
-class Recorded(Step):
-    """An operator, the call of a Linear's own `forward`, or the fetch of a parameter, as it was recorded."""
+class Fetch(Step):
+    """One of the block's small weights, from wherever it is now."""
 
-    def __init__(self, op: Op, buffers: Sequence[View], device: torch.device) -> None:
-        self.op, self.device, self.label = op, device, op.target
+    def __init__(self, op: Op, device: torch.device) -> None:
+        self.parameter: Parameter = op.target
+        self.views, self.dtype, self.device, self.label = op.created, op.written[0].dtype, device, op.target
+        self.creates = self.uses = buffers_in(op.created)
+
+    def __call__(self, frame: Frame) -> None:
+        module, name = frame.modules[self.parameter.part], self.parameter.name
+        tensors = frame.host.fetch(module, self.dtype, self.device) if name is None else (getattr(module, name),)
+        for tensor, view in zip(tensors, self.views, strict=True):
+            if view is not None and tensor is not None:
+                in_place = tensor.dtype is self.dtype and tensor.device == self.device
+                frame.buffers[view.buffer] = (tensor if in_place else tensor.to(self.device, self.dtype)).contiguous()
+
+
+class Recorded(Step):
+    """A torch operator, or the call of a Linear's own `forward`, as it was recorded."""
+
+    def __init__(self, op: Op, buffers: Sequence[View]) -> None:
+        self.op, self.label = op, op.target
         self.uses, self.creates = buffers_in(op.args, op.kwargs, op.created), buffers_in(op.created)
         self._args, self._kwargs = getter(op.args, buffers), getter(Collection(dict, op.kwargs), buffers)
 
-    def _results(self, frame: Frame) -> Any:
-        target = self.op.target
-        if type(target) is Parameter:
-            module, dtype = frame.modules[target.part], self.op.written[0].dtype
-            if target.name is None:
-                return frame.host.fetch(module, dtype, self.device)
-            return getattr(module, target.name).to(self.device, dtype)
-        function = frame.modules[target.part] if type(target) is Linear else target
-        return function(*self._args(frame), **self._kwargs(frame)) if self.op.kwargs else function(*self._args(frame))
-
     def __call__(self, frame: Frame) -> None:
-        results = self._results(frame)
-        for result, view in zip(
-            results if isinstance(results, tuple | list) else (results,), self.op.created, strict=True
-        ):
+        target = self.op.target
+        function = frame.modules[target.part] if type(target) is Linear else target
+        returned = function(*self._args(frame), **self._kwargs(frame))
+        results = returned if isinstance(returned, tuple | list) else (returned,)
+        for result, view in zip(results, self.op.created, strict=True):
             if view is not None:
                 frame.buffers[view.buffer] = conformed(result, view)
 

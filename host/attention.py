@@ -18,7 +18,8 @@ OVERRIDE = "optimized_attention_override"
 _HOST_DEFAULTS = ("attention_pytorch", "attention_xformers")  # any other is the user's own choice, by a flag
 _POSITIONAL = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _UNDERSTOOD = {"heads", "skip_reshape", "skip_output_reshape", "scale", "enable_gqa"}
-_IRRELEVANT = {"transformer_options", "_inside_attn_wrapper", "low_precision_attention", "preferred_attention"}
+_UNDERSTOOD |= {"transformer_options", "_inside_attn_wrapper", "low_precision_attention", "preferred_attention"}
+_KINDS = {0: "self-attention", 1: "cross-attention", -1: "attention to more keys than queries"}
 _FEWEST_TOKENS = 1024  # below it, planning each new length costs cuDNN more than it saves
 _WORTH_IT = 0.9
 _TOLERANCE = 0.02
@@ -36,6 +37,12 @@ def repeat_heads(x: Tensor, repeat: int, dim: int) -> Tensor:
     if x.dim() == 4:
         return x.transpose(1, 2).repeat_interleave(repeat, 2).transpose(1, 2)
     return x.unflatten(2, (-1, dim)).repeat_interleave(repeat, 2).flatten(2)
+
+
+def _split_heads(x: Tensor, dim: int) -> Tensor:
+    """[batch, tokens, heads * dim] as [batch, heads, tokens, dim], in one operator."""
+    (batch, tokens, width), (batch_step, token_step, step) = x.shape, x.stride()
+    return x.as_strided((batch, width // dim, tokens, dim), (batch_step, dim * step, token_step, step))
 
 
 def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
@@ -79,10 +86,8 @@ class FastestAttention:
         """Whether to install it for a step. An override that only passed calls on would still have a cost: int8
         attention could no longer free q, k and v early. `chosen` says that the user or the model chose an attention.
         """
-        if (
-            chosen
-            or (comfy.ldm.modules.attention.optimized_attention.__name__ not in _HOST_DEFAULTS
-            and device.type == "cuda")
+        if chosen or (
+            comfy.ldm.modules.attention.optimized_attention.__name__ not in _HOST_DEFAULTS and device.type == "cuda"
         ):
             self._verdicts, self._passed_over = {}, "a node, a flag or the model file chose it"
         elif device.type != "cuda" or torch.version.hip:
@@ -110,25 +115,18 @@ class FastestAttention:
     ) -> Tensor | None:
         """cuDNN's result, or None to leave the call to `host`. Each head of k and v stands for `repeat` heads."""
         q, k, v = qkv
-        if any(
-            value is not None and name not in _UNDERSTOOD and name not in _IRRELEVANT for name, value in options.items()
-        ):
+        if any(options[name] is not None for name in options.keys() - _UNDERSTOOD) or torch.compiler.is_compiling():
             return None
-        if host.__name__ not in _HOST_DEFAULTS or not q.is_cuda or q.element_size() != 2 or k.shape != v.shape:
+        shape, key_shape = q.shape, k.shape
+        if host.__name__ not in _HOST_DEFAULTS or not q.is_cuda or q.element_size() != 2 or key_shape != v.shape:
             return None
-        queries, keys = q.shape[-2], k.shape[-2]
-        if max(queries, keys) < _FEWEST_TOKENS or torch.compiler.is_compiling():
-            return None
-        split = options.get("skip_reshape")
-        dim = q.shape[-1] if split else q.shape[-1] // options["heads"]
-        kind = (
-            "self-attention" if queries == keys else "cross-attention" if queries > keys else "attention to long keys"
-        )
-        key = (q.device, q.dtype, dim, kind)
+        queries, keys, split = shape[-2], key_shape[-2], options.get("skip_reshape")
+        dim = shape[-1] if split else shape[-1] // options["heads"]
+        key = (q.device, q.dtype, dim, _KINDS[(queries > keys) - (queries < keys)])
         verdict = self._verdicts.get(key)
-        if verdict is not None and not verdict[0]:
+        if max(queries, keys) < _FEWEST_TOKENS or (verdict is not None and not verdict[0]):
             return None
-        heads = qkv if split else [x.unflatten(2, (-1, dim)).transpose(1, 2) for x in qkv]
+        heads = qkv if split else [_split_heads(x, dim) for x in qkv]
         if not _cudnn_takes(*heads):
             return None
 
@@ -143,7 +141,7 @@ class FastestAttention:
         try:
             if verdict is None and not torch.cuda.is_current_stream_capturing():
                 self._race(key, ours, hosts)
-            return ours() if key in self._verdicts and self._verdicts[key][0] else None
+            return ours() if self._verdicts.get(key, (False,))[0] else None
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

@@ -9,6 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import hardware
 from .epilogue import Job, finish, place_tile
 from .launch import launch
+from .operands import NO_PROLOGUE
+from .quantize_rows import transform_rows
 from .tiles import Tile
 
 
@@ -80,9 +82,13 @@ def fits_tma(job: Job) -> bool:
 def gemm_tma(job: Job, tile: Tile) -> None:
     (m, n, k), device = job.sizes, job.a.device
     blocks = (job.a, [tile.m, tile.k]), (job.b, [tile.n, tile.k]), (job.out, [tile.m, tile.n // tile.parts])
-    in_place = job.residual is job.out
+    in_place, size = job.residual is job.out, job.out.element_size()
+    staged = tile.shared_bytes(size) + tile.m * tile.n // tile.parts * size  # a residual passes through shared memory
+    if job.residual is not None and not in_place and staged * tile.resident > hardware.card_of(device).shared_bytes:
+        transform_rows(job.residual, NO_PROLOGUE, job.out)
+        in_place = True
     descriptors = [TensorDescriptor.from_tensor(*block) for block in blocks]
     args = (*descriptors, None if in_place else job.residual, m, n, *job.operands)
     grid = min(hardware.card_of(device).processors * tile.resident, tile.count_in(m, n)), 1
-    spec = Spec(k, tile, job.scales, in_place, job.residual_stride)
+    spec = Spec(k, tile, job.scales, in_place, 0 if in_place else job.residual_stride)
     launch(octavo_gemm_tma, device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)

@@ -176,6 +176,7 @@ def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
         rest=_part(turned, dim - turned) if turned < dim else None,
         table=None if rope is None else _table(rope),
     )
-    warps = 4 if spec.padded_heads * dim <= 4096 else 8
+    # Two halves that share one table trade values between warps, so few warps are quicker there.
+    warps = 8 if spec.padded_heads * dim > 8192 else 2 if halves and rope is not None and rope.shape[1] == 1 else 4
     launch(octavo_norm_rope, x.device, (tokens, 1), x, out, vector(gain), rope, spec=spec, num_warps=warps)
     return out

@@ -29,31 +29,33 @@ class Program(NamedTuple):
     after: Instruction | None
 
 
-def compile_ops(ops: Sequence[RowOp], shape: Sequence[int]) -> tuple[Program, list[Tensor | int | None]]:
-    """The program for an input [M, K], and the kernel's operand arguments followed by their periods."""
-    operands: list[Tensor] = []
-    periods: list[int] = []
-
-    def link(ops: Sequence[RowOp]) -> Instruction | None:
-        if not ops:
-            return None
-        name, value, operand, period, through = ops[0]
-        if operand is None:
-            return Instruction(name, float(value), None, 0, 1, None, link(ops[1:]))
+def _link(ops: Sequence[RowOp], shape: Sequence[int], operands: list[Tensor], periods: list[int]) -> Instruction | None:
+    """The first instruction of a list. The operands and their periods are appended to the lists that are given."""
+    if not ops:
+        return None
+    name, value, operand, period, through = ops[0]
+    slot, stride, repeat = None, 0, 1
+    if operand is not None:
         groups, width = operand.shape
         if shape[1] % width or (groups > 1 and groups * period < shape[0]):
             raise ValueError(f"An operand {tuple(operand.shape)} with period {period} does not fit {tuple(shape)}.")
-        operands.append(operand if operand.stride(1) == 1 else operand.contiguous())
+        operand = operand if operand.stride(1) == 1 else operand.contiguous()
+        slot, stride, repeat = len(operands), operand.stride(0) if groups > 1 else 0, shape[1] // width
+        operands.append(operand)
         periods.append(period)
-        slot, stride = len(operands) - 1, operands[-1].stride(0) if groups > 1 else 0
-        return Instruction(name, 0.0, slot, stride, shape[1] // width, link(through), link(ops[1:]))
+    following = (_link(rest, shape, operands, periods) for rest in (through, ops[1:]))
+    return Instruction(name, float(value), slot, stride, repeat, *following)
 
+
+def compile_ops(ops: Sequence[RowOp], shape: Sequence[int]) -> tuple[Program, list[Tensor | int | None]]:
+    """The program for an input [M, K], and the kernel's operand arguments followed by their periods."""
+    operands, periods = list[Tensor](), list[int]()
     norms = [index for index, op in enumerate(ops) if op.name in NORMS]
     if norms:
-        norm = ops[norms[0]]
-        program = Program(link(ops[: norms[0]]), norm.name, norm.value, link(ops[norms[0] + 1 :]))
+        before, after = (_link(part, shape, operands, periods) for part in (ops[: norms[0]], ops[norms[0] + 1 :]))
+        program = Program(before, ops[norms[0]].name, ops[norms[0]].value, after)
     else:
-        program = Program(None, None, 0.0, link(ops))
+        program = Program(None, None, 0.0, _link(ops, shape, operands, periods))
     if len(norms) > 1 or len(operands) > MOST_OPERANDS:
         raise ValueError(f"A prologue can have one norm and {MOST_OPERANDS} operands at most.")
     unused = MOST_OPERANDS - len(operands)

@@ -52,7 +52,8 @@ class ComfyHost:
     def borrow(self, module: Any, like: Tensor) -> Borrowed:
         weight, bias, token = module.acquire(like)
         give_back = _nothing if token is None else functools.partial(module.release, weight, bias, token)
-        return Borrowed(unwrap(weight), weight._params.weight_only, bias, module.slot.on(like.device), give_back)
+        params, branch = weight._params, module.slot.branch and module.slot.on(like.device)
+        return Borrowed(unwrap(weight), params.format_key, params.weight_only, bias, branch, give_back)
 
     def manages(self, module: nn.Module) -> bool:
         return hasattr(type(module), "comfy_cast_weights")
@@ -68,7 +69,7 @@ class ComfyHost:
     def fetch(self, module: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
         weight, bias = module._parameters["weight"], module._parameters.get("bias")
         if weight.device == device and not (module.weight_function or module.bias_function or "_v" in vars(module)):
-            return weight.to(dtype), None if bias is None else bias.to(device, dtype)
+            return weight, bias
         weight, bias, token = comfy.ops.cast_bias_weight(module, None, dtype, device, dtype, offloadable=True)
         try:
             return weight.clone(), None if bias is None else bias.clone()

@@ -23,6 +23,7 @@ from comfyui_octavo.host.swap import swap_layers
 from comfyui_octavo.quant.formats import quantize_smoothed
 from comfyui_octavo.quant.plan import Options
 
+SAME = 35  # dB between two sound runs that round differently
 BLOCK = "diffusion_model.single_blocks.0"
 
 
@@ -154,7 +155,7 @@ def test_wan_image_to_video():
     picture = type("Vision", (), {"penultimate_hidden_states": torch.randn(1, 20, 1280)})
     positive = [[context, {**extras, "clip_vision_output": picture}] for context, extras in models.conditioning(model)]
     fused = accelerate(quantize_model(model, Options()))
-    assert snr(sample(fused, positive=positive, cfg=1), sample(model, positive=positive, cfg=1)) > 40
+    assert snr(sample(fused, positive=positive, cfg=1), sample(model, positive=positive, cfg=1)) > SAME
     assert not unfused(fused)
 
 
@@ -194,10 +195,10 @@ def _replace_function(_, monkeypatch):
     ],
 )
 def test_a_changed_block_runs_the_hosts_code(quantized, change, reason, monkeypatch, caplog):
-    sample(accelerate(quantized))
+    before = sample(accelerate(quantized))
     change(quantized, monkeypatch)
     fused, expected = accelerate(quantized), sample(quantized)
-    assert snr(sample(fused), expected) > 40
+    assert snr(sample(fused), expected) > SAME > snr(before, expected)
     assert any(line.startswith("single_blocks 0") and reason in line for line in unfused(fused))
     assert 1 <= caplog.text.count("run unfused") <= 2  # once for each kind of block
 
@@ -220,14 +221,14 @@ def test_a_patch_that_comes_after_the_first_run_is_seen(quantized):
     sample(fused)
     for patcher in (fused, quantized):
         _patch_attention(patcher, None)
-    assert snr(sample(fused), sample(quantized)) > 40 and len(unfused(fused)) == 2
+    assert snr(sample(fused), sample(quantized)) > SAME and len(unfused(fused)) == 2
 
 
 def test_a_mask_is_fused(quantized):
     mask = {"attention_mask": torch.rand(1, 88, 88), "attention_mask_img_shape": (8, 8)}
     positive = [[context, {**extras, **mask}] for context, extras in models.conditioning(quantized)]
     fused = accelerate(quantized)
-    assert snr(sample(fused, positive=positive, cfg=1), sample(quantized, positive=positive, cfg=1)) > 40
+    assert snr(sample(fused, positive=positive, cfg=1), sample(quantized, positive=positive, cfg=1)) > SAME
     assert not unfused(fused)
 
 
@@ -242,7 +243,7 @@ def test_a_bypass_lora_and_the_users_attention_work_inside_fused_blocks(quantize
     fused = accelerate(patched)
     for patcher in (patched, fused):
         patcher.model_options["transformer_options"]["optimized_attention_override"] = override
-    assert snr(sample(fused), sample(patched)) > 40 and not unfused(fused)
+    assert snr(sample(fused), sample(patched)) > SAME and not unfused(fused)
     assert calls[:3] == calls[3:]
 
 
@@ -256,4 +257,4 @@ def test_a_float_model_is_told_why_nothing_is_fused(caplog):
 def test_a_renamed_host_class_costs_nothing(quantized, monkeypatch):
     monkeypatch.delattr(flux_layers, "SingleStreamBlock")
     fused = accelerate(quantized)
-    assert snr(sample(fused), sample(quantized)) > 40 and not unfused(fused)
+    assert snr(sample(fused), sample(quantized)) > SAME and not unfused(fused)

@@ -55,7 +55,7 @@ def test_each_tile_on_ragged_edges(tile, format):
 @pytest.mark.parametrize("rank", [0, 96])
 @pytest.mark.parametrize("in_place", [True, False], ids=["in place", "residual apart"])
 def test_each_tile_with_the_whole_epilogue(tile, rank, in_place):
-    if in_place and tile.kernel == "tma" and not ON_GPU:
+    if tile.kernel == "tma" and not ON_GPU and (in_place or tile.shared_bytes(2) > 80 << 10):
         pytest.skip("the interpreter has no TMA add")
     args, product = operands(1333, 4112, 400, Int8()) if ON_GPU else operands(70, 144, 144, Int8())
     epilogue, whole, truth = whole_epilogue(product, in_place, rank)

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,7 @@ from hypothesis import strategies as st
 
 from comfyui_octavo.kernels.encoding import rotate
 from comfyui_octavo.kernels.operands import E4M3, Prologue, RowOp
+from comfyui_octavo.kernels.row_ops import compile_ops
 from support import DEVICE, snr, with_outliers
 from support.kernels import DTYPES, both_ops, randn, torch_ops, triton_ops, values
 
@@ -149,3 +153,16 @@ def test_model_widths(width):
     x = with_outliers(333, width, torch.bfloat16, DEVICE)
     ours, twins = (values(*ops.quantize_rows(x, torch.int8, 256)) for ops in (triton_ops, torch_ops))
     assert snr(ours, rotate(x.double(), 256)) > snr(twins, rotate(x.double(), 256)) - 0.01
+
+
+def test_compiling_a_prologue_does_not_hold_on_to_its_operands():
+    """A reference cycle would keep a block's largest activation in VRAM until the next garbage collection."""
+    operand = randn(2, 8)
+    alive = weakref.ref(operand)
+    gc.disable()
+    try:
+        compile_ops((RowOp("mul", operand=operand, through=(RowOp("silu"),)),), (2, 8))
+        del operand
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -38,7 +38,7 @@ def calls(card, device):
     for kernel in ("hopper", "tma", "pointer")[0 if card.sm == 90 else 1 if card.has_tma else 2 :]:
         table = list(tiles.candidates(card, kernel))
         for tile in table[:1] if card.has_tma and kernel == "pointer" else table:
-            yield f"int8 {tile.name}", gemm(torch.int8, tile, tile == table[0])
+            yield f"int8 {tile.name}", gemm(torch.int8, tile, tile == table[0] or kernel == "tma")
         if kernel == "tma":
             yield "int8 tma in place", gemm(torch.int8, table[0], True, in_place=True)
         if card.has_e4m3:
