@@ -4,6 +4,7 @@ Needs `pip install transformers scikit-image`, and downloads 1.2 GB of models fr
 """
 
 import argparse
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.resources import files
@@ -22,12 +23,12 @@ from comfyui_octavo import demo
 from comfyui_octavo.host.locate import start_comfyui
 from comfyui_octavo.quant.calibration import Quantized, Run, Settings, Subject, calibrate
 from comfyui_octavo.quant.calibration.error import relative_error, sampled_powers
+from comfyui_octavo.quant.calibration.folding import applied
 from comfyui_octavo.quant.formats import PRECISIONS, Int8, format_for
 from comfyui_octavo.quant.plan import Options, plan_layers
 from comfyui_octavo.units import decibels
 
 STOCK = "stock int8 ConvRot"
-CALIBRATED = {"calibrated": Settings(), "calibrated, `smooth` off": Settings(smooth=False)}
 TRANSFORMERS = {
     "t5": "google-t5/t5-base",
     "dinov2": "facebook/dinov2-small",
@@ -46,7 +47,7 @@ class Case(NamedTuple):
     subject: Subject
     names: list[str]  # the layers that Octavo quantizes
     tests: list[Run]  # on inputs that calibration never sees
-    calibrated: Callable[[Settings], list[Tensor]]  # the tests' outputs
+    calibrated: Callable[[Settings], Iterator[list[Tensor]]]  # the tests' outputs: as made, then as saved for stock
 
 
 def outputs(case: Case, forward: Forward, names: Any) -> list[Tensor]:
@@ -85,6 +86,8 @@ def transformer(key: str) -> Case:
     model = (T5EncoderModel if key == "t5" else AutoModel).from_pretrained(TRANSFORMERS[key], dtype=torch.float32)
     inputs = map(photos, (FIT_PHOTOS, HELD_OUT_PHOTOS, TEST_PHOTOS)) if key == "dinov2" else passages(TRANSFORMERS[key])
 
+    model.config.use_cache = False
+
     def runs(items: list[Any]) -> list[Run]:
         return [partial(lambda item: model(**item)[0], item) for item in items]
 
@@ -92,9 +95,18 @@ def transformer(key: str) -> Case:
     subject = Subject.of(model.eval())
     plan = plan_layers(shapes(subject), Options())
 
-    def calibrated(settings: Settings) -> list[Tensor]:
-        layers = calibrate(subject, plan, fit_on, held_out, settings, torch.device("cpu")).layers
-        return outputs(case, lambda name, x: subject.output(name, x, layers[name]), layers)
+    def calibrated(settings: Settings) -> Iterator[list[Tensor]]:
+        result = calibrate(subject, plan, fit_on, held_out, settings, torch.device("cpu"))
+        layers, form = result.layers, result.stock_form
+        yield outputs(case, lambda name, x: subject.output(name, x, layers[name]), layers)
+        assert form, "the form for stock ComfyUI did no better than plain rounding"
+        saved = layers | {name: layers[name]._replace(weight=weight) for name, weight in form.unsmoothed.items()}
+        with (
+            subject.standing_in(saved, lambda name, x, _: subject.output(name, x, saved[name])),
+            applied(subject, form.folds),
+        ):
+            results = [test() for test in tests]
+        yield results
 
     case = Case(subject, [name for name, choice in plan.items() if choice.format], tests, calibrated)
     return case
@@ -105,10 +117,12 @@ def demo_model() -> Case:
     start_comfyui()
     import comfy.sample
     import comfy.sd
+    import folder_paths
     from comfy_extras.nodes_lotus import LotusConditioning
 
     from comfyui_octavo.host.calibrate import calibrate_model
     from comfyui_octavo.host.quantize import linears
+    from comfyui_octavo.host.saving import save_model
 
     model = comfy.sd.load_diffusion_model(str(demo.MODEL), {"dtype": torch.float32})
     blank, latent = LotusConditioning.execute()[0], torch.zeros(1, 64, 64, 64)
@@ -122,10 +136,14 @@ def demo_model() -> Case:
 
         return [partial(draw, seed) for seed in range(100, 112)]
 
-    def calibrated(settings: Settings) -> list[Tensor]:
-        return [
-            test() for test in tests(calibrate_model(model, prompts[-1], blank, {"samples": latent}, settings=settings))
-        ]
+    def calibrated(settings: Settings) -> Iterator[list[Tensor]]:
+        result = calibrate_model(model, prompts[-1], blank, {"samples": latent}, settings=settings)
+        yield [test() for test in tests(result)]
+        with tempfile.TemporaryDirectory() as folder:
+            folder_paths.set_output_directory(folder)
+            reloaded = comfy.sd.load_diffusion_model(str(save_model(result, "calibrated")), {"dtype": torch.float32})
+            results = [test() for test in tests(reloaded)]
+        yield results
 
     modules, device = linears(model), model.load_device
     subject = Subject(
@@ -172,8 +190,8 @@ def methods(case: Case) -> Iterator[tuple[str, list[Tensor]]]:
         yield f"`{precision}`", outputs(case, plain(case, Options(precision)), case.names)
     yield "`int8`, weight-only", outputs(case, plain(case, Options(activations="float")), case.names)
     yield "Q8_0, weight-only", outputs(case, q8_0(case), case.names)
-    for label, settings in CALIBRATED.items():
-        yield label, case.calibrated(settings)
+    yield from zip(("calibrated", "calibrated, saved for stock"), case.calibrated(Settings()), strict=True)
+    yield "calibrated, `smooth` off", next(case.calibrated(Settings(smooth=False)))
 
 
 def sampling_misses(case: Case) -> list[float]:

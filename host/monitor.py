@@ -34,7 +34,9 @@ class _Monitor:
         self.seconds: list[float] = []  # of each step of the latest run, without its preview
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        callback, seconds, start = args[_CALLBACK_ARGUMENT], [], time.perf_counter()
+        by_position = len(args) > _CALLBACK_ARGUMENT  # as ComfyUI passes it; another node's wrapper may name it
+        callback = args[_CALLBACK_ARGUMENT] if by_position else kwargs.get("callback")
+        seconds, start = [], time.perf_counter()
 
         def timed(*step: Any) -> None:
             nonlocal start
@@ -44,8 +46,12 @@ class _Monitor:
                 callback(*step)
             start = time.perf_counter()
 
+        if by_position:
+            args = (*args[:_CALLBACK_ARGUMENT], timed, *args[_CALLBACK_ARGUMENT + 1 :])
+        else:
+            kwargs["callback"] = timed
         with collect_warnings() as self.run_warnings:
-            result = executor(*args[:_CALLBACK_ARGUMENT], timed, *args[_CALLBACK_ARGUMENT + 1 :], **kwargs)
+            result = executor(*args, **kwargs)
         self.seconds = seconds or self.seconds
         for warning in self.warnings:
             show_warning(warning)
