@@ -17,7 +17,6 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 from comfyui_octavo.demo.run import demo_prompt, node_id
@@ -39,7 +38,7 @@ def shared_server():
 
 
 def _official_folder():
-    return resources.files(pytest.importorskip("comfyui_workflow_templates_json")) / "templates"
+    return resources.files("comfyui_workflow_templates_json") / "templates"
 
 
 def official_templates():
