@@ -8,13 +8,32 @@ from ..errors import OctavoError, quoted
 from .header import AGAIN, LARGEST_HEADER, LimitError, check_tensor_count, json_object
 
 _SHARD = re.compile(r"(.+)-(\d{5,6})(-of-(\d{5,6}).*\.safetensors)")
+_INDEXES = "*.safetensors.index*.json"  # a variant's is named `.index.fp16.json`
+
+
+def _lists(index: Path, shard: Path) -> bool:
+    """Whether a file names this shard. One that cannot be read names none."""
+    if not os.path.isfile(index):
+        return False
+    try:
+        with open(index, "rb") as file:
+            return b'"%s"' % os.fsencode(shard.name) in file.read(LARGEST_HEADER)
+    except OSError:
+        return False
+
+
+def _index_beside(shard: Path) -> Path | None:
+    """The index that lists a shard. Names alone cannot tell whether a set numbered from 0 is whole."""
+    if not _SHARD.fullmatch(shard.name) or not os.path.exists(shard):
+        return None
+    return next((index for index in sorted(shard.parent.glob(_INDEXES)) if _lists(index, shard)), None)
 
 
 def index_of(path: Path) -> Path | None:
-    """The shard index that a path stands for: itself, or a folder's only one."""
+    """The shard index that a path stands for: itself, a shard's, or a folder's only one."""
     if not os.path.isdir(path):
-        return path if path.suffix.lower() == ".json" else None
-    found = sorted(path.glob("*.safetensors.index*.json"))  # a variant's is named `.index.fp16.json`
+        return path if path.suffix.lower() == ".json" else _index_beside(path)
+    found = sorted(path.glob(_INDEXES))
     if len(found) != 1:
         raise OctavoError(f"{quoted(path)} is a folder with {len(found)} shard indexes. Name one file in it.")
     return found[0]

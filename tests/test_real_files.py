@@ -205,3 +205,22 @@ def test_a_recipe_past_the_limit_is_refused(source, target, tmp_path, capsys):
     (tmp_path / "recipe.json").write_text("[" + "{}," * 300_000 + "0]")
     assert octavo("convert", source, target, "--recipe", tmp_path / "recipe.json") == 1
     assert "the limit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_the_index_beside_a_shard_tells_that_another_is_missing(source, tmp_path, target, capsys, lost):
+    state, names = load_file(source), [f"model-{number:05}-of-00002.safetensors" for number in range(3)]
+    places = {key: names[number % 3] for number, key in enumerate(state)}
+    for name in names:
+        save_file({key: state[key] for key in state if places[key] == name}, tmp_path / name)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (tmp_path / names[lost]).unlink()
+    assert octavo("convert", tmp_path / names[1], target) == 1 and names[lost] in capsys.readouterr().err
+
+
+def test_a_rotation_past_the_limit_is_refused_unread(source, capsys):
+    side = 4097
+    parts = {"weight": torch.zeros(8, side, dtype=torch.int8), "weight_scale": torch.ones(8, 1)}
+    parts |= {"comfy_quant": tag({"format": "int8_tensorwise"}), "quarot_hadamard": torch.eye(side, dtype=torch.half)}
+    save_file({f"blocks.0.proj.{part}": tensor for part, tensor in parts.items()}, source)
+    assert octavo("inspect", source) == 1 and "the limit is 4096 a side" in capsys.readouterr().err
