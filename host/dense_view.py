@@ -19,7 +19,7 @@ _NO_VALUES_NEEDED = {
     *("__get__", "__set__", "__hash__", "__len__", "size", "dim", "numel", "nelement", "element_size"),
     *("is_floating_point", "is_inference", "is_contiguous", "requires_grad_"),
 }
-_VALUE_PROPERTIES = (Tensor.T, Tensor.mT, Tensor.data)
+_VALUE_PROPERTIES = (Tensor.T, Tensor.mT)
 _RAW_MEMORY = {"data_ptr", "untyped_storage", "storage"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
@@ -51,11 +51,14 @@ class DenseView(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__ is Tensor.data:  # a write to a dequantized copy would be lost
+            return args[0].detach()
         if name in _NO_VALUES_NEEDED and getattr(func, "__self__", None) not in _VALUE_PROPERTIES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        if in_place and args and isinstance(args[0], cls):
+        written = args[0] if in_place and args else (kwargs or {}).get("out")
+        if isinstance(written, cls):
             raise OctavoError("A node tried to change a quantized weight in place. Put that node before Octavo's.")
         if name in _RAW_MEMORY:  # an address must stay valid, as when safetensors writes the tensor
             args[0]._kept = args[0]._dense()

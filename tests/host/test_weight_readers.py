@@ -16,6 +16,7 @@ import comfy.sd
 from comfy_extras import nodes_lora_extract, nodes_model_merging
 
 from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.host import dense_view
 from comfyui_octavo.host.quantize import quantize_model
 from comfyui_octavo.host.state import layers_of
 from comfyui_octavo.quant.plan import Options
@@ -113,8 +114,9 @@ def test_the_state_dict_is_a_float_models_and_can_be_saved(tmp_path, precision):
     weight = quantized.model.state_dict()[f"{LAYER}.weight"]
     assert weight.nbytes < 1.1 * weight.numel()
     assert all(snr(read, states[0][f"{LAYER}.weight"]) > 30 for read in (weight.data, weight.T.T, weight[:]))
-    with pytest.raises(OctavoError, match="in place"):
-        weight.mul_(2)
+    for write in (lambda: weight.mul_(2), lambda: weight.data.mul_(2), lambda: torch.mul(weight, 2, out=weight)):
+        with pytest.raises(OctavoError, match="in place"):
+            write()
     with pytest.raises(OctavoError, match="load weights into quantized layer"):
         quantized.model.load_state_dict({f"{LAYER}.weight": weight * 2}, strict=False)
 
@@ -123,3 +125,18 @@ def test_no_layer_goes_by_a_stock_formats_name():
     for module in layers_of(quantize_model(models.load(), Options())).values():
         assert module.quant_format not in comfy.quant_ops.QUANT_ALGOS
         assert module.layout_type not in {algo["comfy_tensor_layout"] for algo in comfy.quant_ops.QUANT_ALGOS.values()}
+
+
+def test_sizing_loading_and_offloading_dequantize_nothing(monkeypatch):
+    monkeypatch.setattr(dense_view, "dense", lambda *_: pytest.fail("a weight was dequantized"))
+    model = models.load()
+    quantized = quantize_model(model, Options())
+    weights = [module.layer().weight for module in layers_of(quantized).values()]
+    saved = sum(4 * weight.codes.numel() - weight.nbytes for weight in weights)
+    assert quantized.model_size() == model.model_size() - saved
+    patched = models.with_lora(quantized, models.lora(model))
+    models.sample(patched)
+    patched.partially_unload(torch.device("cpu"), 1e9)
+    sizes = {name: size for *_, size, name, _module, _parts in patched._load_list(for_dynamic=True)}
+    layer = layers_of(patched)[LAYER]
+    assert sizes[LAYER] == layer.layer().weight.nbytes + layer.bias.nbytes
