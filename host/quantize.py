@@ -16,7 +16,7 @@ from .adapters import check_finite, merge
 from .copying import foreign_weights, unload
 from .linear import Layer, OctavoLinear, is_quantized, is_stock_linear, stored_layer
 from .progress import tracked
-from .state import DIFFUSION_MODEL, ModelState, state_of
+from .state import DIFFUSION_MODEL, ModelState, layers_of, state_of
 from .swap import swap_layers, unchanged
 
 _WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
@@ -108,6 +108,13 @@ def _plan(modules: dict[str, Any], options: Options) -> dict[str, Choice]:
     return plan
 
 
+def _is_calibrated(patcher: Any) -> bool:
+    """Whether it comes from Calibrate, or has the smoothing of a recipe or a file that did."""
+    state = state_of(patcher) or ModelState()
+    smoothed = any(module.layer().weight.smooth is not None for module in layers_of(patcher).values())
+    return smoothed or "calibration" in state.notes
+
+
 @collect_warnings()
 def quantize_model(parent: Any, options: Options) -> Any:
     """A new model. LoRAs that are on the parent are merged into the float weights, which are then rounded once."""
@@ -132,13 +139,18 @@ def quantize_model(parent: Any, options: Options) -> Any:
         else:
             layers[name] = _quantized(parent, name, wanted[name], options.weight_only)
             merged.add(name)
-    if merged and before.notes:
+    if merged and _is_calibrated(parent):
         warn_once(f"quantizing to {options.precision} discards the calibration. Calibrate in that precision instead.")
+    ours = layers_of(parent)
+    runs_as_before = not merged and all(
+        name in ours and ours[name].layer().weight_only == layer.weight_only for name, layer in layers.items()
+    )
     from_parent, from_before = parent_source(parent), before.source
     state = ModelState(
         source=lambda name: (from_parent if name in merged else from_before)(name),
         metadata=before.metadata,
         reasons={name: choice.reason for name, choice in plan.items() if name not in wanted},
+        notes=dict(before.notes) if runs_as_before else {},
     )
     return swap_layers(parent, layers, state, merged)
 

@@ -19,8 +19,10 @@ from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.linear import stored_layer
 from comfyui_octavo.host.loading import load_diffusion_model
 from comfyui_octavo.host.quantize import linears, quantize_model
+from comfyui_octavo.host.report import report_of
 from comfyui_octavo.host.state import ModelState, layers_of, state_of
 from comfyui_octavo.host.swap import swap_layers
+from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.quant.recipe import Entry, Recipe
 from support.dialects import DIALECTS, write
@@ -101,6 +103,37 @@ def test_what_a_publisher_left_in_float_stays_so(published, tmp_path, precision)
         assert any(KEPT in warning for warning in state_of(loaded).warnings)
     convert(published, tmp_path / "again.safetensors", options)
     assert not ModelFile(tmp_path / "again.safetensors").layers[KEPT].rounded
+
+
+def test_a_partly_quantized_file_samples_as_well_as_in_stock(source, tmp_path):
+    partly = tmp_path / "partly.safetensors"
+    convert(source, partly, Options(keep_float="double_blocks.*, single_blocks.0.*"))
+    truth, stock = models.sample(comfy.sd.load_diffusion_model(source)), comfy.sd.load_diffusion_model(str(partly))
+    bar = snr(models.sample(stock), truth) - 1
+    for ours in (load_diffusion_model(str(partly), Options()), quantize_model(stock, Options())):
+        assert snr(models.sample(ours), truth) > bar
+    assert snr(models.sample(load_diffusion_model(source, Options())), truth) < bar
+
+
+def test_a_second_node_keeps_a_calibration_or_says_that_it_is_lost():
+    model = models.load()
+    prompt, latent = models.conditioning(model), {"samples": torch.zeros(1, 4, 12, 12)}
+    first = OctavoCalibrate.execute(model, prompt, prompt, latent, "int8", steps=1, budget=0)[0]
+    same, other = (state_of(quantize_model(first, Options(precision))) for precision in ("int8", "mxfp8"))
+    assert same.notes["calibration"] is state_of(first).notes["calibration"]
+    assert "discards" not in " ".join(same.warnings)
+    assert not other.notes and "discards the calibration" in " ".join(other.warnings)
+
+
+def test_discarding_a_recipes_smoothing_is_told(source):
+    smoothed = load_diffusion_model(source, Options(), Recipe({QKV: Entry("int8")}, {QKV: torch.rand(256) + 0.5}))
+    assert "discards the calibration" in " ".join(state_of(quantize_model(smoothed, Options("mxfp8"))).warnings)
+
+
+def test_a_report_is_not_taken_for_a_calibration(source):
+    plain = load_diffusion_model(source, Options())
+    report_of(plain)
+    assert not state_of(quantize_model(plain, Options("mxfp8"))).warnings
 
 
 def test_a_recipe_can_still_ask_for_them(published):
