@@ -37,7 +37,8 @@ def notify(severity: str, summary: str, detail: str) -> None:
 
 
 def show_warning(message: str) -> None:
-    notify("warn", "Octavo", message[:1].upper() + message[1:])
+    starts_with_a_name = "_" in message.partition(" ")[0]  # of an input, such as keep_float
+    notify("warn", "Octavo", message if starts_with_a_name else message[:1].upper() + message[1:])
 
 
 def show_text(node: str, text: str) -> None:
