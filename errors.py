@@ -23,6 +23,11 @@ def quoted(text: object) -> str:
     return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
 
 
+def first_line(error: BaseException) -> str:
+    """An error as its type and the start of its message."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
+
+
 def warn_once(message: str) -> None:
     """Give a warning to every open `collect_warnings` block, and log it once for each node or sampling run."""
     for collected in _collectors:

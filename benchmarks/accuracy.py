@@ -20,10 +20,10 @@ from PIL import Image
 from torch import Tensor
 
 from comfyui_octavo import demo
+from comfyui_octavo.calibration import Quantized, Run, Settings, Subject, calibrate
+from comfyui_octavo.calibration.error import relative_error, sampled_powers
+from comfyui_octavo.calibration.folding import applied
 from comfyui_octavo.host.locate import start_comfyui
-from comfyui_octavo.quant.calibration import Quantized, Run, Settings, Subject, calibrate
-from comfyui_octavo.quant.calibration.error import relative_error, sampled_powers
-from comfyui_octavo.quant.calibration.folding import applied
 from comfyui_octavo.quant.formats import PRECISIONS, Int8, format_for
 from comfyui_octavo.quant.plan import Options, plan_layers
 from comfyui_octavo.units import decibels
@@ -120,9 +120,9 @@ def demo_model() -> Case:
     import folder_paths
     from comfy_extras.nodes_lotus import LotusConditioning
 
-    from comfyui_octavo.host.calibrate import calibrate_model
-    from comfyui_octavo.host.quantize import linears
-    from comfyui_octavo.host.saving import save_model
+    from comfyui_octavo.host.files.saving import save_model
+    from comfyui_octavo.host.measure.calibrate import calibrate_model
+    from comfyui_octavo.host.model.quantize import linears
 
     model = comfy.sd.load_diffusion_model(str(demo.MODEL), {"dtype": torch.float32})
     blank, latent = LotusConditioning.execute()[0], torch.zeros(1, 64, 64, 64)

@@ -62,7 +62,7 @@ def load(path: str, precision: str) -> None:
     start_comfyui()
     from comfy.cli_args import args
 
-    from comfyui_octavo.host.loading import load_diffusion_model
+    from comfyui_octavo.host.files.loading import load_diffusion_model
     from comfyui_octavo.quant.plan import Options
 
     args.bf16_unet = True

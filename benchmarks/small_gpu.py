@@ -23,8 +23,8 @@ start_comfyui()
 import random_models  # noqa: E402
 from families import FAMILIES  # noqa: E402
 
-from comfyui_octavo.host.bench.contenders import stock_entries  # noqa: E402
-from comfyui_octavo.host.server import Server, serve  # noqa: E402
+from comfyui_octavo.cli.benchmarks.contenders import stock_entries  # noqa: E402
+from comfyui_octavo.cli.support.server import Server, serve  # noqa: E402
 from comfyui_octavo.quant.plan import Options, plan_layers  # noqa: E402
 
 HERE = Path(__file__).absolute().parent

@@ -35,17 +35,17 @@ import random_models  # noqa: E402
 from comfy_api.torch_helpers import set_torch_compile_wrapper  # noqa: E402
 from families import FAMILIES, Family  # noqa: E402
 
-from comfyui_octavo.host import fused  # noqa: E402
-from comfyui_octavo.host.bench.chart import draw_chart  # noqa: E402
-from comfyui_octavo.host.bench.contenders import stock_entries  # noqa: E402
-from comfyui_octavo.host.fused.blocks import find_blocks  # noqa: E402
-from comfyui_octavo.host.quantize import linears, short_name  # noqa: E402
+from comfyui_octavo.calibration.error import relative_error  # noqa: E402
+from comfyui_octavo.cli.benchmarks.contenders import stock_entries  # noqa: E402
+from comfyui_octavo.cli.support.diagnosis import versions  # noqa: E402
+from comfyui_octavo.host import accelerate  # noqa: E402
+from comfyui_octavo.host.accelerate.blocks import find_blocks  # noqa: E402
+from comfyui_octavo.host.model.quantize import linears, short_name  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
 from comfyui_octavo.nodes.quantize import OctavoQuantizeModel  # noqa: E402
-from comfyui_octavo.quant.calibration.error import relative_error  # noqa: E402
-from comfyui_octavo.quant.diagnosis import versions  # noqa: E402
 from comfyui_octavo.quant.plan import Options, plan_layers  # noqa: E402
+from comfyui_octavo.report.chart import draw_chart  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 
 WARM_STEPS = 2
@@ -162,7 +162,7 @@ def measure(make: Callable[[], Any], sample: Callable[..., torch.Tensor], steps:
     times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks[WARM_STEPS - 1 :])]
     peak = patcher.model_size() + torch.cuda.max_memory_allocated() - resting
     result = {"ms": statistics.median(times), "peak_gb": peak / 1e9, "make_s": make_seconds, "first_s": first_seconds}
-    result |= {"notes": fused.status(patcher), "output": output, "new_prompt_s": None}
+    result |= {"notes": accelerate.status(patcher), "output": output, "new_prompt_s": None}
     if result["notes"]:
         new, again = (timed(partial(sample, patcher, steps=1, positive=longer))[1] for _ in range(2))
         result["new_prompt_s"] = new - again

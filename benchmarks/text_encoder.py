@@ -15,7 +15,7 @@ start_comfyui()
 import folder_paths  # noqa: E402
 import nodes  # noqa: E402
 
-from comfyui_octavo.host.state import layers_of  # noqa: E402
+from comfyui_octavo.host.model.state import layers_of  # noqa: E402
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP  # noqa: E402
 from comfyui_octavo.quant.formats import PRECISIONS  # noqa: E402
 

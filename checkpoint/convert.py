@@ -19,9 +19,9 @@ from ..quant.plan import Choice, Options, count_reasons
 from ..quant.recipe import Recipe
 from .dialects import INPUT_SCALES
 from .kinds import is_recognized
+from .layer_metadata import METADATA_PART
 from .model import ModelFile, stamped
-from .pipeline import Action, Step, on_disk, plan_steps
-from .tags import TAG
+from .pipeline import Action, LayerJob, on_disk, plan_steps
 from .writer import checked_target, write_file
 
 _WORKERS = 6
@@ -40,7 +40,7 @@ class Converted(NamedTuple):
     bytes_after: int
 
 
-def _layer_job(key: str, step: Step, device: torch.device, float_dtype: torch.dtype) -> _Job:
+def _layer_job(key: str, step: LayerJob, device: torch.device, float_dtype: torch.dtype) -> _Job:
     def run() -> dict[str, Tensor]:
         result = step.run(device, float_dtype)
         tensors = on_disk(result, step.weight_only) if isinstance(result, Weight) else result
@@ -51,7 +51,7 @@ def _layer_job(key: str, step: Step, device: torch.device, float_dtype: torch.dt
 
     parts = {"weight"}
     if step.action not in (Action.COPY, Action.DECODE):
-        parts |= {"weight_scale", TAG, *step.stored.parts}
+        parts |= {"weight_scale", METADATA_PART, *step.stored.parts}
     if step.smooth is not None or step.stored.smooth_part:
         parts.add("weight_smooth")
     in_float = step.stored.rounded and step.action in (Action.DECODE, Action.QUANTIZE)
@@ -87,7 +87,7 @@ def _float_dtype(model: ModelFile) -> torch.dtype:
     return max(dtypes, key=lambda dtype: dtypes[dtype], default=torch.bfloat16)
 
 
-def _plan(model: ModelFile, options: Options, recipe: Recipe | None, stock: bool) -> dict[str, Step]:
+def _plan(model: ModelFile, options: Options, recipe: Recipe | None, stock: bool) -> dict[str, LayerJob]:
     if model.float_only and options.precision == AS_SAVED and recipe is None:
         return plan_steps(model.layers, {}, options)  # the repair is to turn every layer back to float
     if model.float_only:
@@ -143,7 +143,7 @@ def convert(
         for name, step in steps.items()
         if step.format or step.float_by_request
     }
-    metadata = {**stamped(model.file.metadata, made), **model.other_tags_metadata()}
+    metadata = {**stamped(model.file.metadata, made), **model.other_header_metadata()}
     total = sum(job.source_bytes for job in jobs)
     with (
         tqdm(total=total, unit="B", unit_scale=True, desc="Converting", leave=False) as bar,

@@ -48,7 +48,7 @@ _OTHER_KINDS = {
 class LimitError(ValueError):
     """A file is past one of the limits that bound the time to open it. It may be undamaged."""
 
-    def refusal(self, path: Path) -> OctavoError:
+    def error_for(self, path: Path) -> OctavoError:
         return OctavoError(
             f"{quoted(path)} is past a limit that no known model comes near: {self}. Check that it is the right file."
         )
@@ -127,7 +127,7 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     if 8 + length > size:
         raise OctavoError(f"{quoted(path)} is cut off inside its header, after {size} bytes. {AGAIN}")
     if length > LARGEST_HEADER:
-        raise LimitError(f"its header has {length} bytes, and the limit is {LARGEST_HEADER}").refusal(path)
+        raise LimitError(f"its header has {length} bytes, and the limit is {LARGEST_HEADER}").error_for(path)
     return length
 
 
@@ -181,7 +181,7 @@ def read_header(path: Path, file: BinaryIO, size: int) -> Header:
     except OctavoError:
         raise
     except LimitError as error:
-        raise error.refusal(path) from None
+        raise error.error_for(path) from None
     except ValueError as error:
         raise OctavoError(f"{quoted(path)} has a bad JSON header: {error}. {AGAIN}") from None
     if size < end:

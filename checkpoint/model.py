@@ -13,15 +13,15 @@ from ..errors import OctavoError, log, quoted, warn_once
 from ..quant.formats import PRECISIONS
 from ..quant.plan import Choice
 from ..quant.recipe import FLOAT, Recipe
-from ..quant.recipe import Entry as RecipeEntry
-from .clues import Clues
+from ..quant.recipe import LayerRecipe as RecipeEntry
 from .dialects import FOREIGN_FORMATS, SCALES, describe
 from .header import Entry, json_object
 from .kinds import float_only_kind
+from .layer_metadata import HEADER_METADATA, METADATA_PART, RawMetadata, match_name, metadata_in_header
 from .mx import BlockScaled, settle
+from .raw_layer import RawLayer
 from .reader import DAMAGED, TensorFile
 from .stored import Stored, is_finite
-from .tags import HEADER_TAGS, TAG, RawTag, header_tags, match_name
 
 FORMAT_VERSION = 1
 STAMP = "octavo"
@@ -32,7 +32,7 @@ _OTHER_PREFIXES = ("diffusion_model.", "unet.", "transformer.")  # ComfyUI does 
 _OTHER_PARTS = ("vae.", "first_stage_model.", "text_encoders.", "cond_stage_model.", "conditioner.", "audio_vae.")
 _PACKED_WEIGHTS = (".qweight", ".weight._data", ".weight_packed", ".weight.absmax")
 _LEGACY_MARKER = "scaled_fp8"
-_STALE_METADATA = (HEADER_TAGS, "modelspec.hash_sha256")
+_STALE_METADATA = (HEADER_METADATA, "modelspec.hash_sha256")
 
 # Keys that together mark a model whose layers ComfyUI renames or fuses as it loads, leaving their scales behind.
 _DIFFUSERS_MARKS = (
@@ -98,7 +98,7 @@ class ModelFile:
         ]
         """The keys of the VAE, the text encoders and anything else outside the model."""
         self.diffusers_names = any(all(mark in own for mark in marks) for marks in _DIFFUSERS_MARKS)
-        self.other_tags: dict[str, RawTag] = {}
+        self.other_layer_metadata: dict[str, RawMetadata] = {}
         self.layers = self._describe(own, foreign_formats)
         """Whatever has a `weight`, by name."""
         used = {f"{name}.{part}" for name, layer in self.layers.items() for part in layer.parts} | {_LEGACY_MARKER}
@@ -112,16 +112,16 @@ class ModelFile:
         unfit = self.prefix in _OTHER_PREFIXES or (not self.prefix and self.others)
         return _HOST_PREFIXES[0] if unfit and not self.float_only else self.prefix
 
-    def other_tags_metadata(self) -> dict[str, str]:
+    def other_header_metadata(self) -> dict[str, str]:
         """The header's tags for what is outside the model, as metadata."""
-        tags = {"format_version": "1.0", "layers": self.other_tags}
-        return {HEADER_TAGS: json.dumps(tags)} if self.other_tags else {}
+        all_metadata = {"format_version": "1.0", "layers": self.other_layer_metadata}
+        return {HEADER_METADATA: json.dumps(all_metadata)} if self.other_layer_metadata else {}
 
     def read_tensor(self, name: str) -> Tensor:
         """One of `tensors`."""
         tensor = self.file.read(self.tensors[name])
         if is_parameter(name) and not is_finite(tensor):
-            raise self.file.refusal(self.tensors[name], "has values that are not finite (NaN or infinity)", DAMAGED)
+            raise self.file.error_for(self.tensors[name], "has values that are not finite (NaN or infinity)", DAMAGED)
         return tensor
 
     def problems(self) -> dict[str, list[str]]:
@@ -171,7 +171,7 @@ class ModelFile:
         for name, entry in own.items():
             layer, _, part = name.rpartition(".")
             if name.endswith(_PACKED_WEIGHTS):
-                raise self.file.refusal(
+                raise self.file.error_for(
                     self.prefix + name,
                     "is in an unknown format, packed by a tool such as bitsandbytes, Quanto, GPTQ or Nunchaku",
                     "Use that tool's loader, or quantize the float original.",
@@ -179,34 +179,34 @@ class ModelFile:
             if layer and part != "bias":
                 parts[layer][part] = entry
         for layer, found in parts.items():
-            if "weight" not in found and found.keys() & {TAG, *SCALES}:
-                raise self.file.refusal(self.prefix + layer, "has a tag or a scale, but its weight is missing")
+            if "weight" not in found and found.keys() & {METADATA_PART, *SCALES}:
+                raise self.file.error_for(self.prefix + layer, "has a tag or a scale, but its weight is missing")
         names = {layer: found for layer, found in parts.items() if "weight" in found}
-        listed, strays = self._match_header_tags(names)
+        listed, strays = self._match_header_metadata(names)
         legacy = own.get(_LEGACY_MARKER) or self.file.entries.get(_LEGACY_MARKER)
         layers = {}
         for name, found in names.items():
             key = self.prefix + name
-            listed_as, tag = listed.get(name, (key, None))
-            layers[name] = describe(Clues(self.file, key, found, tag, listed_as, legacy), foreign_formats)
-            if strays and tag is None and TAG not in found and not layers[name].plain:
-                raise self.file.refusal(
+            listed_as, metadata = listed.get(name, (key, None))
+            layers[name] = describe(RawLayer(self.file, key, found, metadata, listed_as, legacy), foreign_formats)
+            if strays and metadata is None and METADATA_PART not in found and not layers[name].plain:
+                raise self.file.error_for(
                     key, f"has no tag, while the header tags {quoted(strays[0])}, which is no layer"
                 )
         settle(layer for layer in layers.values() if isinstance(layer, BlockScaled))
         return layers
 
-    def _match_header_tags(self, names: Collection[str]) -> tuple[dict[str, tuple[str, RawTag]], list[str]]:
+    def _match_header_metadata(self, names: Collection[str]) -> tuple[dict[str, tuple[str, RawMetadata]], list[str]]:
         """Each layer's name and tag in the header, and the names there that fit nothing."""
-        listed: dict[str, tuple[str, RawTag]] = {}
+        listed: dict[str, tuple[str, RawMetadata]] = {}
         strays, others = [], set(self.others)
-        for listed_as, tag in header_tags(self.file).items():
+        for listed_as, metadata in metadata_in_header(self.file).items():
             if f"{listed_as}.weight" in others:
-                self.other_tags[listed_as] = tag
+                self.other_layer_metadata[listed_as] = metadata
             elif listed_as.startswith(_OTHER_PARTS):
                 continue
             elif (name := match_name(listed_as, names)) is None:
                 strays.append(listed_as)
-            elif listed.setdefault(name, (listed_as, tag))[1] != tag:
-                raise self.file.refusal(self.prefix + name, "has two tags in the header that disagree")
+            elif listed.setdefault(name, (listed_as, metadata))[1] != metadata:
+                raise self.file.error_for(self.prefix + name, "has two tags in the header that disagree")
         return listed, strays

@@ -43,7 +43,7 @@ class BlockScaled(Stored):
         rows, columns = self.stored_shape
         used = (unswizzle(scale) if self.swizzled else scale)[:rows, : -(-columns // MX_BLOCK)]
         if int(used.max()) > 246:  # 255 is NaN, and 448 times the others overflows
-            raise self.file.refusal(self.key, "has MXFP8 scales that are not finite (NaN or infinity)")
+            raise self.file.error_for(self.key, "has MXFP8 scales that are not finite (NaN or infinity)")
         return swizzle(used).to(device)
 
     def weight(self, device: torch.device) -> Weight:
@@ -81,8 +81,8 @@ def _votes(layer: BlockScaled, sample: Tensor) -> Tensor:
         logs = logs[: len(used), : used.shape[1]].float()
         return _without_margins(torch.where(used, logs - logs[used].median(), 0).clamp(-8, 8))
 
-    code, tagged, plain = centred(largest / 8), centred(unswizzle(scale)), centred(scale)
-    return torch.stack(((code * (tagged - plain)).mean(1), ((code + tagged) ** 2 - (code + plain) ** 2).mean(1)))
+    code, labelled, plain = centred(largest / 8), centred(unswizzle(scale)), centred(scale)
+    return torch.stack(((code * (labelled - plain)).mean(1), ((code + labelled) ** 2 - (code + plain) ** 2).mean(1)))
 
 
 def _verdict(votes: Tensor) -> bool | None:

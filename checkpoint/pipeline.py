@@ -13,9 +13,9 @@ from ..errors import log, warn_once
 from ..quant.formats import AS_SAVED, Format, Weight, quantize_smoothed, same_format
 from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
 from ..quant.recipe import FLOAT, Recipe
+from .layer_metadata import METADATA_PART, metadata_tensor
 from .reader import CPU
 from .stored import Foreign, Stored
-from .tags import TAG, tag_tensor
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton compiles on a kernel's first launch, and the temporaries are large
 
@@ -29,7 +29,7 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class LayerJob:
     """One layer's way from a file."""
 
     stored: Stored
@@ -61,16 +61,18 @@ class Step:
 
 def on_disk(weight: Weight, weight_only: bool) -> dict[str, Tensor]:
     """A Weight's tensors and tag, by what follows the layer's name."""
-    return {**weight.tensors(), TAG: tag_tensor(weight.tag(weight_only))}
+    return {**weight.tensors(), METADATA_PART: metadata_tensor(weight.metadata(weight_only))}
 
 
-def _as_float(stored: Stored, reason: str) -> Step:
+def _as_float(stored: Stored, reason: str) -> LayerJob:
     if isinstance(stored, Foreign):
-        return Step(stored, Action.HAND_OVER, reason=f"{stored.label} is left to ComfyUI")
-    return Step(stored, Action.COPY if stored.plain else Action.DECODE, reason=reason)
+        return LayerJob(stored, Action.HAND_OVER, reason=f"{stored.label} is left to ComfyUI")
+    return LayerJob(stored, Action.COPY if stored.plain else Action.DECODE, reason=reason)
 
 
-def _step(stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None, options: Options, stock: bool) -> Step:
+def _step(
+    stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None, options: Options, stock: bool
+) -> LayerJob:
     if isinstance(stored, Foreign) or (choice.format is None and (stored.plain or stored.padded)):
         return _as_float(stored, choice.reason)
     if as_saved and not stored.rounded:
@@ -80,12 +82,14 @@ def _step(stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None,
         held = None
     unchanged = as_saved or choice.format is None
     if held and (unchanged or (choice.format and same_format(held, choice.format) and smooth is None)):
-        return Step(stored, Action.KEEP, held, stored.weight_only or choice.weight_only or options.weight_only)
-    if unchanged and stored.host_tag:
-        return Step(stored, Action.HAND_OVER, reason=f"{stored.label} is left to ComfyUI")
+        return LayerJob(stored, Action.KEEP, held, stored.weight_only or choice.weight_only or options.weight_only)
+    if unchanged and stored.host_metadata:
+        return LayerJob(stored, Action.HAND_OVER, reason=f"{stored.label} is left to ComfyUI")
     if choice.format is None:
         return _as_float(stored, choice.reason)
-    return Step(stored, Action.QUANTIZE, choice.format, choice.weight_only or (as_saved and stored.weight_only), smooth)
+    return LayerJob(
+        stored, Action.QUANTIZE, choice.format, choice.weight_only or (as_saved and stored.weight_only), smooth
+    )
 
 
 def plan_steps(
@@ -94,7 +98,7 @@ def plan_steps(
     options: Options,
     recipe: Recipe | None = None,
     stock: bool = False,
-) -> dict[str, Step]:
+) -> dict[str, LayerJob]:
     """A step for each layer. `linears` are those that may be quantized; `stock` asks for what stock ComfyUI reads."""
     choices = recipe.plan(linears, options) if recipe else plan_layers(linears, options)
     entries, smoothing = (recipe.layers, recipe.smoothing) if recipe else ({}, {})
@@ -116,7 +120,7 @@ def plan_steps(
     return steps
 
 
-def _say_what_changes(steps: Mapping[str, Step], options: Options) -> None:
+def _say_what_changes(steps: Mapping[str, LayerJob], options: Options) -> None:
     def counted(action: Action) -> str:
         changes = Counter(
             step.stored.label + (f" to {step.format.precision}" if step.format else "")

@@ -78,7 +78,7 @@ class TensorFile:
         try:
             check_tensor_count(len(self.entries))
         except LimitError as error:
-            raise error.refusal(self.path) from None
+            raise error.error_for(self.path) from None
         self.quirks += quirks
         self.metadata.update(metadata)
         self.shard_metadata.append(metadata)
@@ -116,7 +116,7 @@ class TensorFile:
             raise OctavoError(f"{quoted(entry.path)} was cut off while it was being read. {AGAIN}")
         return tensor
 
-    def refusal(self, layer: str, cause: str, remedy: str = "") -> OctavoError:
+    def error_for(self, layer: str, cause: str, remedy: str = "") -> OctavoError:
         """The error for a layer that cannot be read."""
         remedy = remedy or "Use the loader of the tool that made it, or quantize the float original."
         return OctavoError(f"Layer {quoted(layer)} of {quoted(self.path)} {cause}. {remedy}")

@@ -68,7 +68,7 @@ def parse_index(index: Path, text: bytes) -> dict[str, Path]:
             if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0\ud800-\udfff]+", name):
                 raise ValueError(f"{quoted(name)} is not the name of a file beside it")
     except LimitError as error:
-        raise error.refusal(index) from None
+        raise error.error_for(index) from None
     except ValueError as error:
         remedy = f"Name one of the .safetensors files instead. If this is the index: {AGAIN.lower()}"
         raise OctavoError(f"{quoted(index)} is not a shard index: {error}. {remedy}") from None

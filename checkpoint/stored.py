@@ -8,8 +8,8 @@ from torch import Tensor
 from ..errors import quoted
 from ..kernels.encoding import decode, rotate
 from ..quant.formats import Format, Weight
+from .layer_metadata import METADATA_PART, RawMetadata, metadata_tensor
 from .reader import CPU, DAMAGED, TensorFile
-from .tags import TAG, RawTag, tag_tensor
 
 # The bytes that are not numbers, under a mask that drops the sign.
 _NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
@@ -39,7 +39,7 @@ class Stored:
     plain: bool = True  # whether `weight` alone is its values
     format: Format | None = None  # how our kernels can run the stored values
     smooth_part: str | None = None
-    host_tag: RawTag | None = None  # how ComfyUI can run them, where our kernels cannot
+    host_metadata: RawMetadata | None = None  # how ComfyUI can run them, where our kernels cannot
     weight_only: bool = False
     problems: list[str] = field(default_factory=list)  # why stock ComfyUI would not read it correctly
 
@@ -57,7 +57,7 @@ class Stored:
         tensor = tensor if dtype is None else tensor.view(dtype)
         if not is_finite(tensor):
             cause = f"has values in {quoted(part)} that are not finite (NaN or infinity)"
-            raise self.file.refusal(self.key, cause, DAMAGED)
+            raise self.file.error_for(self.key, cause, DAMAGED)
         return tensor
 
     def smooth(self, device: torch.device) -> Tensor | None:
@@ -66,7 +66,7 @@ class Stored:
             return None
         factors = self.read(self.smooth_part, device).flatten()
         if not bool(factors.all()):
-            raise self.file.refusal(self.key, f"has a zero in {quoted(self.smooth_part)}")
+            raise self.file.error_for(self.key, f"has a zero in {quoted(self.smooth_part)}")
         return 1 / factors.float() if self.smooth_part == "hadanorm_sigma" else factors
 
     def values(self, device: torch.device) -> Tensor:
@@ -80,7 +80,7 @@ class Stored:
         raise NotImplementedError
 
     def for_host(self) -> dict[str, Tensor]:
-        """The native tensors, by what follows the layer's name, if it has a `host_tag`."""
+        """The native tensors, by what follows the layer's name, if it has a `host_metadata`."""
         raise NotImplementedError
 
 
@@ -89,13 +89,13 @@ class Foreign(Stored):
     """A format that only ComfyUI can decode, such as NVFP4. Its `shape` is the packed one."""
 
     def values(self, device: torch.device) -> Tensor:
-        raise self.file.refusal(
+        raise self.file.error_for(
             self.key, f"is {quoted(self.label)}, which Octavo cannot decode", "Quantize the float original."
         )
 
     def for_host(self) -> dict[str, Tensor]:
-        tensors = {part: self.read(part) for part in self.parts if part != TAG}
-        return {**tensors, TAG: tag_tensor(self.host_tag or {})}
+        tensors = {part: self.read(part) for part in self.parts if part != METADATA_PART}
+        return {**tensors, METADATA_PART: metadata_tensor(self.host_metadata or {})}
 
 
 @dataclass(kw_only=True)
@@ -115,7 +115,7 @@ class Scaled(Stored):
         scale = self.read(self.scale_part).float().reshape(self.grid)
         scale = scale / 127 if self.scale_part == "SCB" else scale
         if not is_finite(scale * 2**16):
-            raise self.file.refusal(self.key, "has scales so large that its values are not finite")
+            raise self.file.error_for(self.key, "has scales so large that its values are not finite")
         return scale.to(device)
 
     def _codes(self) -> Tensor:
@@ -148,5 +148,9 @@ class Scaled(Stored):
 
     def for_host(self) -> dict[str, Tensor]:
         """Of these layers, only e5m2 with one scale is the host's."""
-        tag = self.host_tag or {}
-        return {"weight": self._codes(), "weight_scale": self.scale(CPU).reshape(()), TAG: tag_tensor(tag)}
+        metadata = self.host_metadata or {}
+        return {
+            "weight": self._codes(),
+            "weight_scale": self.scale(CPU).reshape(()),
+            METADATA_PART: metadata_tensor(metadata),
+        }

@@ -8,7 +8,7 @@ from .patterns import Match
 from .steps import Step
 
 
-class Choice(NamedTuple):
+class Replacement(NamedTuple):
     """What runs at one operator's time."""
 
     steps: list[Step]

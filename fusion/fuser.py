@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import quoted
+from ..errors import first_line, quoted
 from ..kernels.allocation import lasting_allocations
-from ..quant.card import first_line
 from .arguments import Arguments, Vocabulary
 from .check import agrees
 from .graph import Graph, Unsupported

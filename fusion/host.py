@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from ..quant.branch import Branch
 from ..quant.formats import Weight
+from ..runtime.lora import LoraBranch
 from .graph import Attention
 
 RecordAttention = Callable[[Callable[[], Attention], tuple, dict[str, Any]], Tensor]
@@ -23,7 +23,7 @@ class Borrowed(NamedTuple):
     format_key: str  # the format as text, which is quicker to compare
     weight_only: bool
     bias: Tensor | None
-    branch: Branch | None
+    lora: LoraBranch | None
     give_back: Callable[[], None]
 
 

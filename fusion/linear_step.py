@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.operands import Epilogue, Prologue
-from ..kernels.replay import Site
-from ..quant.dispatch import route_for
-from ..quant.routes import Activations, Call, Route
+from ..runtime.backends import Activations, Backend, Call
+from ..runtime.dispatch import backend_for
+from ..runtime.replay import Site
 from .graph import View
 from .host import Borrowed
 from .steps import Frame, Step, buffers_in, shape_of
@@ -23,7 +23,7 @@ class Prepared(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    route: Route
+    backend: Backend
     code_dtype: torch.dtype | None
     whole: Site  # the launches of both stages
     product: Site  # of the second alone
@@ -62,17 +62,17 @@ class FusedLinear(Step):
         bound = frame.bind(epilogue)._replace(bias=layer.bias)
         if epilogue.residual is not None and epilogue.residual == epilogue.out:
             bound = bound._replace(residual=bound.out)
-        return Call(x, layer.weight, self.result.dtype, layer.branch, prologue, bound)
+        return Call(x, layer.weight, self.result.dtype, layer.lora, prologue, bound)
 
     def _choose(self, frame: Frame, layer: Borrowed) -> _Choice:
-        """The best route that passes its check for every segment."""
+        """The best back end that passes its check for every segment."""
         epilogues = [epilogue for _, epilogue in self.outputs] or [Epilogue()]
         pairs = [(source, epilogues[0]) for _, source in self.inputs] + [(self.inputs[0][1], e) for e in epilogues[1:]]
         calls = [self._call(frame, layer, *pair) for pair in pairs]
-        while len(routes := {route_for(call, layer.weight_only, self.result.rows)[1] for call in calls}) > 1:
+        while len(backends := {backend_for(call, layer.weight_only, self.result.rows)[1] for call in calls}) > 1:
             pass  # one was given up on the way
-        route = routes.pop()
-        return _Choice(route, route.code_dtype(layer.weight) if route.code_dtype else None, Site(), Site())
+        backend = backends.pop()
+        return _Choice(backend, backend.code_dtype(layer.weight) if backend.code_dtype else None, Site(), Site())
 
     def _empty(self, choice: _Choice, width: int) -> Activations:
         rows = self.result.rows
@@ -82,19 +82,19 @@ class FusedLinear(Step):
     def _launch(self, frame: Frame, layer: Borrowed, choice: _Choice, given: Activations | None, filled: bool) -> Any:
         calls = [self._call(frame, layer, source, Epilogue()) for _, source in self.inputs]
         if given is None and len(calls) == 1:
-            given, filled = choice.route.prepare(calls[0]), True
+            given, filled = choice.backend.prepare(calls[0]), True
         activations = given or self._empty(choice, layer.weight.shape[1])
         for (rows, _), call in zip(() if filled else self.inputs, calls, strict=False):
-            choice.route.prepare(call, activations.rows(rows))
+            choice.backend.prepare(call, activations.rows(rows))
         if not self.outputs:
-            return choice.route.product(activations, calls[0]).view(self.result.shape)
+            return choice.backend.product(activations, calls[0]).view(self.result.shape)
         for rows, epilogue in self.outputs:
-            choice.route.product(activations.rows(rows), self._call(frame, layer, self.inputs[0][1], epilogue))
+            choice.backend.product(activations.rows(rows), self._call(frame, layer, self.inputs[0][1], epilogue))
         return None
 
     def _run(self, frame: Frame, layer: Borrowed) -> Tensor | None:
-        (format, codes, scale, shape, smooth), format_key, weight_only, bias, branch, _ = layer
-        key = (format_key, weight_only, codes.stride(), smooth is None, bias is None, branch and branch.up.shape)
+        (format, codes, scale, shape, smooth), format_key, weight_only, bias, lora, _ = layer
+        key = (format_key, weight_only, codes.stride(), smooth is None, bias is None, lora and lora.up.shape)
         choice = self._choices.get(key)
         if choice is None or choice.whole.outdated:
             choice = self._choices[key] = self._choose(frame, layer)
@@ -106,7 +106,7 @@ class FusedLinear(Step):
             if not filled:
                 prepared = frame.buffers[self.shared] = Prepared(form, self._empty(choice, shape[1]))
             given = prepared.activations
-        operands = [codes, scale, smooth, bias, *(branch or ()), *(given or ())]
+        operands = [codes, scale, smooth, bias, *(lora or ()), *(given or ())]
         operands += [frame.buffers[buffer] for buffer in self._operands]
         site = choice.product if filled else choice.whole
         return site.run(operands, lambda: self._launch(frame, layer, choice, given, filled))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..quant.dispatch import FEW_ROWS
-from .choice import Choice
+from ..runtime.dispatch import FEW_ROWS
+from .choice import Replacement
 from .graph import Attention, Graph, Linear, Parameter, views_in
 from .host import Host
 from .linear_step import FusedLinear
@@ -31,7 +31,7 @@ class Counts(NamedTuple):
         )
 
 
-def _count(rewriter: Rewriter, choices: dict[int, Choice]) -> Counts:
+def _count(rewriter: Rewriter, choices: dict[int, Replacement]) -> Counts:
     ops, flow = rewriter.graph.ops, rewriter.flow
     large = {time for time, op in enumerate(ops) if any(view.rows > FEW_ROWS for view in op.written)}
     by_torch = {time for time in large if not isinstance(ops[time].target, Linear | Attention | Parameter)}
@@ -53,7 +53,7 @@ def _count(rewriter: Rewriter, choices: dict[int, Choice]) -> Counts:
     return Counts(fused, possible, epilogues, passes, left)
 
 
-def _join_linears(graph: Graph, choices: dict[int, Choice]) -> list[tuple[Step, int | None]]:
+def _join_linears(graph: Graph, choices: dict[int, Replacement]) -> list[tuple[Step, int | None]]:
     """The steps in order, each with the time of its Linear. Adjacent segments of one Linear share one step."""
     steps: list[tuple[Any, int | None]] = []
     for choice in choices.values():

@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..errors import quoted
-from ..quant.card import first_line
+from ..errors import first_line, quoted
 from .arguments import ATOMS, Abort, Arguments, StandIns, Unread, Vocabulary, contents
 from .graph import Attention, Collection, Graph, Linear, Op, Parameter, Unsupported, View
 from .host import Host
@@ -64,10 +63,10 @@ class Recorder(TorchDispatchMode):
         self._used: set[int] = set()
         self._fetched: dict[tuple[int, torch.dtype], dict[str, Tensor]] = {}
         self._results: list[weakref.ref[Tensor]] = []
-        self._refusal: str | None = None
+        self._unsupported: str | None = None
 
     def _refuse(self, reason: str) -> NoReturn:
-        self._refusal = self._refusal or reason
+        self._unsupported = self._unsupported or reason
         raise Abort
 
     # Buffers and views
@@ -296,13 +295,13 @@ class Recorder(TorchDispatchMode):
         except Abort:
             pass
         except Exception as error:
-            self._refusal = self._refusal or f"it cannot be recorded ({first_line(error)})"
+            self._unsupported = self._unsupported or f"it cannot be recorded ({first_line(error)})"
         for code in self.code:
             self._vocabulary.attributes.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
         if self._stand_ins.learned or len(self._vocabulary) > known:
             raise VocabularyGrew
         if self._stand_ins.unknown:
             raise Unsupported(f"it uses another node's patch or object (a {quoted(self._stand_ins.unknown.__name__)})")
-        if self._refusal:
-            raise Unsupported(self._refusal)
+        if self._unsupported:
+            raise Unsupported(self._unsupported)
         return result

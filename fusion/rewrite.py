@@ -7,8 +7,8 @@ needed in turn. So the operators that a kernel absorbed drop out, unless somethi
 
 from typing import Any
 
-from ..quant.dispatch import FEW_ROWS
-from .choice import Choice, gather, value_of
+from ..runtime.dispatch import FEW_ROWS
+from .choice import Replacement, gather, value_of
 from .dataflow import Dataflow, Grid, Value
 from .graph import Attention, Graph, Linear, Op, Parameter, View, views_in
 from .linear_step import FusedLinear
@@ -26,7 +26,7 @@ class Rewriter:
         self.buffers = list(graph.buffers)  # and then those that our kernels add
         self._as_recorded: set[int] = set()  # operators whose match turned out to be unsafe or wasteful
 
-    def choose(self) -> dict[int, Choice]:
+    def choose(self) -> dict[int, Replacement]:
         """A choice for each operator that is needed, by its time."""
         while True:
             choices = self._walk_back()
@@ -35,12 +35,12 @@ class Rewriter:
                 return dict(sorted(choices.items()))
             self._as_recorded |= unsafe
 
-    def _conflicts(self, time: int, choice: Choice, choices: dict[int, Choice]) -> bool:
+    def _conflicts(self, time: int, choice: Replacement, choices: dict[int, Replacement]) -> bool:
         """Whether a value that it reads is overwritten first, or it repeats a Linear that runs anyway."""
         overwritten = any(self.flow.overwriters(value, time) & choices.keys() for value in choice.reads)
         return overwritten or (choice.linear != time and choice.linear in choices)
 
-    def _walk_back(self) -> dict[int, Choice]:
+    def _walk_back(self) -> dict[int, Replacement]:
         ops, inputs = self.graph.ops, {buffer for buffer, _ in self.graph.inputs}
         needed = {time for time, op in enumerate(ops) if self._has_effects(op, inputs)}
         for view in views_in(self.graph.result):
@@ -51,7 +51,7 @@ class Rewriter:
                 continue
             choice = None if time in self._as_recorded else self._fused(time)
             if choice is None:
-                choice = Choice([self._recorded(ops[time])], [])
+                choice = Replacement([self._recorded(ops[time])], [])
                 needed.update(
                     t for view in views_in((ops[time].args, ops[time].kwargs)) for t in self._sources(view, time)
                 )
@@ -75,7 +75,7 @@ class Rewriter:
             return Fetch(op, self.graph.device)
         return Recorded(op, self.buffers)
 
-    def _fused(self, time: int) -> Choice | None:
+    def _fused(self, time: int) -> Replacement | None:
         target = self.graph.ops[time].target
         if isinstance(target, Attention):
             return rewrite_attention(self.graph.ops[time], time, self._patterns, self.buffers)
@@ -90,7 +90,7 @@ class Rewriter:
         grid, large = Grid.of(out), self.graph.buffers[out.buffer].rows > FEW_ROWS  # else a pass is not worth compiling
         return self._epilogue(time, grid) or (self._row_pass(time, grid) if large else None)
 
-    def _linear(self, time: int, now: int, outputs: list[tuple[slice, Any]]) -> Choice | None:
+    def _linear(self, time: int, now: int, outputs: list[tuple[slice, Any]]) -> Replacement | None:
         op = self.graph.ops[time]
         if not op.args[0].numel:
             return None
@@ -100,7 +100,7 @@ class Rewriter:
             return None
         inputs = [(rows, match.work) for rows, match in matches]
         step = FusedLinear(op.target.part, inputs, outputs, op.written[0], self.graph.device)
-        return Choice([step], *gather(matches), time)
+        return Replacement([step], *gather(matches), time)
 
     def _on_output(self, time: int, out: Grid, match: Any, **limit: int) -> list[tuple[slice, Match[Any]]] | None:
         """Match an operator's output. A kernel may read from there only the very elements that it writes."""
@@ -115,7 +115,7 @@ class Rewriter:
 
         return in_segments(len(out.rows), safely, **limit)
 
-    def _epilogue(self, time: int, out: Grid) -> Choice | None:
+    def _epilogue(self, time: int, out: Grid) -> Replacement | None:
         matches = self._on_output(
             time, out, lambda term, part: self._patterns.epilogue(term, part, time), most=_MOST_GEMMS
         )
@@ -127,7 +127,7 @@ class Rewriter:
         reads, absorbed = gather(matches)
         return choice._replace(reads=choice.reads + reads, absorbed=choice.absorbed | absorbed)
 
-    def _row_pass(self, time: int, out: Grid) -> Choice | None:
+    def _row_pass(self, time: int, out: Grid) -> Replacement | None:
         def match(term: Any, part: Grid) -> Match[Any] | None:
             found = self._patterns.rows(term, time)
             return found and Match((*found.work, self._patterns.matrix(part)), found.reads, found.absorbed)
@@ -136,4 +136,4 @@ class Rewriter:
         if matches is None:
             return None
         reads, absorbed = gather(matches)
-        return Choice([Pass([match.work for _, match in matches])], reads, absorbed) if len(absorbed) > 1 else None
+        return Replacement([Pass([match.work for _, match in matches])], reads, absorbed) if len(absorbed) > 1 else None

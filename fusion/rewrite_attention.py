@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from ..kernels.operands import HeadOps
-from .choice import Choice, gather, value_of
+from .choice import Replacement, gather, value_of
 from .dataflow import Grid, Value
 from .graph import Attention, Op, View, views_in
 from .patterns import Patterns, in_segments
@@ -17,7 +17,7 @@ class _Input(NamedTuple):
     """q, k or v as [batch, tokens, heads, dim], and what makes it."""
 
     view: View
-    choice: Choice
+    choice: Replacement
 
 
 def _by_token(op: Op) -> list[View]:
@@ -49,17 +49,17 @@ def _rewrite_input(value: Value, view: View, patterns: Patterns, buffers: list[V
     step = source.stride[0]
     only_copied = len(matches) == 1 and ops == HeadOps(dim) and source.dtype == view.dtype
     if only_copied and step and (source.offset | step) % _ALIGNMENT == 0:
-        return _Input(source.laid_out(shape, (tokens * step, step, dim, 1)), Choice([], *gather(matches)))
+        return _Input(source.laid_out(shape, (tokens * step, step, dim, 1)), Replacement([], *gather(matches)))
     out = View.dense(len(buffers), shape, view.dtype)
     buffers.append(out)
     segments = [
         (*match.work, out.laid_out((rows.stop - rows.start, width), (width, 1), rows.start * width))
         for rows, match in matches
     ]
-    return _Input(out, Choice([Pass(segments)], *gather(matches)))
+    return _Input(out, Replacement([Pass(segments)], *gather(matches)))
 
 
-def _assemble(op: Op, values: list[Value], inputs: list[_Input | None], buffers: list[View]) -> Choice:
+def _assemble(op: Op, values: list[Value], inputs: list[_Input | None], buffers: list[View]) -> Replacement:
     args, steps, reads, absorbed = list(op.args), list[Step](), list[Value](), frozenset[int]()
     for index, entry in enumerate(inputs):
         if entry is None:
@@ -70,10 +70,10 @@ def _assemble(op: Op, values: list[Value], inputs: list[_Input | None], buffers:
         reads += entry.choice.reads
         absorbed |= entry.choice.absorbed
     reads += [value_of(view, values[0].time) for view in views_in((op.args[3:], op.kwargs)) if view.numel]
-    return Choice([*steps, Attend(op._replace(args=tuple(args)), buffers)], reads, absorbed)
+    return Replacement([*steps, Attend(op._replace(args=tuple(args)), buffers)], reads, absorbed)
 
 
-def rewrite_attention(op: Op, time: int, patterns: Patterns, buffers: list[View]) -> Choice | None:
+def rewrite_attention(op: Op, time: int, patterns: Patterns, buffers: list[View]) -> Replacement | None:
     """New buffers are appended to `buffers`. Heads that were repeated for grouped-query attention no longer are."""
     if not all(view.numel for view in op.args[:3]):
         return None

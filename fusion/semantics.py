@@ -43,12 +43,12 @@ class Write(NamedTuple):
     expression: Expression | None
 
 
-Node = View | Expression
-Rule = Callable[[dict[str, Any], View], Node | list[Write] | None]
+Formula = View | Expression
+Rule = Callable[[dict[str, Any], View], Formula | list[Write] | None]
 """From an operator's arguments by name and its output: the output's content, or None if that is not covered."""
 
 
-def _combine(name: str, x: Node, other: Any) -> Node | None:
+def _combine(name: str, x: Formula, other: Any) -> Formula | None:
     if other is None:
         return x
     if isinstance(other, View | Expression):
@@ -68,7 +68,7 @@ def _rms_norm(x: View, eps: float | None) -> Expression:
     return Expression("rms_norm", (x,), torch.finfo(torch.float32).eps if eps is None else eps)
 
 
-def _addcmul(a: dict[str, Any], out: View) -> Node | None:
+def _addcmul(a: dict[str, Any], out: View) -> Formula | None:
     if a["value"] != 1:
         return None
     if a["self"] == a["tensor1"]:
@@ -76,17 +76,17 @@ def _addcmul(a: dict[str, Any], out: View) -> Node | None:
     return Expression("add", (a["self"], Expression("mul", (a["tensor1"], a["tensor2"]))))
 
 
-def _divide(a: dict[str, Any], out: View) -> Node | None:
+def _divide(a: dict[str, Any], out: View) -> Formula | None:
     by_number = isinstance(a["other"], int | float) and a["other"] and not a.get("rounding_mode")
     return _combine("mul", a["self"], 1 / a["other"]) if by_number else None
 
 
-def _layer_norm(a: dict[str, Any], out: View) -> Node | None:
+def _layer_norm(a: dict[str, Any], out: View) -> Formula | None:
     normed = Expression("layer_norm", (a["input"],), a["eps"])
     return _affine(normed, a["weight"], a["bias"]) if _items(a["normalized_shape"]) == out.shape[-1:] else None
 
 
-def _weighted_rms_norm(a: dict[str, Any], out: View) -> Node | None:
+def _weighted_rms_norm(a: dict[str, Any], out: View) -> Formula | None:
     normed = _rms_norm(a["input"], a["eps"])
     return _affine(normed, a["weight"], None) if _items(a["normalized_shape"]) == out.shape[-1:] else None
 
@@ -95,13 +95,13 @@ def _adaln(norm: str) -> Rule:
     return lambda a, out: _affine(Expression(norm, (a["x"],), a["eps"]), _one_plus(a["scale"]), a["shift"])
 
 
-def _nan_to_num(a: dict[str, Any], out: View) -> Node | None:
+def _nan_to_num(a: dict[str, Any], out: View) -> Formula | None:
     limit = torch.finfo(out.dtype).max
     usual = not a["nan"] and a["posinf"] in (None, limit) and a["neginf"] in (None, -limit)
     return Expression("finite", (a["self"],), limit) if usual else None
 
 
-def _clamp(a: dict[str, Any], out: View) -> Node | None:
+def _clamp(a: dict[str, Any], out: View) -> Formula | None:
     even = isinstance(a["max"], int | float) and a["max"] > 0 and a["min"] == -a["max"]
     return Expression("clamp", (a["self"],), float(a["max"])) if even else None
 
@@ -193,7 +193,7 @@ def _rope(x: View, gain: View | None, a: dict[str, Any], split_half: bool) -> Ex
     return Expression("rope", (normed, leading), Rope(table.shape[-3], table.stride[-3:], split_half))
 
 
-def _broadcast(node: Node, shape: tuple[int, ...]) -> Any:
+def _broadcast(node: Formula, shape: tuple[int, ...]) -> Any:
     if isinstance(node, View):
         return node.broadcast(shape)
     return node._replace(args=tuple(_broadcast(arg, shape) for arg in node.args))

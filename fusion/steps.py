@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..kernels.availability import quantizer_ops
 from ..kernels.operands import HeadOps, Prologue
-from ..kernels.replay import Site
-from ..quant.card import quantizer_ops
+from ..runtime.replay import Site
 from .graph import Attention, Collection, Given, Linear, Op, Parameter, Part, View, views_in
 from .host import Host
 

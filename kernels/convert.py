@@ -1,5 +1,5 @@
 """Device functions that convert between number types. Triton's interpreter gets some of these wrong, and older
-cards lack others, so each conversion lives here once."""
+GPUs lack others, so each conversion lives here once."""
 
 import os
 

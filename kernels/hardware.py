@@ -10,21 +10,21 @@ _AMD_E4M3 = ("gfx12", "gfx95")  # gfx942's float8 is another encoding
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """A device. `arch` is "sm_90", "gfx1100", or the device type of anything else, such as "cpu" or "mps"."""
 
     arch: str
     name: str = ""
-    processors: int = 1
+    sms: int = 1
     shared_bytes: int = 99 * 1024  # for one program
 
     @property
     def sm(self) -> int:
-        """The compute capability of an NVIDIA card, as in 89; otherwise 0."""
+        """The compute capability of an NVIDIA GPU, as in 89; otherwise 0."""
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
     @property
-    def is_gpu(self) -> bool:
+    def is_triton_target(self) -> bool:
         """Whether it is a kind of device that Triton compiles for."""
         return self.arch.startswith(("sm_", "gfx"))
 
@@ -47,11 +47,11 @@ class Card:
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Card(device.type, device.type)
+        return Gpu(device.type, device.type)
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Card(found.gcnArchName.split(":")[0], found.name, found.multi_processor_count, 64 * 1024)
-    shared = getattr(found, "shared_memory_per_block_optin", Card.shared_bytes)
-    return Card(f"sm_{found.major}{found.minor}", found.name, found.multi_processor_count, shared)
+        return Gpu(found.gcnArchName.split(":")[0], found.name, found.multi_processor_count, 64 * 1024)
+    shared = getattr(found, "shared_memory_per_block_optin", Gpu.shared_bytes)
+    return Gpu(f"sm_{found.major}{found.minor}", found.name, found.multi_processor_count, shared)

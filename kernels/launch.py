@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from . import replay
+from ..runtime import replay
 from .convert import INTERPRETED
 
 

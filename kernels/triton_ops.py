@@ -1,12 +1,12 @@
-"""The Triton kernels, under the same names as their twins in `torch_ops`."""
+"""The Triton kernels, under the same names as their references in `torch_ops`."""
 
-from .gemm import gemm
-from .mxfp8 import dequantize_mx, quantize_mx
-from .norm_rope import norm_rope
-from .project_down import project_down
-from .quantize_rows import quantize_rows, transform_rows
-from .quantize_tensor import quantize_tensor
-from .weight_only import weight_only_gemm
+from .attention.norm_rope import norm_rope
+from .gemm.product import gemm
+from .gemm.project_down import project_down
+from .gemm.weight_only import weight_only_gemm
+from .quantize.mxfp8 import dequantize_mx, quantize_mx
+from .quantize.rows import quantize_rows, transform_rows
+from .quantize.tensor import quantize_tensor
 
 __all__ = [
     "dequantize_mx",

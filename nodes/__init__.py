@@ -8,8 +8,8 @@ from comfy_api.latest import ComfyExtension, io
 
 from .. import demo
 from ..errors import log
-from ..host.routes import add_routes
-from ..host.screen import forward_warnings
+from ..host.ui.endpoints import add_routes
+from ..host.ui.screen import forward_warnings
 
 _MODULE_NAMES = ("load", "quantize", "save", "calibrate", "report", "compare", "accelerate", "benchmark")
 """Each is a module of this package with a list `NODES`."""

@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..host.monitor import accelerate_and_monitor
-from ..host.screen import current_node
+from ..host.ui.monitor import accelerate_and_monitor
+from ..host.ui.screen import current_node
 from .inputs import CATEGORY, required
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from comfy_api.latest import io, ui
 from comfy_execution.graph_utils import GraphBuilder
 
-from ..host.benchmark import STEPS, benchmark
-from ..host.benchmark_picture import draw_benchmark
-from ..host.denoising import Scene
-from ..host.stock_graph import without_octavo
+from ..host.measure.benchmark import STEPS, benchmark
+from ..host.measure.denoising import Scene
+from ..host.measure.stock_graph import without_octavo
+from ..report.benchmark_picture import draw_benchmark
 from .inputs import CATEGORY, required
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..calibration import Settings
 from ..errors import log, quoted
-from ..host.calibrate import STEPS, calibrate_model, recipe_of
-from ..host.recipes import check_recipe_name, save_recipe
-from ..host.screen import notify
-from ..quant.calibration import Settings
+from ..host.files.recipes import check_recipe_name, save_recipe
+from ..host.measure.calibrate import STEPS, calibrate_model, recipe_of
+from ..host.ui.screen import notify
 from ..quant.plan import Options
 from .inputs import CATEGORY, quantize_inputs, required
 

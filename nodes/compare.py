@@ -3,7 +3,7 @@
 from comfy_api.latest import io, ui
 from torch import Tensor
 
-from ..host.compare import compare
+from ..report.compare import compare
 from .inputs import CATEGORY, required
 
 _AMPLIFY = 8.0

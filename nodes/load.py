@@ -5,8 +5,8 @@ import os
 import folder_paths
 from comfy_api.latest import io
 
-from ..host import loading
-from ..host.recipes import NO_RECIPE, recipe_names, recipe_path
+from ..host.files import loading
+from ..host.files.recipes import NO_RECIPE, recipe_names, recipe_path
 from ..quant.plan import Options
 from ..quant.recipe import Recipe
 from .inputs import CATEGORY, quantize_inputs

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..host.quantize import quantize_clip, quantize_model
+from ..host.model.quantize import quantize_clip, quantize_model
 from ..quant.plan import Options
 from .inputs import CATEGORY, quantize_inputs, required
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..host.report import report_of
-from ..host.report_picture import draw_report
-from ..host.screen import after_other_nodes
+from ..host.ui.screen import after_other_nodes
+from ..report.layers import report_of
+from ..report.layers_picture import draw_report
 from .inputs import CATEGORY, required
 
 

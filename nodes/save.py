@@ -3,10 +3,10 @@
 from comfy_api.latest import io
 
 from ..errors import OctavoError
-from ..host.file_names import checked_prefix, models_folder
-from ..host.saving import save_model
-from ..host.screen import notify
-from ..host.stock_form import what_is_kept
+from ..host.files.file_names import checked_prefix, models_folder
+from ..host.files.saving import save_model
+from ..host.files.stock_form import what_is_kept
+from ..host.ui.screen import notify
 from ..units import byte_size
 from .inputs import CATEGORY, required
 

@@ -28,7 +28,7 @@ _LARGEST_FILE = 1 << 27  # a 12B model's recipe is 5 MB; anything this large is 
 _MOST_VALUES = 500_000  # a layer takes up to seven, and the largest models have 2,000 layers
 
 
-class Entry(NamedTuple):
+class LayerRecipe(NamedTuple):
     """What a recipe says of one layer."""
 
     precision: str  # one of PRECISIONS, or FLOAT
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 class Recipe:
     """Layers go by their names inside the model, as in `plan_layers`."""
 
-    layers: dict[str, Entry]
+    layers: dict[str, LayerRecipe]
     smoothing: dict[str, Tensor] = field(default_factory=dict)  # bfloat16 [K], for `quantize_smoothed`
     name: str = "recipe"  # for messages
 
@@ -112,7 +112,7 @@ class Recipe:
             raise OctavoError(f"Cannot read recipe {quoted(path)}: {error.strerror}. Check the path.") from None
 
 
-def _entry_json(entry: Entry) -> dict[str, Any]:
+def _entry_json(entry: LayerRecipe) -> dict[str, Any]:
     activations = {"activations": "float"} if entry.weight_only else {}
     return {"precision": entry.precision, **activations, **({"shape": entry.shape} if entry.shape else {})}
 
@@ -151,7 +151,7 @@ def _object(value: Any, what: str, keys: tuple[str, ...] = ()) -> dict[str, Any]
     return value
 
 
-def _parse_entry(layer: str, value: Any) -> Entry:
+def _parse_entry(layer: str, value: Any) -> LayerRecipe:
     what = f"layer {quoted(layer)}"
     entry = {"activations": ACTIVATIONS[0], **_object(value, what, ("precision", "activations", "shape"))}
     for key, allowed in (("precision", (*PRECISIONS, FLOAT)), ("activations", ACTIVATIONS)):
@@ -160,10 +160,12 @@ def _parse_entry(layer: str, value: Any) -> Entry:
     shape = entry.get("shape")
     if shape is not None and not (isinstance(shape, list) and [type(side) for side in shape] == [int, int]):
         raise ValueError(f"{what} has shape {quoted(shape)}, not two whole numbers")
-    return Entry(entry["precision"], entry["activations"] == "float", None if shape is None else (shape[0], shape[1]))
+    return LayerRecipe(
+        entry["precision"], entry["activations"] == "float", None if shape is None else (shape[0], shape[1])
+    )
 
 
-def _parse(document: Any) -> tuple[dict[str, Entry], dict[str, Tensor]]:
+def _parse(document: Any) -> tuple[dict[str, LayerRecipe], dict[str, Tensor]]:
     version = document.get("octavo_recipe") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise ValueError('it has no "octavo_recipe" version number')

@@ -94,7 +94,7 @@ def install_chromium() -> None:
 
 
 def check(pytest_options: list[str]) -> None:
-    from comfyui_octavo.host.link import link_folder
+    from comfyui_octavo.cli.support.linking import link_folder
 
     run(BIN / "ruff", "check", cwd=ROOT)
     run(BIN / "ruff", "format", "--check", cwd=ROOT)

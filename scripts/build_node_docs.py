@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from comfyui_octavo.host.link import PACKAGE
+from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.host.locate import start_comfyui
 
 BEGIN, END = "<!-- From the schemas, by scripts/build_node_docs.py. -->", "<!-- End. -->"

@@ -14,8 +14,8 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 from workflow_graphs import GRAPHS, Graph
 
-from comfyui_octavo.host.link import PACKAGE
-from comfyui_octavo.host.server import serve
+from comfyui_octavo.cli.support.linking import PACKAGE
+from comfyui_octavo.cli.support.server import serve
 
 sys.path.insert(0, str(PACKAGE / "tests"))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "quant", "fusion", "checkpoint", "host", "nodes"]
+LAYERS = ["kernels", "quant", "runtime", "checkpoint", "calibration", "fusion", "host", "report", "cli", "nodes"]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "folder_paths", "nodes", "execution", "latent_preview"}
 
 
@@ -27,8 +27,8 @@ def imports(path):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
-    forbidden = {f".{above}" for above in LAYERS[LAYERS.index(layer) + 1 :]} | {".commands", ".cli", "comfyui_octavo"}
-    forbidden |= set() if layer in ("host", "nodes") else COMFYUI
+    forbidden = {f".{above}" for above in LAYERS[LAYERS.index(layer) + 1 :]} | {"comfyui_octavo"}
+    forbidden |= set() if layer in ("host", "cli", "nodes") else COMFYUI
     forbidden |= set() if layer == "kernels" else {"triton"}
     found = {(str(path.relative_to(ROOT)), name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)}
     assert found and not {(path, name) for path, name in found if name in forbidden}

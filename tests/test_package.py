@@ -10,7 +10,7 @@ from PIL import Image
 
 from comfyui_octavo import __version__
 from comfyui_octavo.cli import main
-from comfyui_octavo.host.link import FOLDER_NAME, PACKAGE
+from comfyui_octavo.cli.support.linking import FOLDER_NAME, PACKAGE
 from comfyui_octavo.host.locate import find_comfyui
 from comfyui_octavo.quant.formats import PRECISIONS
 
@@ -34,11 +34,11 @@ def shipped(root):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_runs_the_demo_from_an_empty_folder(route, tmp_path):
+def test_an_install_runs_the_demo_from_an_empty_folder(backend, tmp_path):
     pytest.importorskip("setuptools", minversion="77")
     source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
     shutil.copytree(PACKAGE, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", *NOT_SHIPPED))
-    if route == "wheel":
+    if backend == "wheel":
         pip("wheel", "--wheel-dir", tmp_path, source)
         pip("install", "--target", site, *tmp_path.glob(f"comfyui_octavo-{__version__}-py3-none-any.whl"))
     else:

@@ -40,8 +40,8 @@ class Format(ABC):
 
     @property
     @abstractmethod
-    def routes(self) -> tuple[str, ...]:
-        """The routes that run it with quantized activations, best first (see `quant.routes`)."""
+    def backends(self) -> tuple[str, ...]:
+        """The back ends that run it with quantized activations, best first (see `quant.backends`)."""
 
     @abstractmethod
     def quantize(self, weight: Tensor, seed: int | None = None) -> Weight:
@@ -51,7 +51,7 @@ class Format(ABC):
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
         """The float32 matrix that the codes stand for, rotated back, in the codes' shape."""
 
-    def tag(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """Its part of the layer's `comfy_quant` JSON."""
         return {"format": self.disk_name}
 
@@ -88,12 +88,12 @@ class Weight(NamedTuple):
         tensors = {"weight": self.codes.view(self.format.disk_dtype), "weight_scale": self.scale}
         return tensors if self.smooth is None else {**tensors, "weight_smooth": self.smooth}
 
-    def tag(self, weight_only: bool = False) -> dict[str, Any]:
+    def metadata(self, weight_only: bool = False) -> dict[str, Any]:
         """The layer's `comfy_quant` JSON."""
-        tag = self.format.tag()
+        metadata = self.format.metadata()
         if not self.stock:
-            tag["format"] = NEEDS_OCTAVO + tag["format"]
-        return {**tag, "full_precision_matrix_mult": True} if weight_only else tag
+            metadata["format"] = NEEDS_OCTAVO + metadata["format"]
+        return {**metadata, "full_precision_matrix_mult": True} if weight_only else metadata
 
 
 def quantize_smoothed(format: Format, weight: Tensor, smooth: Tensor | None, seed: int | None = None) -> Weight:

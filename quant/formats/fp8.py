@@ -9,7 +9,7 @@ from ...kernels.encoding import decode, encode_e4m3
 from ...kernels.operands import E4M3, SMALLEST_AMAX
 from .base import Format, Weight, round_randomly
 
-ROW_SCALED_ROUTES = ("triton_fp8_hopper", "triton_fp8_tma", "triton_fp8", "scaled_mm_rows")
+ROW_SCALED_BACKENDS = ("triton_fp8_hopper", "triton_fp8_tma", "triton_fp8", "scaled_mm_rows")
 
 
 def round_to_e4m3(values: Tensor, seed: int | None) -> Tensor:
@@ -39,8 +39,8 @@ class Fp8(Format):
         return not self.per_row
 
     @property
-    def routes(self) -> tuple[str, ...]:
-        return ROW_SCALED_ROUTES
+    def backends(self) -> tuple[str, ...]:
+        return ROW_SCALED_BACKENDS
 
     def quantize(self, weight: Tensor, seed: int | None = None) -> Weight:
         values = weight.float()

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import rotate
 from ...kernels.operands import SMALLEST_AMAX
-from ..card import quantizer_ops
 from .base import Format, Weight, round_randomly
 
 LARGEST_GROUP = 256
@@ -39,7 +39,7 @@ class Int8(Format):
         return self.group
 
     @property
-    def routes(self) -> tuple[str, ...]:
+    def backends(self) -> tuple[str, ...]:
         return ("triton_int8_hopper", "triton_int8_tma", "triton_int8", "kitchen_int8", "torch_int8")
 
     def quantize(self, weight: Tensor, seed: int | None = None) -> Weight:
@@ -59,5 +59,5 @@ class Int8(Format):
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
         return rotate(codes.float() * scale, self.group)
 
-    def tag(self) -> dict[str, Any]:
-        return {**super().tag(), **({"convrot": True, "convrot_groupsize": self.group} if self.group else {})}
+    def metadata(self) -> dict[str, Any]:
+        return {**super().metadata(), **({"convrot": True, "convrot_groupsize": self.group} if self.group else {})}

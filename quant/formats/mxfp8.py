@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import MX_BLOCK, decode, e8m0_value, encode_e4m3, swizzle, unswizzle
 from ...kernels.operands import E4M3
-from ..card import quantizer_ops
 from .base import Format, Weight
-from .fp8 import ROW_SCALED_ROUTES, round_to_e4m3
+from .fp8 import ROW_SCALED_BACKENDS, round_to_e4m3
 
 # Folding may add this share of any column of blocks' power: -50 dB, where the format's own error is -31 dB.
 # By column, because an input channel with small weights may be one with large activations.
@@ -38,8 +38,8 @@ class MxFp8(Format):
         return "mxfp8"
 
     @property
-    def routes(self) -> tuple[str, ...]:
-        return ("scaled_mm_blocks", *(ROW_SCALED_ROUTES if self.folded else ()))
+    def backends(self) -> tuple[str, ...]:
+        return ("scaled_mm_blocks", *(ROW_SCALED_BACKENDS if self.folded else ()))
 
     def quantize(self, weight: Tensor, seed: int | None = None) -> Weight:
         """The result is folded if that loses next to nothing, whatever this object says."""

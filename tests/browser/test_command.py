@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from comfyui_octavo.demo.run import demo_prompt, node_id
-from comfyui_octavo.host.server import api_workflow
+from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
+from comfyui_octavo.cli.support.server import api_workflow
 from support import snr
 from support.browser import api_format, clear_toasts, open_workflow, run, toasts
 from support.server import draw_demo, official_template, pixels, shared_server

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from comfyui_octavo.demo.run import node_id
-from comfyui_octavo.host.link import FOLDER_NAME, PACKAGE
-from comfyui_octavo.host.server import api_workflow
+from comfyui_octavo.cli.support.demo_run import node_id
+from comfyui_octavo.cli.support.linking import FOLDER_NAME, PACKAGE
+from comfyui_octavo.cli.support.server import api_workflow
 from support.browser import api_format, new_workflow, node_boxes, use_node_style
 from support.server import WORKFLOWS, shared_server
 
@@ -89,14 +89,14 @@ def test_nodes_are_added_wired_explained_and_run(page):
 
 
 @pytest.mark.parametrize("name", WORKFLOWS)
-def test_a_workflow_opens_as_its_api_twin(page, name):
+def test_a_workflow_opens_as_its_api_reference(page, name):
     drop(page, f"{name}.json", "application/json", (PACKAGE / "workflows" / f"{name}.json").read_bytes())
     assert (
         page.evaluate("app.graph.nodes.map(n => n.type).filter(type => !LiteGraph.registered_node_types[type])") == []
     )
-    opened, twin = api_format(page), api_workflow(name)
-    assert opened.keys() == twin.keys()
-    for key, node in twin.items():  # a later ComfyUI may give its own nodes more inputs
+    opened, reference = api_format(page), api_workflow(name)
+    assert opened.keys() == reference.keys()
+    for key, node in reference.items():  # a later ComfyUI may give its own nodes more inputs
         assert opened[key]["class_type"] == node["class_type"]
         assert opened[key]["inputs"].items() >= node["inputs"].items(), "run scripts/build_workflows.py"
 

@@ -4,7 +4,7 @@ import json
 import re
 import time
 
-from comfyui_octavo.host.link import PACKAGE
+from comfyui_octavo.cli.support.linking import PACKAGE
 from support.browser import clear_toasts, new_workflow, open_workflow, run, set_widget, text_on, toasts
 from support.server import shared_server
 

@@ -13,9 +13,9 @@ from support.fusion import make_arguments, make_block  # isort: skip  (starts Co
 from comfyui_octavo.fusion import record
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
-from comfyui_octavo.host.fused.comfy_host import ComfyHost
+from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.kernels import allocation
-from comfyui_octavo.quant.routes import Route
+from comfyui_octavo.runtime.backends import Backend
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_a_plan_that_is_a_twentieth_off_is_caught_and_the_input_restored(run, ki
 def test_the_check_runs_while_the_allocation_planner_is_paused(run, monkeypatch):
     """comfy-kitchen's pause cannot be nested, and the first-use checks are."""
     kitchen = pytest.importorskip("comfy_kitchen.allocation")
-    depths, paused, prepare = [], [], Route.prepare
+    depths, paused, prepare = [], [], Backend.prepare
 
     class Pause(contextlib.AbstractContextManager):
         def __enter__(self):
@@ -173,7 +173,7 @@ def test_the_check_runs_while_the_allocation_planner_is_paused(run, monkeypatch)
         return prepare(*args)
 
     monkeypatch.setattr(kitchen, "_context", Pause())
-    monkeypatch.setattr(Route, "prepare", watched)
+    monkeypatch.setattr(Backend, "prepare", watched)
     run(make_block("geglu"), make_arguments())
     assert depths[0] == max(depths) == 1 and depths[-1] == 0
 

@@ -16,8 +16,8 @@ from support.fusion import future, make_arguments, make_block  # isort: skip  (s
 
 from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
-from comfyui_octavo.host.fused.comfy_host import ComfyHost
-from comfyui_octavo.quant import routes
+from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
+from comfyui_octavo.runtime import backends
 
 FLOOR = 55 if DEVICE.type == "cuda" else 95  # the GPU's weight-only kernel rounds its input to float16
 
@@ -94,14 +94,14 @@ def test_any_block(program, batch):
     ("smoothing", "quantizations"), [((0, 0, 0), 1), ((1, 1, 1), 1), ((1, 2, 2), 2), ((1, 0, 1), 3)]
 )
 def test_linears_share_a_quantization_only_if_they_share_their_smoothing(smoothing, quantizations, monkeypatch):
-    block, calls, prepare = make_block("closure", weight_only=False), [], routes.Route.prepare
+    block, calls, prepare = make_block("closure", weight_only=False), [], backends.Backend.prepare
     for module, seed in zip((block.a, block.b, block.c), smoothing, strict=True):
         vector = torch.rand(future.WIDTH, generator=torch.Generator().manual_seed(seed)).to(DEVICE) + 0.5
         module.hold(module.layer()._replace(weight=module.layer().weight._replace(smooth=vector if seed else None)))
     arguments = (*make_arguments(), future.attention_with_prefix(torch.zeros(2, 0, 2, 64, device=DEVICE), {}))
     expected, (_, run) = block(*arguments), Fuser(ComfyHost()).prepare(block, arguments, {})
     assert snr(run(), expected) > FLOOR
-    monkeypatch.setattr(routes.Route, "prepare", lambda *args: calls.append(1) or prepare(*args))
+    monkeypatch.setattr(backends.Backend, "prepare", lambda *args: calls.append(1) or prepare(*args))
     run()
     assert len(calls) == quantizations
 

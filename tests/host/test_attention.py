@@ -8,8 +8,7 @@ from support import DEVICE, models, snr  # isort: skip  (starts ComfyUI)
 import comfy.ldm.modules.attention as host_attention
 from comfy.patcher_extension import WrappersMP
 
-from comfyui_octavo.host import attention
-from comfyui_octavo.host.fused import accelerate, status
+from comfyui_octavo.host.accelerate import accelerate, attention, status
 
 CALLS = {  # query tokens, key tokens, key heads, split into heads, further arguments
     "joined": (2500, 2500, 8, False, ()),

@@ -12,11 +12,11 @@ import comfy.utils
 from comfy.patcher_extension import WrappersMP
 
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host.benchmark import Benchmark, Timing, benchmark
-from comfyui_octavo.host.benchmark_picture import draw_benchmark
-from comfyui_octavo.host.denoising import Scene
-from comfyui_octavo.host.quantize import quantize_model
+from comfyui_octavo.host.measure.benchmark import Benchmark, Timing, benchmark
+from comfyui_octavo.host.measure.denoising import Scene
+from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.report.benchmark_picture import draw_benchmark
 
 
 @pytest.fixture(autouse=True)

@@ -14,19 +14,19 @@ import folder_paths
 from comfy_extras.nodes_easycache import EasyCacheNode
 
 from comfyui_octavo.errors import OctavoError, collect_warnings
-from comfyui_octavo.host.file_names import models_folder
-from comfyui_octavo.host.fused import accelerate, status
-from comfyui_octavo.host.loading import load_diffusion_model
-from comfyui_octavo.host.quantize import linears, quantize_model
-from comfyui_octavo.host.recipes import recipe_names, recipe_path
-from comfyui_octavo.host.report import report_of
-from comfyui_octavo.host.saving import save_model
-from comfyui_octavo.host.state import layers_of
-from comfyui_octavo.host.stock_form import stock_form_of
+from comfyui_octavo.host.accelerate import accelerate, status
+from comfyui_octavo.host.files.file_names import models_folder
+from comfyui_octavo.host.files.loading import load_diffusion_model
+from comfyui_octavo.host.files.recipes import recipe_names, recipe_path
+from comfyui_octavo.host.files.saving import save_model
+from comfyui_octavo.host.files.stock_form import stock_form_of
+from comfyui_octavo.host.model.quantize import linears, quantize_model
+from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 from comfyui_octavo.nodes.save import OctavoSaveModel
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.quant.recipe import Recipe
+from comfyui_octavo.report.layers import report_of
 from support import snr
 
 LATENT = {"samples": torch.zeros(1, 4, 12, 12)}
@@ -83,8 +83,8 @@ def test_a_file_for_octavo_reloads_exactly_and_stock_refuses_it(flux):
     path = str(save_model(ours, "exact", stock=False))
     again = load_diffusion_model(path, Options("as_saved"))
     assert same_weights(ours, again)
-    assert [m.layer().weight.tag(m.layer().weight_only) for m in layers_of(again).values()] == [
-        m.layer().weight.tag(m.layer().weight_only) for m in layers_of(ours).values()
+    assert [m.layer().weight.metadata(m.layer().weight_only) for m in layers_of(again).values()] == [
+        m.layer().weight.metadata(m.layer().weight_only) for m in layers_of(ours).values()
     ]
     with pytest.raises(Exception, match="octavo_"):
         comfy.sd.load_diffusion_model(path)
@@ -183,7 +183,7 @@ def test_weights_that_the_host_offloads_and_patches_as_it_runs(monkeypatch):
         patched_late.extend(name for name, module in linears(patcher).items() if module.weight_function)
 
     monkeypatch.setattr(type(model), "load", barely_fits)
-    monkeypatch.setattr("comfyui_octavo.host.calibrate._SPARE_BYTES", 1 << 60)
+    monkeypatch.setattr("comfyui_octavo.host.measure.calibrate._SPARE_BYTES", 1 << 60)
     offloaded = calibrated(model, steps=2)
     assert patched_late
     assert report_of(offloaded).calibration.snr == pytest.approx(report_of(resident).calibration.snr, abs=0.5)

@@ -7,7 +7,7 @@ from support import models, snr  # isort: skip  (starts ComfyUI)
 import comfy.sd
 import comfy.sd1_clip
 
-from comfyui_octavo.host.state import layers_of
+from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 
 LAYER = "text_model.encoder.layers.3.mlp.fc1"

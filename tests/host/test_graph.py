@@ -15,11 +15,11 @@ from comfy_extras.nodes_model_advanced import ModelSamplingSD3
 from comfy_extras.nodes_model_merging import ModelMergeSimple
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 
-from comfyui_octavo.host.fused import accelerate
-from comfyui_octavo.host.quantize import quantize_model
-from comfyui_octavo.host.state import layers_of
-from comfyui_octavo.quant.branch import Branch
+from comfyui_octavo.host.accelerate import accelerate
+from comfyui_octavo.host.model.quantize import quantize_model
+from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.runtime.lora import LoraBranch
 
 
 def int8(model):
@@ -92,9 +92,9 @@ def test_a_deep_clone_is_quantized_and_keeps_the_lora(how):
     model = models.load()
     patched = accelerate(models.with_lora(int8(model), models.lora(model)))
     before = models.sample(patched)
-    twin = patched.clone(force_deepcopy=True) if how == "forced" else patched.deepclone_multigpu()
-    assert twin.model is not patched.model and layers_of(twin).keys() == layers_of(patched).keys()
-    assert torch.equal(models.sample(twin), before) and torch.equal(models.sample(patched), before)
+    reference = patched.clone(force_deepcopy=True) if how == "forced" else patched.deepclone_multigpu()
+    assert reference.model is not patched.model and layers_of(reference).keys() == layers_of(patched).keys()
+    assert torch.equal(models.sample(reference), before) and torch.equal(models.sample(patched), before)
 
 
 def test_another_nodes_weight_wrapper_sees_the_lora():
@@ -146,7 +146,7 @@ def test_our_layers_need_one_more_graph_for_all_sizes_and_one_for_all_ranks():
     def run(compiled):
         for rows, rank in [(20, 8), (30, 8), (9, 4), (500, 40), (77, 128), (3, 64)]:
             x, up, down = (torch.randn(size, device=device) for size in ((1, rows, 1280), (256, rank), (rank, 1280)))
-            layer.slot.branch = Branch.beside(layer.layer().weight, up, down)
+            layer.slot.lora = LoraBranch.beside(layer.layer().weight, up, down)
             assert torch.equal(compiled(x), layer(x))
 
     with torch.inference_mode():

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 
 from support import DEVICE, comfy, snr  # noqa: F401  # isort: skip  (starts ComfyUI)
 
-from comfyui_octavo.host import layouts
-from comfyui_octavo.host.linear import Layer, OctavoLinear
-from comfyui_octavo.quant.branch import Branch
+from comfyui_octavo.host.model import layouts
+from comfyui_octavo.host.model.linear import Layer, OctavoLinear
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
+from comfyui_octavo.runtime.lora import LoraBranch
 
 OPERATORS = {
     "linear": lambda x, w, b: F.linear(x, w, b),
@@ -28,7 +28,7 @@ def case(request):
     )
     weight = quantize_smoothed(request.param, values, (smooth / 4).exp().bfloat16())
     module = OctavoLinear(Layer(weight), bias, torch.float32)
-    module.slot.branch = Branch.beside(weight, up, down / 3)
+    module.slot.lora = LoraBranch.beside(weight, up, down / 3)
     return module, values + up @ down / 3, x
 
 

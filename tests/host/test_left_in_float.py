@@ -16,15 +16,15 @@ from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfyui_octavo.checkpoint.convert import convert
 from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host.linear import stored_layer
-from comfyui_octavo.host.loading import load_diffusion_model
-from comfyui_octavo.host.quantize import linears, quantize_model
-from comfyui_octavo.host.report import report_of
-from comfyui_octavo.host.state import ModelState, layers_of, state_of
-from comfyui_octavo.host.swap import swap_layers
+from comfyui_octavo.host.files.loading import load_diffusion_model
+from comfyui_octavo.host.model.linear import stored_layer
+from comfyui_octavo.host.model.quantize import linears, quantize_model
+from comfyui_octavo.host.model.state import ModelState, layers_of, state_of
+from comfyui_octavo.host.model.swap import swap_layers
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 from comfyui_octavo.quant.plan import Options
-from comfyui_octavo.quant.recipe import Entry, Recipe
+from comfyui_octavo.quant.recipe import LayerRecipe, Recipe
+from comfyui_octavo.report.layers import report_of
 from support.dialects import DIALECTS, write
 
 KEPT, QKV = "single_blocks.0.linear2", "double_blocks.0.img_attn.qkv"
@@ -126,7 +126,7 @@ def test_a_second_node_keeps_a_calibration_or_says_that_it_is_lost():
 
 
 def test_discarding_a_recipes_smoothing_is_told(source):
-    smoothed = load_diffusion_model(source, Options(), Recipe({QKV: Entry("int8")}, {QKV: torch.rand(256) + 0.5}))
+    smoothed = load_diffusion_model(source, Options(), Recipe({QKV: LayerRecipe("int8")}, {QKV: torch.rand(256) + 0.5}))
     assert "discards the calibration" in " ".join(state_of(quantize_model(smoothed, Options("mxfp8"))).warnings)
 
 
@@ -137,7 +137,7 @@ def test_a_report_is_not_taken_for_a_calibration(source):
 
 
 def test_a_recipe_can_still_ask_for_them(published):
-    loaded = load_diffusion_model(published, Options(), Recipe({KEPT: Entry("int8")}))
+    loaded = load_diffusion_model(published, Options(), Recipe({KEPT: LayerRecipe("int8")}))
     assert f"diffusion_model.{KEPT}" in layers_of(loaded) and not state_of(loaded).warnings
 
 
@@ -151,7 +151,7 @@ def test_a_second_node_keeps_the_first_ones_settings_and_says_so():
 
 
 def test_settings_that_override_each_other_say_so(source):
-    recipe = Recipe({QKV: Entry("int8"), KEPT: Entry("int8")}, name="mine")
+    recipe = Recipe({QKV: LayerRecipe("int8"), KEPT: LayerRecipe("int8")}, name="mine")
     assert state_of(load_diffusion_model(source, Options("mxfp8", keep_float=KEPT), recipe)).warnings == [
         "recipe 'mine' makes 1 layers int8, although precision is mxfp8.",
         "keep_float leaves 1 layers in float that recipe 'mine' would quantize.",

@@ -12,9 +12,9 @@ import comfy.model_management
 import comfy.sd
 
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host import adapters
-from comfyui_octavo.host.quantize import quantize_model
-from comfyui_octavo.host.state import layers_of
+from comfyui_octavo.host.lora import adapters
+from comfyui_octavo.host.model.quantize import quantize_model
+from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.plan import Options
 
 LAYER, (N, K) = "diffusion_model.single_blocks.0.linear2", (256, 1280)

@@ -11,11 +11,11 @@ from support import models, snr  # isort: skip  (starts ComfyUI)
 import comfy.model_management
 from comfy_kitchen.tensor import QuantizedTensor
 
+from comfyui_octavo.cli.benchmarks.contenders import stock_entries
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host.bench.contenders import stock_entries
 from comfyui_octavo.host.locate import check_comfyui
-from comfyui_octavo.host.quantize import quantize_model, short_name
-from comfyui_octavo.host.state import layers_of, state_of
+from comfyui_octavo.host.model.quantize import quantize_model, short_name
+from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.quant.plan import Options
 
@@ -23,30 +23,30 @@ LEAST_DB = {"int8": 30, "int8_per_row": 29, "int8_per_tensor": 28, "mxfp8": 24}
 
 
 @torch.inference_mode()
-def stock_twin(family, ours, format, dtype, seed=0):
+def stock_counterpart(family, ours, format, dtype, seed=0):
     """The same layers of the same weights, quantized by comfy-kitchen and run by stock ComfyUI."""
     weights, device = models.state_dict(family, dtype, seed), ours.load_device
     for name in map(short_name, layers_of(ours)):
         entries = stock_entries(weights[f"{name}.weight"].to(device), format)
         weights |= {f"{name}.{part}": tensor.cpu() for part, tensor in entries.items()}
-    twin = models.random_models.load(weights, dtype)
-    for module in twin.model.modules():  # the loader took the device's favourite dtype for these
+    reference = models.random_models.load(weights, dtype)
+    for module in reference.model.modules():  # the loader took the device's favourite dtype for these
         if hasattr(module, "factory_kwargs") and not hasattr(module, "quant_format"):
             module.to(dtype)
-    return twin
+    return reference
 
 
-def both_sides_mxfp8(twin):
+def both_sides_mxfp8(reference):
     """Off Blackwell, stock ComfyUI quantizes only the weights of an MXFP8 layer."""
 
     def round_input(_, args):
         rows = args[0].reshape(-1, args[0].shape[-1]).contiguous()
         return QuantizedTensor.from_float(rows, "TensorCoreMXFP8Layout").dequantize().reshape(args[0].shape)
 
-    for module in twin.model.modules():
+    for module in reference.model.modules():
         if getattr(module, "quant_format", None) == "mxfp8" and module._full_precision_mm:
             module.register_forward_pre_hook(round_input)
-    return twin
+    return reference
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
@@ -56,8 +56,8 @@ def test_every_precision_samples_and_is_as_close_as_stock(family, dtype):
     for seed in range(4 if torch.cuda.is_available() else 1):  # one set of weights leaves half a decibel to chance
         model = models.load(family, dtype, seed)
         rivals = {"float": model, **{precision: quantize_model(model, Options(precision)) for precision in PRECISIONS}}
-        rivals["stock int8"] = stock_twin(family, rivals["int8"], "int8", dtype, seed)
-        rivals["stock mxfp8"] = both_sides_mxfp8(stock_twin(family, rivals["mxfp8"], "mxfp8", dtype, seed))
+        rivals["stock int8"] = stock_counterpart(family, rivals["int8"], "int8", dtype, seed)
+        rivals["stock mxfp8"] = both_sides_mxfp8(stock_counterpart(family, rivals["mxfp8"], "mxfp8", dtype, seed))
         for name, patcher in rivals.items():
             outputs[name].append(models.sample(patcher, steps=1, batch=2, side=10, seed=seed))
     truth = torch.cat(outputs.pop("float"))
@@ -127,9 +127,9 @@ def test_a_comfyui_that_lacks_something_is_told_which_version_is_wanted(monkeypa
 
 
 def test_a_stock_quantized_model_moves_to_our_kernels_unrounded():
-    twin = stock_twin("flux", quantize_model(models.load(), Options()), "int8", torch.float32)
-    for name, module in layers_of(quantize_model(twin, Options())).items():
-        assert torch.equal(module.layer().weight.codes, twin.model.get_submodule(name).weight._qdata)
+    reference = stock_counterpart("flux", quantize_model(models.load(), Options()), "int8", torch.float32)
+    for name, module in layers_of(quantize_model(reference, Options())).items():
+        assert torch.equal(module.layer().weight.codes, reference.model.get_submodule(name).weight._qdata)
 
 
 def test_a_weight_that_is_not_finite_is_named():
@@ -159,9 +159,9 @@ def test_dropping_the_model_frees_it_without_the_collector():
     quantized = models.with_lora(quantize_model(model, Options()), models.lora(model))
     models.sample(quantized)
     layer = next(iter(layers_of(quantized).values()))
-    branch = weakref.ref(layer.slot.branch.up)
+    lora = weakref.ref(layer.slot.lora.up)
     comfy.model_management.unload_all_models()
-    assert branch() is None and layer.weight.device.type == "cpu"
+    assert lora() is None and layer.weight.device.type == "cpu"
     codes, whole = weakref.ref(layer.weight._qdata), weakref.ref(quantized.model)
     gc.collect()
     del quantized, layer

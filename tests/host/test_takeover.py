@@ -7,9 +7,9 @@ from support import families, models, snr  # isort: skip  (starts ComfyUI)
 
 import comfy.sd
 
-from comfyui_octavo.host.bench.contenders import stock_entries
-from comfyui_octavo.host.fused import accelerate, status
-from comfyui_octavo.host.state import layers_of
+from comfyui_octavo.cli.benchmarks.contenders import stock_entries
+from comfyui_octavo.host.accelerate import accelerate, status
+from comfyui_octavo.host.model.state import layers_of
 
 LEFT_IN_FLOAT = "blocks.1.mlp.down"
 

@@ -17,10 +17,10 @@ import folder_paths
 
 from comfyui_octavo import nodes
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host.quantize import quantize_model
-from comfyui_octavo.host.saving import save_model
-from comfyui_octavo.host.state import ModelState
-from comfyui_octavo.host.swap import swap_layers
+from comfyui_octavo.host.files.saving import save_model
+from comfyui_octavo.host.model.quantize import quantize_model
+from comfyui_octavo.host.model.state import ModelState
+from comfyui_octavo.host.model.swap import swap_layers
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP, OctavoQuantizeModel
 from comfyui_octavo.quant.plan import Options
 

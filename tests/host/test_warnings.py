@@ -3,9 +3,9 @@
 from support import models  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import collect_warnings, warn_once
-from comfyui_octavo.host.fused import accelerate
-from comfyui_octavo.host.quantize import quantize_model
-from comfyui_octavo.host.state import state_of
+from comfyui_octavo.host.accelerate import accelerate
+from comfyui_octavo.host.model.quantize import quantize_model
+from comfyui_octavo.host.model.state import state_of
 from comfyui_octavo.quant.plan import Options
 
 
@@ -45,12 +45,12 @@ def test_each_run_is_told_once(caplog):
 
 
 def test_a_kernel_fallback_is_told_for_each_model_that_runs_on_it(monkeypatch):
-    from comfyui_octavo.quant import dispatch
+    from comfyui_octavo.runtime import dispatch
 
     best = dispatch._first_open
     monkeypatch.setattr(dispatch, "_chosen", {})
     monkeypatch.setattr(dispatch, "_first_open", lambda *args: (best(*args)[0], "the best kernel failed"))
-    for _ in range(2):  # the second model's calls are replayed, and ask for no route
+    for _ in range(2):  # the second model's calls are replayed, and ask for no back end
         fused = accelerate(quantize_model(models.load("wan"), Options()))
         models.sample(fused, steps=1)
         assert any("the best kernel failed" in warning for warning in state_of(fused).run_warnings)

@@ -16,9 +16,9 @@ import comfy.sd
 from comfy_extras import nodes_lora_extract, nodes_model_merging
 
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host import dense_view
-from comfyui_octavo.host.quantize import quantize_model
-from comfyui_octavo.host.state import layers_of
+from comfyui_octavo.host.model import dense_view
+from comfyui_octavo.host.model.quantize import quantize_model
+from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.plan import Options
 
 LAYER = "diffusion_model.single_blocks.0.linear2"

@@ -1,4 +1,4 @@
-"""Each kernel compiles for cards that are not here, to their tensor-core instruction and within their shared memory."""
+"""Each kernel compiles for GPUs that are not here, to their tensor-core instruction and within their shared memory."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from support.offline import CARDS
+from support.offline import GPUS
 
 TESTS = Path(__file__).parents[1]
 MMA = {"int8": r"mma\.sync.*s8\.s8", "fp8": r"mma\.sync.*e4m3", "float": r"mma\.sync.*f16"}
@@ -24,7 +24,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize("arch", GPUS)
 def test_every_kernel(arch, tmp_path):
     (tmp_path / "comfyui_octavo").symlink_to(TESTS.parent)
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -39,7 +39,7 @@ def test_every_kernel(arch, tmp_path):
     kernels = json.loads(done.stdout)
     assert {name.split()[0] for name in kernels} == {*PRODUCTS[arch], "no"}
     for name, kernel in kernels.items():
-        assert kernel["shared"] <= CARDS[arch].shared_bytes, name
+        assert kernel["shared"] <= GPUS[arch].shared_bytes, name
         assert kernel["tma"] == ("tma" in name or "hopper" in name), name
         if wanted := PRODUCTS[arch].get(name.split()[0]):
             assert any(re.search(wanted, product) for product in kernel["products"]), (name, kernel["products"])
@@ -47,10 +47,11 @@ def test_every_kernel(arch, tmp_path):
 
 def test_another_packages_compile_hook_can_write_out_a_spec():
     """Triton hands such hooks each kernel's compile-time arguments as JSON."""
-    from comfyui_octavo.kernels import gemm_hopper, launch
-    from comfyui_octavo.kernels.tiles import Tile
+    from comfyui_octavo.kernels import launch
+    from comfyui_octavo.kernels.gemm import hopper
+    from comfyui_octavo.kernels.gemm.tiles import Tile
 
-    spec = gemm_hopper.Spec(Tile("hopper", 128, 256, 128, 4, 4), "row")
+    spec = hopper.Spec(Tile("hopper", 128, 256, 128, 4, 4), "row")
     assert json.loads(json.dumps(launch._constants(spec))) == repr(spec)
 
 
@@ -59,7 +60,8 @@ def test_a_kernel_runs_under_another_packages_compile_hook(monkeypatch):
     import torch
     import triton
 
-    from comfyui_octavo.kernels import torch_ops, triton_ops
+    from comfyui_octavo.kernels import triton_ops
+    from comfyui_octavo.kernels.reference import torch_ops
 
     seen, x = [], torch.randn(4, 1237, device="cuda")  # a width that no other test compiles
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **facts: seen.append(facts["repr"]))

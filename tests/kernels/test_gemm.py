@@ -5,15 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from comfyui_octavo.kernels.hardware import Card, card_of
+from comfyui_octavo.kernels.gemm.tiles import Tile, candidates
+from comfyui_octavo.kernels.hardware import Gpu, gpu_of
 from comfyui_octavo.kernels.operands import E4M3, Epilogue
-from comfyui_octavo.kernels.tiles import Tile, candidates
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8
 from support import DEVICE, snr, with_outliers
 from support.kernels import ON_GPU, both_ops, randn, torch_ops, triton_ops, values
 
-CARD = card_of(DEVICE) if ON_GPU else Card("sm_120")
-TILES = list({tile: None for kernel in ("hopper", "tma", "pointer") for tile in candidates(CARD, kernel)})
+GPU = gpu_of(DEVICE) if ON_GPU else Gpu("sm_120")
+TILES = list({tile: None for kernel in ("hopper", "tma", "pointer") for tile in candidates(GPU, kernel)})
 TILES.append(Tile("pointer", 64, 64, 128, 4, 3, split=4))
 every_tile = pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.name} / {tile.split}")
 FORMATS = {"int8": Int8(), "int8 tensor": Int8(per_tensor=True), "fp8": Fp8(), "mxfp8": MxFp8()}

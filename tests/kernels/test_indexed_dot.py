@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from support.kernels import DTYPES, randn  # isort: skip  (skips without Triton)
 
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.kernels import indexed_dot, indexed_dot_torch
+from comfyui_octavo.kernels.gemm import indexed_dot
+from comfyui_octavo.kernels.reference import indexed_dot_torch
 from support import DEVICE, snr
 
 both = pytest.mark.parametrize("dot", [indexed_dot.indexed_dot, indexed_dot_torch.indexed_dot], ids=["triton", "torch"])

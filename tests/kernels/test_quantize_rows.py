@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from comfyui_octavo.kernels.encoding import rotate
 from comfyui_octavo.kernels.operands import E4M3, Prologue, RowOp
-from comfyui_octavo.kernels.row_ops import compile_ops
+from comfyui_octavo.kernels.quantize.row_ops import compile_ops
 from support import DEVICE, snr, with_outliers
 from support.kernels import DTYPES, both_ops, randn, torch_ops, triton_ops, values
 
@@ -22,10 +22,10 @@ def test_the_rotation_is_comfy_kitchens(group):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("codes", [torch.int8, E4M3])
-def test_unrotated_codes_equal_the_twins_bit_for_bit(dtype, codes):
+def test_unrotated_codes_equal_the_references_bit_for_bit(dtype, codes):
     x = with_outliers(5, 1100, dtype, DEVICE)
-    for ours, twins in zip(triton_ops.quantize_rows(x, codes), torch_ops.quantize_rows(x, codes), strict=True):
-        assert torch.equal(ours, twins)
+    for ours, references in zip(triton_ops.quantize_rows(x, codes), torch_ops.quantize_rows(x, codes), strict=True):
+        assert torch.equal(ours, references)
 
 
 @settings(max_examples=6)
@@ -37,11 +37,11 @@ def test_any_width_and_stride(rows, width, margin):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("group", "width"), [(256, 1280), (64, 320), (16, 48), (4, 12)])
-def test_rotated_codes_are_as_close_as_the_twins(dtype, group, width):
+def test_rotated_codes_are_as_close_as_the_references(dtype, group, width):
     x = with_outliers(6, width, dtype, DEVICE)
-    ours, twins = (ops.quantize_rows(x, torch.int8, group) for ops in (triton_ops, torch_ops))
-    assert (ours[0].int() - twins[0].int()).abs().max() <= 1
-    assert snr(values(*ours), rotate(x.double(), group)) > snr(values(*twins), rotate(x.double(), group)) - 0.01
+    ours, references = (ops.quantize_rows(x, torch.int8, group) for ops in (triton_ops, torch_ops))
+    assert (ours[0].int() - references[0].int()).abs().max() <= 1
+    assert snr(values(*ours), rotate(x.double(), group)) > snr(values(*references), rotate(x.double(), group)) - 0.01
 
 
 @both_ops
@@ -151,8 +151,8 @@ def test_an_operand_with_too_few_groups_is_refused():
 @pytest.mark.parametrize("width", [3072, 15360, 24576])
 def test_model_widths(width):
     x = with_outliers(333, width, torch.bfloat16, DEVICE)
-    ours, twins = (values(*ops.quantize_rows(x, torch.int8, 256)) for ops in (triton_ops, torch_ops))
-    assert snr(ours, rotate(x.double(), 256)) > snr(twins, rotate(x.double(), 256)) - 0.01
+    ours, references = (values(*ops.quantize_rows(x, torch.int8, 256)) for ops in (triton_ops, torch_ops))
+    assert snr(ours, rotate(x.double(), 256)) > snr(references, rotate(x.double(), 256)) - 0.01
 
 
 def test_compiling_a_prologue_does_not_hold_on_to_its_operands():

@@ -7,11 +7,11 @@ from support.kernels import DTYPES, both_ops, torch_ops, triton_ops, values
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transpose", [False, True])
-def test_it_equals_the_twin_and_is_within_half_a_step(dtype, transpose):
+def test_it_equals_the_reference_and_is_within_half_a_step(dtype, transpose):
     x = with_outliers(70, 131, dtype, DEVICE)
     codes, scale = triton_ops.quantize_tensor(x, transpose)
-    twin_codes, twin_scale = torch_ops.quantize_tensor(x, transpose)
-    assert torch.equal(codes, twin_codes) and torch.equal(scale, twin_scale) and codes.is_contiguous()
+    reference_codes, reference_scale = torch_ops.quantize_tensor(x, transpose)
+    assert torch.equal(codes, reference_codes) and torch.equal(scale, reference_scale) and codes.is_contiguous()
     assert (values(codes, scale) - (x.T if transpose else x)).abs().max() <= scale * 0.50001
 
 

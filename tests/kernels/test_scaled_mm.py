@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from comfyui_octavo.kernels.encoding import unswizzle
-from comfyui_octavo.kernels.hardware import card_of
+from comfyui_octavo.kernels.gemm.scaled_mm import scaled_mm
+from comfyui_octavo.kernels.hardware import gpu_of
 from comfyui_octavo.kernels.operands import E4M3
-from comfyui_octavo.kernels.scaled_mm import scaled_mm
 from comfyui_octavo.quant.formats import Fp8
 from support import DEVICE, snr
 from support.kernels import ON_GPU, randn, torch_ops, values
@@ -19,7 +19,7 @@ QUANTIZERS = {
 
 @pytest.fixture(params=["scaled_mm", "_scaled_mm"], autouse=True)
 def _either_torch(request, monkeypatch):
-    if ON_GPU and not card_of(DEVICE).has_e4m3:
+    if ON_GPU and not gpu_of(DEVICE).has_e4m3:
         pytest.skip("needs fp8 tensor cores")
     if request.param == "_scaled_mm":
         monkeypatch.delattr(F, "scaled_mm", raising=False)

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from comfyui_octavo.cli import main
-from comfyui_octavo.kernels import hardware, tiles, tuning
+from comfyui_octavo.kernels import hardware
+from comfyui_octavo.kernels.gemm import tiles, tuning
 from comfyui_octavo.quant.formats import Int8
-from comfyui_octavo.quant.linear import linear
+from comfyui_octavo.runtime.linear import linear
 
-H100 = hardware.Card("sm_90", "NVIDIA H100 80GB HBM3", 132, 227 * 1024)
+H100 = hardware.Gpu("sm_90", "NVIDIA H100 80GB HBM3", 132, 227 * 1024)
 
 
 @pytest.fixture(autouse=True)
@@ -37,10 +38,10 @@ def test_the_last_round_and_few_rows_decide(choose):
     assert choose(77, k=12288)[0].tile.split > 1 == choose(77)[0].tile.split == choose(512, k=12288)[0].tile.split
 
 
-def test_a_version_1_file_changes_the_choice_and_survives_another_card(choose):
+def test_a_version_1_file_changes_the_choice_and_survives_another_gpu(choose):
     tuning.path().parent.mkdir()
     shutil.copy(Path(__file__).parents[1] / "fixtures" / "tiles_v1.json", tuning.path())
-    tuning.store(hardware.Card("sm_89", "another"), {"tile": 1.0})
+    tuning.store(hardware.Gpu("sm_89", "another"), {"tile": 1.0})
     assert choose(4096)[0].tile.n == 128
 
 
@@ -53,9 +54,9 @@ def test_a_damaged_file_is_reported_and_ignored(choose, caplog, text):
 
 @pytest.mark.gpu
 def test_tuning_stores_a_speed_for_every_tile(capsys):
-    card = hardware.card_of(torch.device("cuda", 0))
+    gpu = hardware.gpu_of(torch.device("cuda", 0))
     assert main(["bench", "--tune"]) == 0
-    assert {tile.name for tile in tiles.candidates(card, "hopper")} <= tuning.speeds(card).keys()
+    assert {tile.name for tile in tiles.candidates(gpu, "hopper")} <= tuning.speeds(gpu).keys()
 
 
 @pytest.mark.gpu
@@ -68,4 +69,4 @@ def test_fifty_token_counts_compile_no_more_than_a_few_tiles(monkeypatch):
         linear(torch.randn(rows, 3328, device="cuda").bfloat16(), weight)
     variants = [kernel.name for kernel in {kernel.hash: kernel for kernel in used}.values()]
     print("compiled for 50 token counts:", variants)
-    assert 2 <= len(variants) <= 1 + len(tiles.candidates(hardware.card_of(weight.codes.device), "hopper"))
+    assert 2 <= len(variants) <= 1 + len(tiles.candidates(hardware.gpu_of(weight.codes.device), "hopper"))

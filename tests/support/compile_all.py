@@ -1,21 +1,21 @@
-"""Compile every kernel for the cards that are named, and print what came out as JSON. Not under the interpreter."""
+"""Compile every kernel for the GPUs that are named, and print what came out as JSON. Not under the interpreter."""
 
 import json
 import re
 import sys
 
 import torch
-from offline import CARDS, compiling_for
+from offline import GPUS, compiling_for
 
-from comfyui_octavo.kernels import tiles
 from comfyui_octavo.kernels import triton_ops as ops
+from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.operands import E4M3, Epilogue, HeadOps, Prologue, RowOp
 
 INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_wmma)[\w.:]*")
 M, N, K = 4096, 3072, 3072
 
 
-def calls(card, device):
+def calls(gpu, device):
     """By name, whose first word is the kind of product that the kernel must have."""
 
     def empty(*shape, dtype=torch.bfloat16):
@@ -35,13 +35,13 @@ def calls(card, device):
         return lambda: ops.weight_only_gemm(*codes(rows, dtype), *b, torch.bfloat16)
 
     mx, x, vector = (empty(N, K, dtype=E4M3), empty(N, K // 32, dtype=E4M3)), empty(M, K), empty(K)
-    for kernel in ("hopper", "tma", "pointer")[0 if card.sm == 90 else 1 if card.has_tma else 2 :]:
-        table = list(tiles.candidates(card, kernel))
-        for tile in table[:1] if card.has_tma and kernel == "pointer" else table:
+    for kernel in ("hopper", "tma", "pointer")[0 if gpu.sm == 90 else 1 if gpu.has_tma else 2 :]:
+        table = list(tiles.candidates(gpu, kernel))
+        for tile in table[:1] if gpu.has_tma and kernel == "pointer" else table:
             yield f"int8 {tile.name}", gemm(torch.int8, tile, tile == table[0] or kernel == "tma")
         if kernel == "tma":
             yield "int8 tma in place", gemm(torch.int8, table[0], True, in_place=True)
-        if card.has_e4m3:
+        if gpu.has_e4m3:
             yield f"fp8 {kernel}", gemm(E4M3, table[0], False)
     yield "int8 split", gemm(torch.int8, tiles.choose_tiles(device, "pointer", 64, 256, 8192, 2)[0].tile, False)
     yield "float weight-only", weight_only(M, torch.float16, codes(N, torch.int8))
@@ -62,14 +62,14 @@ def calls(card, device):
     shared = HeadOps(128, 128, 1e-6, empty(128), 1.0, empty(M, 1, 64, 2, 2, dtype=torch.float32))
     each_head = HeadOps(128, K, 1e-6, vector, 0.0, empty(M, 24, 48, 2, 2), split_half=True)
     yield "no product: rope", lambda: [ops.norm_rope(x, each, x) for each in (shared, each_head, HeadOps(128))]
-    if card.sm == 80:  # it is slow to compile, and has nothing that depends on the card
+    if gpu.sm == 80:  # it is slow to compile, and has nothing that depends on the GPU
         yield "no product: tensor", lambda: ops.quantize_tensor(x, True)
 
 
 def compile_for(arch):
     found = {}
     with compiling_for(arch) as (device, compiled):
-        for name, call in calls(CARDS[arch], device):
+        for name, call in calls(GPUS[arch], device):
             compiled.clear()
             call()
             text = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in compiled)

@@ -17,7 +17,7 @@ MX = {"format": "mxfp8"}
 _TOP = {torch.int8: 127, E4M3: 448, E5M2: 57344}
 
 
-def tag(fields):
+def as_tensor(fields):
     text = fields if isinstance(fields, bytes) else json.dumps(fields).encode()
     return torch.tensor(list(text), dtype=torch.uint8)
 
@@ -98,7 +98,7 @@ def _pre_scaled(weight):
 
 class Dialect(NamedTuple):
     parts: Callable  # a float32 weight's tensors
-    tag: dict | bytes | None = None
+    metadata: dict | bytes | None = None
     stock: bool = False  # whether stock ComfyUI reads it correctly
     db: float = 38  # the least SNR of a weight
     kept: bool = True  # whether `as_saved` can run the stored values on our kernels
@@ -192,8 +192,8 @@ def write(path, state, *dialects, extra=None, metadata=None):
         dialect = dialects[index % len(dialects)]
         parts = dialect.parts(tensors.pop(f"{name}.weight").float())
         tensors.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
-        if dialect.tag is not None:
-            tensors[f"{name}.comfy_quant"] = tag(dialect.tag)
+        if dialect.metadata is not None:
+            tensors[f"{name}.comfy_quant"] = as_tensor(dialect.metadata)
         if dialect.header is not None:
             listed[first.header_prefix + name] = dialect.header
     if first.marker:

@@ -8,7 +8,7 @@ import torch
 
 from . import DEVICE, comfy  # noqa: F401  # isort: skip  (starts ComfyUI)
 
-from comfyui_octavo.host.linear import Layer, OctavoLinear
+from comfyui_octavo.host.model.linear import Layer, OctavoLinear
 from comfyui_octavo.quant.formats import Int8
 
 # Fusion trusts only ComfyUI's code, so the blocks get a name under its package.

@@ -5,8 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from comfyui_octavo.kernels import torch_ops, triton_ops
+from comfyui_octavo.kernels import triton_ops
 from comfyui_octavo.kernels.encoding import decode, e8m0_value, unswizzle
+from comfyui_octavo.kernels.reference import torch_ops
 
 from . import DEVICE
 

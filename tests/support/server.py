@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from comfyui_octavo.demo.run import demo_prompt, node_id
-from comfyui_octavo.host.link import PACKAGE
-from comfyui_octavo.host.server import serve
+from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
+from comfyui_octavo.cli.support.linking import PACKAGE
+from comfyui_octavo.cli.support.server import serve
 
 WORKFLOWS = sorted(path.stem for path in (PACKAGE / "workflows").glob("*.json"))
 

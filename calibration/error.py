@@ -1,0 +1,55 @@
+"""How far a quantized output is from the float one."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..kernels.availability import quantizer_ops
+from ..kernels.reference import indexed_dot_torch, torch_ops
+
+_SAMPLES = 8192
+_CHUNK = 1 << 24  # values in a float32 temporary
+
+
+def relative_error(result: Tensor, truth: Tensor) -> float:
+    error = float((result.float() - truth.float()).square().sum())
+    return error and error / max(float(truth.float().square().sum()), 1e-30)
+
+
+@functools.cache
+def _indexed_dot(device: torch.device) -> Callable[..., Tensor]:
+    if quantizer_ops(device) is torch_ops:
+        return indexed_dot_torch.indexed_dot
+    from ..kernels.gemm.indexed_dot import indexed_dot
+
+    return indexed_dot
+
+
+def _row_power(x: Tensor) -> Tensor:
+    parts = x.split(max(1, _CHUNK // x.shape[1]))
+    return torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=torch.float32) for part in parts]).square()
+
+
+def sampled_powers(x: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor) -> Tensor:
+    """The power of `output`'s error from `F.linear(x, weight, bias)`, and of `output`, without that matmul.
+
+    The error comes from a few thousand exact entries. Every output channel is visited equally often, and large
+    tokens more often than small ones, because their error is larger. The signal is too uneven to sample at all.
+    """
+    x, output = x.reshape(-1, x.shape[-1]), output.reshape(-1, output.shape[-1])
+    channels = torch.arange(len(weight), device=x.device)
+    rounds = -(-_SAMPLES // len(weight))
+    power = _row_power(x).cpu().double()
+    chance = (power / power.sum()).nan_to_num(0) + 1 / len(x)
+    chance /= chance.sum()
+    # Evenly spaced draws, dealt to the channels at random.
+    count = rounds * len(weight)
+    draws = (torch.randperm(count, generator=torch.Generator().manual_seed(0)).double() + 0.5) / count
+    tokens = torch.searchsorted(chance.cumsum(0), draws).clamp(max=len(x) - 1).view(rounds, -1)
+    shares = (1 / (rounds * chance[tokens])).float().to(x.device)
+    tokens = tokens.to(x.device)
+    exact = torch.stack([_indexed_dot(x.device)(weight, x, index) for index in tokens])
+    errors = output[tokens, channels].float() - (exact if bias is None else exact + bias.to(x.device).float())
+    return torch.stack([(errors.square() * shares).sum(), _row_power(output).sum()])

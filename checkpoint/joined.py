@@ -1,0 +1,70 @@
+"""A layer made of rows of others, as when ComfyUI fuses the q, k and v of a model with diffusers names."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.encoding import MX_BLOCK, swizzle, unswizzle
+from ..quant.formats import Format, Fp8, Int8, MxFp8, Weight
+from .stored import Stored
+
+Piece = tuple[Stored, slice]
+
+
+def _by_rows(layer: Stored) -> Format | None:
+    """The format that holds the same values with a scale for each row, so that they can be moved about."""
+    if layer.smooth_part or layer.padded:
+        return None
+    if isinstance(layer.format, Int8):
+        return replace(layer.format, per_tensor=False)
+    return Fp8(per_row=not layer.plain) if isinstance(layer.format, Fp8) else layer.format
+
+
+@dataclass(kw_only=True)
+class Joined(Stored):
+    pieces: list[Piece]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes * (rows.stop - rows.start) // layer.shape[0] for layer, rows in self.pieces)
+
+    def values(self, device: torch.device) -> Tensor:
+        return torch.cat([layer.values(device)[rows] for layer, rows in self.pieces])
+
+    def weight(self, device: torch.device) -> Weight:
+        assert self.format is not None, "only a layer with a format has a Weight"
+        codes, scales = [], []
+        for layer, rows in self.pieces:
+            weight = layer.weight(device)
+            codes.append(weight.codes[rows])
+            in_blocks = isinstance(self.format, MxFp8)
+            scales.append((unswizzle(weight.scale) if in_blocks else weight.scale.expand(len(weight.codes), 1))[rows])
+        scale = swizzle(torch.cat(scales)) if in_blocks else torch.cat(scales)
+        scale = scale[0, 0].clone() if self.format == Fp8() else scale
+        return Weight(self.format, torch.cat(codes), scale, (self.shape[0], self.shape[1]))
+
+
+def join_rows(pieces: list[Piece]) -> Stored:
+    """The pieces' rows, one after another."""
+    first = pieces[0][0]
+    if pieces == [(first, slice(0, first.shape[0]))]:
+        return first
+    for layer, _ in pieces:
+        if layer.shape[1:] != first.shape[1:]:
+            raise layer.file.error_for(layer.key, f"has the shape {list(layer.shape)}, unlike the layers that it joins")
+    shape = (sum(rows.stop - rows.start for _, rows in pieces), *first.shape[1:])
+    formats = {_by_rows(layer) for layer, _ in pieces}
+    format = formats.pop() if len(formats) == 1 else None
+    return Joined(
+        file=first.file,
+        key=first.key,
+        parts=(),
+        shape=shape,
+        label=first.label,
+        rounded=any(layer.rounded for layer, _ in pieces),
+        plain=False,
+        format=None if isinstance(format, MxFp8) and (shape[0] % MX_BLOCK or shape[1] % MX_BLOCK) else format,
+        weight_only=any(layer.weight_only for layer, _ in pieces),
+        pieces=pieces,
+    )

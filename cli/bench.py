@@ -1,0 +1,57 @@
+"""Time one Linear on this GPU: bf16, stock ComfyUI's 8-bit formats, torchao if installed, and Octavo."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+from ..errors import OctavoError, quoted
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("octavo-bench"), help="folder for linear.json and linear.png")
+    parser.add_argument(
+        "--tune", action="store_true", help="instead, measure Octavo's tiles on this card and store that"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise OctavoError("The benchmark needs an NVIDIA or AMD GPU, and torch sees none. `octavo doctor` tells more.")
+    if args.tune:
+        from .benchmarks.tune import tune
+
+        stored, speeds = tune(torch.device("cuda", torch.cuda.current_device()))
+        print(*(f"{name:<44}{speed:>8.0f} TOP/s" for name, speed in speeds.items()), f"Stored in {stored}", sep="\n")
+        return 0
+
+    from ..host.locate import start_comfyui
+
+    start_comfyui()
+    from ..report import chart
+    from .benchmarks import linears
+    from .support.diagnosis import versions
+
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OctavoError(f"Cannot write to {quoted(args.out)}: {error.strerror}. Name another with --out.") from error
+    rows = []
+    for row in linears.races():
+        rows.append(row)
+        print(f"\n{'M, K, N = ' + str(row['shape'])[1:-1]:<32}{'us':>8}{'Python us':>11}{'SNR dB':>8}")
+        for name, result in row["results"].items():
+            print(f"  {name:<30}{result['us']:>8.0f}{result['host_us']:>11.0f}{result['snr_db']:>8.1f}", flush=True)
+    gpu, speeds = torch.cuda.get_device_name(), linears.speed_ups(rows)
+    snrs = {name: statistics.mean(row["results"][name]["snr_db"] for row in rows if row["large"]) for name in speeds}
+    print(f"\nSpeed over bf16 on {gpu}, geometric mean of the large shapes")
+    print(*(f"  {name:<30}{speed:>7.2f}x" for name, speed in speeds.items()), sep="\n")
+    record = {"card": gpu, "versions": versions(), "speed_over_bf16": speeds, "shapes": rows}
+    (args.out / "linear.json").write_text(json.dumps(record, indent=1) + "\n")
+    method = "Geometric mean of the large shapes, activation quantization included, and SNR against float32"
+    bars = {name: (speed, f"{snrs[name]:.0f} dB") for name, speed in speeds.items()}
+    chart.draw_chart(args.out / "linear.png", f"One Linear on {gpu}: speed over bf16", method, bars)
+    print(f"Wrote linear.json and linear.png in {args.out}")
+    return 0

@@ -1,0 +1,72 @@
+"""Racing the contenders on the shapes of real models."""
+
+import functools
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ...calibration.error import relative_error
+from ...errors import first_line, warn_once
+from ...units import decibels
+from .contenders import contenders
+from .timing import device_microseconds, host_microseconds
+
+# Tokens, input features, output features: from Flux.1, Z-Image and Wan 14B; then text tokens, SDXL and a modulation.
+LARGE = (
+    (4096, 3072, 9216),
+    (4096, 3072, 3072),
+    (4096, 12288, 3072),
+    (4608, 3072, 21504),
+    (4608, 15360, 3072),
+    (4128, 10240, 3840),
+    (32760, 5120, 5120),
+    (32760, 5120, 13824),
+)
+SMALL = ((512, 3072, 9216), (2048, 1280, 10240), (2048, 1280, 1280), (1, 3072, 18432))
+
+_CHECKED_ROWS = 256
+
+
+@torch.inference_mode()
+def race(shape: tuple[int, int, int]) -> dict[str, dict[str, float]]:
+    """Each contender's time on the GPU and in Python, in microseconds, and its SNR against float32."""
+    (m, k, n), generator = shape, torch.Generator("cuda").manual_seed(0)
+    x, weight, bias = (
+        torch.randn(size, generator=generator, device="cuda").bfloat16() for size in ((1, m, k), (n, k), (n,))
+    )
+    x[..., ::128] *= 50  # outlier channels, as trained models have: Gaussian inputs hide what the formats differ in
+    weight *= k**-0.5
+    truth = torch.nn.functional.linear(x[0, :_CHECKED_ROWS].float(), weight.float(), bias.float())
+    calls, results = {}, {}
+    for name, make in contenders().items():
+        try:
+            call = functools.partial(make(weight, bias), x)
+            results[name] = {"snr_db": decibels(relative_error(call()[0, :_CHECKED_ROWS], truth))}
+            calls[name] = call
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            warn_once(f"{name} is left out where it fails: {first_line(error)}")
+    for name, microseconds in device_microseconds(calls).items():
+        results[name] |= {
+            "us": microseconds,
+            "host_us": host_microseconds(calls[name], repeats=20 if m < 10_000 else 4),
+        }
+    return results
+
+
+def races() -> Iterator[dict[str, Any]]:
+    for shape in LARGE + SMALL:
+        try:
+            yield {"shape": shape, "large": shape in LARGE, "results": race(shape)}
+        except torch.OutOfMemoryError:
+            warn_once(f"the shape {shape} does not fit in this card's memory, and is left out.")
+
+
+def speed_ups(rows: list[dict[str, Any]]) -> dict[str, float]:
+    """Over bf16, as the geometric mean of the large shapes, for each contender that ran them all."""
+    large = [row["results"] for row in rows if row["large"]]
+    names = [name for name in (large[0] if large else ()) if all({name, "bf16"} <= results.keys() for results in large)]
+    return {name: statistics.geometric_mean(each["bf16"]["us"] / each[name]["us"] for each in large) for name in names}

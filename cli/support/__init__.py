@@ -1,0 +1,1 @@
+"""What the commands are made of: the private server, linking, diagnosis and the demo's run."""

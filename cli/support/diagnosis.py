@@ -1,0 +1,85 @@
+"""What is installed, what each precision runs on here, and the remedy for what is missing."""
+
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Iterator
+
+import torch
+
+from ... import __version__
+from ...calibration.error import relative_error
+from ...errors import first_line
+from ...kernels.availability import quantizer_ops, triton_ops, triton_unsupported
+from ...kernels.hardware import Gpu, gpu_of
+from ...quant.formats import PRECISIONS, format_for
+from ...runtime.dispatch import describe
+from ...runtime.linear import linear
+from ...units import decibels
+
+_LEAST_DECIBELS = 24  # MXFP8, the coarsest, has 28
+
+
+def _installed(*distributions: str) -> str:
+    for distribution in distributions:
+        try:
+            return importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return "not installed"
+
+
+def versions() -> dict[str, str]:
+    return {
+        "Octavo": __version__,
+        "Python": f"{platform.python_version()} on {platform.system()}",
+        "torch": torch.__version__,
+        "Triton": _installed("triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
+        "comfy-kitchen": _installed("comfy-kitchen"),
+    }
+
+
+def devices() -> list[torch.device]:
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return gpus or [torch.device("mps" if torch.backends.mps.is_available() else "cpu")]
+
+
+def trials(device: torch.device) -> Iterator[tuple[str, bool, str]]:
+    """Run a small Linear in each precision: its name, whether the result is right, and the path or the fault."""
+    generator = torch.Generator().manual_seed(0)
+    x, values = (torch.randn(256, 512, generator=generator).half() for _ in range(2))
+    truth = x.float() @ values.float().T
+    for precision, weight_only in [*((precision, False) for precision in PRECISIONS), ("int8", True)]:
+        name = precision + (", float activations" if weight_only else "")
+        try:
+            weight = format_for(precision, 512).quantize(values.to(device))
+            snr = decibels(relative_error(linear(x.to(device), weight, None, weight_only).cpu(), truth))
+        except Exception as fault:
+            yield name, False, first_line(fault)
+            continue
+        yield name, snr > _LEAST_DECIBELS, f"{describe(weight.format, weight_only, device)}, {snr:.0f} dB"
+
+
+def _triton_remedy(gpu: Gpu) -> str:
+    if not gpu.has_int8_dot:
+        return "The memory is still halved. The speed needs an RTX 30, an RX 7000 or a later card."
+    if sys.platform == "win32":
+        return (
+            "Install the triton-windows release that matches your torch, with ComfyUI's own Python. The portable build "
+            "also needs the `include` and `libs` folders of the same Python version in python_embeded."
+        )
+    return "Install the triton release that your torch asks for (3.6 or later), a C compiler and Python's headers."
+
+
+def remedies(device: torch.device) -> Iterator[str]:
+    gpu = gpu_of(device)
+    if not gpu.is_triton_target:
+        if device.type == "cpu":
+            yield "torch sees no GPU. If this machine has one, install the CUDA or ROCm build of torch, and its driver."
+        yield "Here Octavo halves the memory through torch, and gives no speed-up."
+    elif reason := triton_unsupported(gpu):
+        yield f"{reason}. {_triton_remedy(gpu)}"
+    elif quantizer_ops(device) is not triton_ops():
+        yield f"Triton imports, but its kernels fail. {_triton_remedy(gpu)}"
+    elif not gpu.has_e4m3:
+        yield f"{gpu.arch} has no fp8 tensor cores, so mxfp8 saves memory but not time. Pick int8."

@@ -1,0 +1,99 @@
+"""OctavoAccelerate: fused blocks and faster attention, in place only while this patcher's model runs."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from ...errors import collect_warnings, warn_once
+from ...kernels.availability import quantizer_ops
+from ...kernels.reference import torch_ops
+from ..model.state import DIFFUSION_MODEL
+from ..model.takeover import take_over
+from .attention import OVERRIDE, FastestAttention
+from .blocks import Block, find_blocks, fusing
+
+_KEY = "octavo_accelerate"
+_OPTIONS_ARGUMENT = 5  # of the host's apply_model
+
+
+class _Accelerator:
+    """An `apply_model` wrapper. It knows blocks by name and holds none, so it serves deep clones too."""
+
+    def __init__(self, model: Any, fuse_blocks: bool, attention: bool) -> None:
+        names = find_blocks(model.diffusion_model, "diffusion_model") if fuse_blocks else ()
+        self.blocks = {name: Block() for name in names}
+        self.unfused: str | None = None if fuse_blocks else "fuse_blocks is off"  # why no block is fused
+        self.attention = FastestAttention() if attention else None
+        # In newer hosts a model file or a LoRA can choose these modules' attention.
+        self._choosers = [name for name, module in model.named_modules() if hasattr(module, "comfy_attention")]
+
+    def _with_attention(self, model: Any, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
+        choices = (_submodule(model, name).comfy_attention for name in self._choosers)
+        chosen = OVERRIDE in options or any(getattr(choice, "function", None) for choice in choices)
+        wanted = self.attention is not None and self.attention.is_wanted(device, chosen)
+        return {**options, OVERRIDE: self.attention} if wanted else options
+
+    def _why_not_fused(self, model: Any, device: torch.device, options: dict[str, Any]) -> str | None:
+        if not self.blocks:
+            return self.unfused or "the model has no repeated blocks"
+        if not getattr(getattr(model, "octavo_adapters", None), "layers", None):
+            return "the model has no 8-bit layer. Put Quantize Model (Octavo) before Accelerate"
+        if options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}).get("torch.compile"):
+            return "the model is compiled"
+        return None if _has_kernels(device) else "Triton's kernels do not run on this device"
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        model, device = executor.class_obj, args[0].device
+        options = self._with_attention(model, device, args[_OPTIONS_ARGUMENT])
+        args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])
+        self.unfused = self._why_not_fused(model, device, options)
+        if self.unfused and self.blocks:
+            warn_once(f"no block is fused, because {self.unfused}.")
+        blocks = () if self.unfused else self.blocks.items()
+        with fusing((block, _submodule(model, name)) for name, block in blocks):
+            return executor(*args, **kwargs)
+
+    def status(self) -> list[str]:
+        lines = [f"Attention: {self.attention.status() if self.attention else 'unchanged'}"]
+        if self.unfused:
+            return [*lines, f"Fused blocks: none, because {self.unfused}"]
+        stacks = defaultdict(list)
+        for name, block in self.blocks.items():
+            stack, _, number = name.removeprefix(DIFFUSION_MODEL).rpartition(".")
+            stacks[stack, block.status].append(int(number))
+        return lines + [f"{stack} {_ranges(numbers)}: {how}" for (stack, how), numbers in stacks.items()]
+
+
+def _submodule(module: Any, path: str) -> Any:
+    """As `get_submodule`, at a fifth of the cost: it is asked for every block at every step."""
+    for name in path.split("."):
+        module = module._modules[name]
+    return module
+
+
+def _ranges(numbers: list[int]) -> str:
+    """Ascending numbers as in "0-3, 7"."""
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
+
+
+def _has_kernels(device: torch.device) -> bool:
+    """On a GPU, torch's stand-ins for our kernels would be slower than ComfyUI's own code."""
+    return device.type == "cpu" or quantizer_ops(device) is not torch_ops
+
+
+@collect_warnings()
+def accelerate(parent: Any, fuse_blocks: bool = True, attention: bool = True) -> Any:
+    """A model that runs its 8-bit layers on our kernels, with fused blocks and the fastest exact attention."""
+    patcher = (take_over(parent) if _has_kernels(parent.load_device) else parent).clone()
+    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, _KEY)
+    patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, _Accelerator(patcher.model, fuse_blocks, attention))
+    return patcher
+
+
+def status(patcher: Any) -> list[str]:
+    """Lines for the report: the attention, and what each block did when it last ran. None if not accelerated."""
+    return [line for wrapper in patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY) for line in wrapper.status()]

@@ -1,0 +1,152 @@
+"""The fastest exact attention on this GPU, for one model."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import comfy.ldm.modules.attention
+import torch
+from torch import Tensor
+
+from ...errors import first_line, log
+from ...kernels.allocation import lasting_allocations
+
+OVERRIDE = "optimized_attention_override"
+"""The entry of `transformer_options` through which ComfyUI lets a node replace attention."""
+
+_HOST_DEFAULTS = ("attention_pytorch", "attention_xformers")  # any other is the user's own choice, by a flag
+_POSITIONAL = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
+_UNDERSTOOD = {"heads", "skip_reshape", "skip_output_reshape", "scale", "enable_gqa"}
+_UNDERSTOOD |= {"transformer_options", "_inside_attn_wrapper", "low_precision_attention", "preferred_attention"}
+_KINDS = {0: "self-attention", 1: "cross-attention", -1: "attention to more keys than queries"}
+_FEWEST_TOKENS = 1024  # below it, planning each new length costs cuDNN more than it saves
+_WORTH_IT = 0.9
+_TOLERANCE = 0.02
+
+
+def attention_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of an attention call that follow q, k and v, by name."""
+    return {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
+
+
+def repeat_heads(x: Tensor, repeat: int, dim: int) -> Tensor:
+    """Keys or values of grouped-query attention, with a head for each of the queries'."""
+    if repeat == 1:
+        return x
+    if x.dim() == 4:
+        return x.transpose(1, 2).repeat_interleave(repeat, 2).transpose(1, 2)
+    return x.unflatten(2, (-1, dim)).repeat_interleave(repeat, 2).flatten(2)
+
+
+def _split_heads(x: Tensor, dim: int) -> Tensor:
+    """[batch, tokens, heads * dim] as [batch, heads, tokens, dim], in one operator."""
+    (batch, tokens, width), (batch_step, token_step, step) = x.shape, x.stride()
+    return x.as_strided((batch, width // dim, tokens, dim), (batch_step, dim * step, token_step, step))
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """On [batch, heads, tokens, dim]. Choosing the back end with `sdpa_kernel` would cost more than a small call."""
+    return torch._scaled_dot_product_cudnn_attention(q, k, v, None, False, scale=scale)[0]
+
+
+def _cudnn_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, q.shape[1] != k.shape[1])
+    return torch.backends.cuda.can_use_cudnn_attention(call)
+
+
+def _seconds(run: Callable[[], Tensor], device: torch.device) -> float:
+    times = []
+    for _ in range(3):
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        run()
+        torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+class FastestAttention:
+    """An attention override. It races cuDNN against the host's back end once for each kind of call.
+
+    A call with a mask goes to the host, whose own order of back ends gives those to cuDNN.
+    """
+
+    def __init__(self) -> None:
+        self._verdicts: dict[Hashable, tuple[bool, str]] = {}
+        self._passed_over: str | None = None
+
+    def status(self) -> str:
+        verdicts = dict.fromkeys(verdict for _, verdict in self._verdicts.values())
+        if self._passed_over and not verdicts:
+            return f"ComfyUI's, because {self._passed_over}"
+        return "; ".join(verdicts) or "ComfyUI's, until a call is long enough to compare with cuDNN"
+
+    def is_wanted(self, device: torch.device, chosen: bool) -> bool:
+        """Whether to install it for a step. An override that only passed calls on would still have a cost: int8
+        attention could no longer free q, k and v early. `chosen` says that the user or the model chose an attention.
+        """
+        if chosen or (
+            comfy.ldm.modules.attention.optimized_attention.__name__ not in _HOST_DEFAULTS and device.type == "cuda"
+        ):
+            self._verdicts, self._passed_over = {}, "a node, a flag or the model file chose it"
+        elif device.type != "cuda" or torch.version.hip:
+            self._passed_over = "cuDNN needs an NVIDIA GPU"
+        else:
+            self._passed_over = None
+        return self._passed_over is None and (not self._verdicts or any(use for use, _ in self._verdicts.values()))
+
+    def _decide(self, key: tuple[Any, ...], use: bool, verdict: str) -> None:
+        self._verdicts[key] = use, f"{key[-1]}: {verdict}"
+        log.info("Octavo: %s.", self._verdicts[key][1])
+
+    @lasting_allocations()
+    def _race(self, key: tuple[Any, ...], ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> None:
+        expected = hosts()
+        if not ours().sub_(expected).norm(dtype=torch.float32) <= _TOLERANCE * expected.norm(dtype=torch.float32):
+            return self._decide(key, False, "ComfyUI's, because cuDNN's result differed from it")
+        del expected
+        ratio = _seconds(ours, key[0]) / _seconds(hosts, key[0])
+        choice = "cuDNN's, which" if ratio < _WORTH_IT else "ComfyUI's, because cuDNN"
+        return self._decide(key, ratio < _WORTH_IT, f"{choice} takes {ratio:.0%} of ComfyUI's time here")
+
+    def attempt(
+        self, host: Callable[..., Tensor], qkv: Sequence[Tensor], options: dict[str, Any], repeat: int = 1
+    ) -> Tensor | None:
+        """cuDNN's result, or None to leave the call to `host`. Each head of k and v stands for `repeat` heads."""
+        q, k, v = qkv
+        if any(options[name] is not None for name in options.keys() - _UNDERSTOOD) or torch.compiler.is_compiling():
+            return None
+        shape, key_shape = q.shape, k.shape
+        if host.__name__ not in _HOST_DEFAULTS or not q.is_cuda or q.element_size() != 2 or key_shape != v.shape:
+            return None
+        queries, keys, split = shape[-2], key_shape[-2], options.get("skip_reshape")
+        dim = shape[-1] if split else shape[-1] // options["heads"]
+        key = (q.device, q.dtype, dim, _KINDS[(queries > keys) - (queries < keys)])
+        verdict = self._verdicts.get(key)
+        if max(queries, keys) < _FEWEST_TOKENS or (verdict is not None and not verdict[0]):
+            return None
+        heads = qkv if split else [_split_heads(x, dim) for x in qkv]
+        if not _cudnn_takes(*heads):
+            return None
+
+        def ours() -> Tensor:
+            y = _cudnn(heads[0], heads[1], heads[2], options.get("scale"))
+            return y if options.get("skip_output_reshape") else y.transpose(1, 2).flatten(2)
+
+        def hosts() -> Tensor:
+            repeated = (repeat_heads(x, repeat, dim) for x in (k, v))
+            return host(q, *repeated, **{**options, "_inside_attn_wrapper": True})
+
+        try:
+            if verdict is None and not torch.cuda.is_current_stream_capturing():
+                self._race(key, ours, hosts)
+            return ours() if self._verdicts.get(key, (False,))[0] else None
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self._decide(key, False, f"ComfyUI's, because cuDNN failed ({first_line(error)})")
+            return None
+
+    def __call__(self, host: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = self.attempt(host, (q, k, v), attention_options(args, kwargs))
+        return host(q, k, v, *args, **kwargs) if result is None else result

@@ -1,0 +1,128 @@
+"""ComfyUI as fusion's `Host`: its Linears, its way of fetching weights, and its attention calls."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import comfy.ldm.modules.attention as host_attention
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from ...fusion.graph import Attention
+from ...fusion.host import Borrowed, RecordAttention
+from ...quant.formats import Weight
+from ..model.layouts import unwrap
+from ..model.linear import OctavoLinear
+from .attention import OVERRIDE, FastestAttention, attention_options, repeat_heads
+
+_OUR_FORWARD = OctavoLinear.forward
+_WRAPPER_CODE = host_attention.wrap_attn(lambda: None).__code__  # which every attention function starts with
+_CONTAINER: Any = getattr(host_attention, "AttentionTensorContainer", ())  # from ComfyUI 0.33 on
+
+
+@functools.cache
+def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return host_attention.wrap_attn(function)
+
+
+def _nothing() -> None:
+    pass
+
+
+class ComfyHost:
+    package = "comfy"
+    libraries = frozenset({"comfy_kitchen", "einops", "numpy"})
+    patch_lists: tuple[str, ...] = ("weight_function",)
+
+    def is_linear(self, module: nn.Module) -> bool:
+        state = vars(module)
+        return "in_features" in state and "out_features" in state and not module._modules
+
+    def is_quantized(self, module: nn.Module) -> bool:
+        """A `weight_function` is another node's patch, under which ComfyUI hands over the weight as floats."""
+        ours = type(module) is OctavoLinear and OctavoLinear.forward is _OUR_FORWARD
+        return ours and not module.weight_function
+
+    def stored_weight(self, module: nn.Module) -> Weight | None:
+        return module.layer().weight if isinstance(module, OctavoLinear) else None
+
+    def borrow(self, module: Any, like: Tensor) -> Borrowed:
+        weight, bias, token = module.acquire(like)
+        give_back = _nothing if token is None else functools.partial(module.release, weight, bias, token)
+        params, lora = weight._params, module.slot.lora and module.slot.on(like.device)
+        return Borrowed(unwrap(weight), params.format_key, params.weight_only, bias, lora, give_back)
+
+    def manages(self, module: nn.Module) -> bool:
+        return hasattr(type(module), "comfy_cast_weights")
+
+    def stand_in_attributes(self, fetched: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
+        return {
+            "comfy_cast_weights": True,
+            "comfy_force_forward": True,  # or newer releases go around a Linear's `forward`
+            "weight_function": [functools.partial(fetched, "weight")],
+            "bias_function": [functools.partial(fetched, "bias")],
+        }
+
+    def fetch(self, module: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        weight, bias = module._parameters["weight"], module._parameters.get("bias")
+        if weight.device == device and not (module.weight_function or module.bias_function or "_v" in vars(module)):
+            return weight, bias
+        weight, bias, token = comfy.ops.cast_bias_weight(module, None, dtype, device, dtype, offloadable=True)
+        try:
+            return weight.clone(), None if bias is None else bias.clone()
+        finally:
+            comfy.ops.uncast_bias_weight(module, weight, bias, token)
+
+    def intercept(self, frame: FrameType, record: RecordAttention) -> None:
+        """Put an override into the keyword arguments that ComfyUI's attention wrapper is about to read.
+
+        That catches calls that were given no options too, and keeps the call as it was made, with its containers.
+        """
+        if frame.f_code is not _WRAPPER_CODE:
+            return
+        variables = frame.f_locals
+        live, function = variables["kwargs"], variables.get("wrapper") or _wrapped(variables["func"])
+        kwargs, containers = dict(live), isinstance(variables["args"][0], _CONTAINER)
+
+        def describe(args: tuple) -> Attention:
+            options = attention_options(args[3:], kwargs)
+            split_input, split_output = bool(options.get("skip_reshape")), bool(options.get("skip_output_reshape"))
+            return Attention(function, options["heads"], split_input, split_output, containers)
+
+        def override(_: Any, *args: Any, **__: Any) -> Tensor:
+            return record(lambda: describe(args), args, kwargs)
+
+        live.pop("preferred_attention", None)
+        live["transformer_options"] = {OVERRIDE: override}
+
+    def attend(self, call: Attention, qkv: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        override = (kwargs.get("transformer_options") or {}).get(OVERRIDE)
+        if type(override) is FastestAttention:
+            result = override.attempt(call.function, qkv, attention_options(args, kwargs), call.repeat)
+            if result is not None:
+                return result
+        dim = qkv[0].shape[-1] if call.split_input else qkv[0].shape[-1] // call.heads
+        qkv[1:] = [repeat_heads(x, call.repeat, dim) for x in qkv[1:]]
+        if call.containers:
+            qkv[:] = map(_CONTAINER, qkv)
+        return call.function(*qkv, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def rehearsal(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> Iterator[None]:
+        """Another node's attention, and its patches on Linears, may count their calls."""
+        hidden: list[tuple[dict[Any, Any], Any]] = []
+        for options in values:
+            if type(options) is dict and type(options.get(OVERRIDE)) not in (FastestAttention, type(None)):
+                hidden.append((options, OVERRIDE))
+        for linear in filter(self.is_linear, modules):
+            hidden += [(hooks, key) for hooks in (linear._forward_hooks, linear._forward_pre_hooks) for key in hooks]
+            hidden += [(vars(linear), "forward")] if "forward" in vars(linear) else []
+        kept = [entries.pop(key) for entries, key in hidden]
+        try:
+            yield
+        finally:
+            for (entries, key), value in zip(hidden, kept, strict=True):
+                entries[key] = value

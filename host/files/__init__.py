@@ -1,0 +1,1 @@
+"""The loader nodes' and the save node's work."""

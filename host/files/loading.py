@@ -1,0 +1,167 @@
+"""Loading a file as a quantized model, one layer at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.model_management
+import comfy.quant_ops
+import comfy.sd
+import comfy.utils
+import folder_paths
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor, nn
+
+from ...checkpoint.layer_metadata import HEADER_METADATA, METADATA_PART, metadata_tensor
+from ...checkpoint.model import ModelFile
+from ...checkpoint.pipeline import Action, LayerJob, plan_steps
+from ...checkpoint.reader import CPU
+from ...checkpoint.stored import Stored
+from ...errors import OctavoError, collect_warnings, quoted
+from ...kernels.hardware import gpu_of
+from ...quant.formats import MxFp8, Weight, fold
+from ...quant.plan import Options
+from ...quant.recipe import Recipe
+from ..model.linear import Layer
+from ..model.quantize import make_room
+from ..model.state import DIFFUSION_MODEL, ModelState
+from ..model.swap import swap_layers
+from ..ui.progress import tracked
+from .outline import Outline, outline
+
+
+@contextmanager
+def _naming_the_file(model: ModelFile) -> Iterator[None]:
+    """ComfyUI meets a missing or mis-shaped tensor with whatever error comes first."""
+    try:
+        yield
+    except (OctavoError, torch.OutOfMemoryError):
+        raise
+    except (LookupError, ValueError, RuntimeError, ArithmeticError, AssertionError) as error:
+        cause = f"{type(error).__name__}: {quoted(' '.join(str(error).split()))}"
+        raise OctavoError(
+            f"ComfyUI cannot build the model in {quoted(model.file.path)} ({cause}). "
+            "A tensor may be missing or mis-shaped: update ComfyUI, or get another file of the model."
+        ) from error
+
+
+def _folded(weight: Weight, device: torch.device) -> Weight:
+    """Stored MXFP8 is fast on Ada and Hopper only if folded. Anywhere else its values stay exact."""
+    gpu = gpu_of(device)
+    return fold(weight.to(device), exact=gpu.has_block_scales or not gpu.has_e4m3).to(CPU)
+
+
+class _Load:
+    """The quantized layers of a file, and a state dict from which ComfyUI builds the model around them."""
+
+    def __init__(self, path: str, options: Options, recipe: Recipe | None) -> None:
+        self.model = ModelFile(path, comfy.quant_ops.QUANT_ALGOS.keys())
+        with _naming_the_file(self.model):
+            self.outline: Outline = outline(self.model)
+        self.model.say_repairs()
+        modules = self.outline.modules
+        # Plans and recipes go by the modules' names. A layer that is no Linear gets a name that none can have.
+        names = {modules.get(name, f"/{name}"): name for name in self.outline.layers}
+        stored = {module: self.outline.layers[name] for module, name in names.items()}
+        steps = plan_steps(stored, self.outline.linears, options, recipe)
+        make_room(self.outline.linears.values(), comfy.model_management.get_torch_device())
+        self.layers: dict[str, Layer] = {}
+        self.state = dict(self.outline.tensors)
+        for module, step in tracked(list(steps.items())):
+            self.state.update({f"{names[module]}.{part}": t for part, t in self._run(module, step).items()})
+        self.steps = {DIFFUSION_MODEL + module: steps[module] for module in self.outline.linears}
+        self.in_float32 = {
+            f"{DIFFUSION_MODEL}{module}.{part}": self.state[f"{names[module]}.{part}"]
+            for module in self.outline.in_float32
+            for part in ("weight", "bias")
+            if f"{names[module]}.{part}" in self.state and f"{names[module]}.{METADATA_PART}" not in self.state
+        }
+        self.is_quantized = any(key.endswith(f".{METADATA_PART}") for key in self.state)
+
+    def _run(self, module: str, step: LayerJob) -> dict[str, Tensor]:
+        device = comfy.model_management.get_torch_device()
+        result = step.run(device, self.outline.compute_dtype)
+        if not isinstance(result, Weight):
+            return result
+        if step.action is Action.KEEP and isinstance(result.format, MxFp8):
+            result = _folded(result, device)
+        self.layers[DIFFUSION_MODEL + module] = Layer(result, step.weight_only)
+        # ComfyUI's Linear only holds the place, over the same memory, until ours is swapped in.
+        return {**result._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(result.format.metadata())}
+
+    @property
+    def host_arguments(self) -> dict[str, Any]:
+        options = {"dtype": self.outline.weight_dtype, "custom_operations": self.outline.operations}
+        metadata = {key: value for key, value in self.model.file.metadata.items() if key != HEADER_METADATA}
+        return {"model_options": options if self.is_quantized else {}, "metadata": metadata}
+
+    def _restore_float32(self, parent: ModelPatcher) -> None:
+        """In a quantized model ComfyUI casts every float Linear to the compute dtype, even MiniMax H3's heads."""
+        for key, tensor in self.in_float32.items():
+            name, _, part = key.rpartition(".")
+            module = parent.model.get_submodule(name)
+            setattr(module, part, nn.Parameter(tensor.to(getattr(module, part).device, torch.float32), False))
+            setattr(module, f"{part}_comfy_model_dtype", torch.float32)
+
+    def _swap_into(self, parent: ModelPatcher) -> ModelPatcher:
+        if self.is_quantized:
+            parent.model.manual_cast_dtype = parent.model.model_config.manual_cast_dtype = self.outline.compute_dtype
+            self._restore_float32(parent)
+        others = set(self.model.others)
+        originals = {name: step.stored for name, step in self.steps.items() if not step.stored.rounded}
+        state = ModelState(
+            source=lambda name: _read_again(originals.get(name)),
+            metadata=self.host_arguments["metadata"],
+            reasons={name: step.reason for name, step in self.steps.items() if name not in self.layers},
+            source_bytes=sum(entry.nbytes for key, entry in self.model.file.entries.items() if key not in others),
+        )
+        return swap_layers(parent, self.layers, state)
+
+    def diffusion_model(self) -> ModelPatcher:
+        state = self._take_state(f"model.{DIFFUSION_MODEL}")
+        with _naming_the_file(self.model):
+            parent = comfy.sd.load_diffusion_model_state_dict(state, **self.host_arguments)
+        return self._swap_into(parent)
+
+    def checkpoint(self) -> tuple[ModelPatcher, Any, Any]:
+        if not self.model.others:
+            return self.diffusion_model(), None, comfy.sd.VAE(sd={})  # as stock: a VAE that says so if it is used
+        state = {key: self.model.file.read(key) for key in tracked(self.model.others)}
+        state |= {
+            f"{name}.{METADATA_PART}": metadata_tensor(metadata)
+            for name, metadata in self.model.other_layer_metadata.items()
+        }
+        state |= self._take_state(self.model.host_prefix)
+        embeddings = folder_paths.get_folder_paths("embeddings")
+        with _naming_the_file(self.model):
+            parent, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
+                state, embedding_directory=embeddings, **self.host_arguments
+            )
+        for part, reload in ((clip, "load_checkpoint_clip_patcher"), (vae, "load_checkpoint_vae_patcher")):
+            if getattr(part, "patcher", None) is not None and hasattr(comfy.sd, reload):  # for their deep clones
+                part.patcher.cached_patcher_init = (getattr(comfy.sd, reload), (str(self.model.file.path), embeddings))
+        return self._swap_into(parent), clip, vae
+
+    def _take_state(self, prefix: str) -> dict[str, Tensor]:
+        """Handed over, so that ComfyUI can free what it copies."""
+        return {prefix + name: self.state.pop(name) for name in list(self.state)}
+
+
+def _read_again(stored: Stored | None) -> Tensor | None:
+    try:
+        return None if stored is None else stored.values(CPU)
+    except OctavoError:  # the file has gone, or changed
+        return None
+
+
+@collect_warnings()
+def load_diffusion_model(path: str, options: Options, recipe: Recipe | None = None) -> ModelPatcher:
+    """The diffusion model of any safetensors file."""
+    return _Load(path, options, recipe).diffusion_model()
+
+
+@collect_warnings()
+def load_checkpoint(path: str, options: Options, recipe: Recipe | None = None) -> tuple[ModelPatcher, Any, Any]:
+    """The model, text encoder and VAE of an all-in-one file. Only the model is quantized."""
+    return _Load(path, options, recipe).checkpoint()

@@ -1,0 +1,182 @@
+"""What ComfyUI will make of a file, found before its weights are read: the model, its Linears and their names."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import comfy.model_detection
+import comfy.model_management
+import comfy.ops
+import comfy.utils
+import torch
+from torch import Tensor
+
+from ...checkpoint.joined import join_rows
+from ...checkpoint.model import ModelFile
+from ...checkpoint.mx import BlockScaled
+from ...checkpoint.reader import CPU
+from ...checkpoint.stored import Foreign, Stored
+from ...errors import OctavoError, quoted
+from ...kernels.encoding import MX_BLOCK, round_up
+
+_ROW_BITS = 32
+_IN_A_BLOCK = re.compile(r"\.\d+\.(?!.*parametrizations)")  # torch loads those from keys of other names
+_STOCK_REMEDY = "If ComfyUI's own loader draws good pictures with it, use that and then OctavoQuantizeModel."
+
+
+@dataclass
+class Outline:
+    """Layers and tensors go by the names that ComfyUI's loader expects, which it may rename again for its modules."""
+
+    layers: dict[str, Stored]
+    tensors: dict[str, Tensor]  # everything else in the model
+    modules: dict[str, str]  # for each layer that is one of `linears`, its module's name
+    linears: dict[str, tuple[int, int]]  # by module: the Linears that can hold a quantized weight
+    in_float32: set[str]  # those of them that the model asks to have in float32, whatever the others are in
+    weight_dtype: torch.dtype
+    compute_dtype: torch.dtype
+    operations: Any  # ComfyUI's mixed-precision classes
+
+
+def _stand_ins(layers: Mapping[str, Stored], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict whose matrices take no memory. Detection reads the values of some vectors."""
+    weights = {
+        f"{name}.weight": layer.values(CPU) if len(layer.shape) < 2 else torch.zeros(()).expand(layer.shape)
+        for name, layer in layers.items()
+    }
+    return {**tensors, **weights}
+
+
+def _outside(model: ModelFile) -> dict[str, Tensor]:
+    """Stand-ins for the rest of the file, from which some families take markers or small modules."""
+    entries = {key: model.file.entries[key] for key in model.others}
+    return {
+        key: model.file.read(key) if e.numel <= 1 else torch.zeros(()).expand(e.shape) for key, e in entries.items()
+    }
+
+
+def _runs(ids: Tensor, keys: list[str]) -> list[tuple[str, slice]] | None:
+    """The runs of source rows that a vector of row ids stands for; None if some were never filled in."""
+    breaks = [0, *((ids[1:] != ids[:-1] + 1).nonzero().flatten() + 1).tolist(), len(ids)]
+    runs = []
+    for start, stop in pairwise(breaks):
+        index, row = divmod(int(ids[start]), 1 << _ROW_BITS)
+        if not 0 < index <= len(keys):
+            return None
+        runs.append((keys[index - 1], slice(row, row + stop - start)))
+    return runs
+
+
+def _diffusers_sources(model: ModelFile, state: dict[str, Tensor]) -> dict[str, list[tuple[str, slice]]]:
+    """For each native key, the rows that make it: ComfyUI's own conversion, run on row numbers."""
+    keys = [key for key, tensor in state.items() if tensor.ndim and len(tensor)]
+    ids = {key: torch.arange(len(state[key])) + (index << _ROW_BITS) for index, key in enumerate(keys, 1)}
+    native = comfy.model_detection.convert_diffusers_mmdit(dict(ids), "")
+    if native is None and (config := comfy.model_detection.model_config_from_diffusers_unet(state)):
+        native = {new: ids[old] for old, new in comfy.utils.unet_to_diffusers(config.unet_config).items() if old in ids}
+    sources, rows_used = {}, Counter[str]()
+    for key, vector in (native or {}).items():
+        sources[key] = _runs(vector, keys) or []
+        for source, rows in sources[key]:
+            rows_used[source] += rows.stop - rows.start
+    for key, runs in sources.items():
+        if not runs or any(rows_used[source] != len(state[source]) for source, _ in runs):
+            raise model.file.error_for(key, "cannot be put together from the diffusers layers: a part is missing")
+    return sources
+
+
+def _with_native_names(model: ModelFile, tensors: dict[str, Tensor]) -> tuple[dict[str, Stored], dict[str, Tensor]]:
+    native_layers, native_tensors = {}, {}
+    for key, runs in _diffusers_sources(model, _stand_ins(model.layers, tensors)).items():
+        if runs[0][0] in tensors:
+            native_tensors[key] = torch.cat([tensors[source][rows] for source, rows in runs])
+            continue
+        layer = join_rows([(model.layers[source.removesuffix(".weight")], rows) for source, rows in runs])
+        if key.endswith(".weight"):
+            native_layers[key.removesuffix(".weight")] = layer
+        else:
+            native_tensors[key] = layer.values(CPU)
+    return native_layers, native_tensors
+
+
+def _dtypes(config: Any, layers: Mapping[str, Stored], parameters: int) -> tuple[torch.dtype, torch.dtype]:
+    """As the stock loader picks them for a float file. For a quantized one it would ignore --fp16-unet and its like."""
+    sizes = Counter[torch.dtype]()
+    for layer in layers.values():
+        if not layer.rounded:
+            sizes[layer.file.entries[f"{layer.key}.weight"].dtype] += layer.nbytes
+    supported = list(config.supported_inference_dtypes)
+    saved = max(sizes, key=lambda dtype: sizes[dtype], default=None)
+    dtype = comfy.model_management.unet_dtype(model_params=parameters, supported_dtypes=supported, weight_dtype=saved)
+    cast = comfy.model_management.unet_manual_cast(dtype, comfy.model_management.get_torch_device(), supported)
+    return dtype, cast or dtype
+
+
+def _check_fit(layer: Stored, shape: tuple[int, int]) -> None:
+    """ComfyUI's quantized Linear takes a weight of any shape, and fails only when it samples."""
+    if isinstance(layer, BlockScaled) and layer.stored_shape == tuple(round_up(side, MX_BLOCK) for side in shape):
+        layer.shape = shape
+    if layer.shape != shape and not isinstance(layer, Foreign):
+        raise layer.file.error_for(layer.key, f"has the shape {list(layer.shape)}, where the model needs {list(shape)}")
+
+
+def _detect(model: ModelFile) -> tuple[Any, dict[str, Stored], dict[str, Tensor]]:
+    layers, tensors = model.layers, {name: model.read_tensor(name) for name in model.tensors}
+    config = comfy.model_detection.model_config_from_unet(_stand_ins(layers, tensors), "", metadata=model.file.metadata)
+    if config is None:
+        layers, tensors = _with_native_names(model, tensors)
+        config = comfy.model_detection.model_config_from_unet(_stand_ins(layers, tensors), "")
+    if config is None:
+        raise OctavoError(
+            f"ComfyUI finds no diffusion model that it knows in {quoted(model.file.path)}. "
+            "Check that it is not a LoRA, a VAE or a text encoder, and that ComfyUI is up to date."
+        )
+    return config, layers, tensors
+
+
+def _noting_dtypes(operations: Any) -> Any:
+    """ComfyUI's mixed-precision classes, with a Linear that notes the dtype that it was asked for and ignores."""
+
+    class Linear(operations.Linear):
+        def __init__(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.asked_dtype = dtype
+
+    return type(operations.__name__, (operations,), {"Linear": Linear})
+
+
+def outline(model: ModelFile) -> Outline:
+    """Build the model without its weights, and refuse a file that would not fill it."""
+    config, layers, tensors = _detect(model)
+    state = _stand_ins(layers, tensors)
+    weight_dtype, compute_dtype = _dtypes(config, layers, comfy.utils.calculate_parameters(state))
+    config.quant_config = {"mixed_ops": True}
+    config.set_inference_dtype(weight_dtype, compute_dtype)
+    device = comfy.model_management.get_torch_device()
+    operations = comfy.ops.pick_operations(weight_dtype, compute_dtype, device, model_config=config)
+    config.custom_operations = _noting_dtypes(operations)
+    skeleton = config.get_model(_outside(model) | state, "", device=CPU).diffusion_model
+    linears = {
+        name: (module.out_features, module.in_features)
+        for name, module in skeleton.named_modules()
+        if type(module) is config.custom_operations.Linear  # a subclass has a `forward` to keep
+    }
+    processed = config.process_unet_state_dict(dict(state))
+    renamed = {id(tensor): key for key, tensor in processed.items()}
+    modules = {}
+    for name, layer in layers.items():
+        module = renamed.get(id(state[f"{name}.weight"]), "").removesuffix(".weight")
+        if module in linears:
+            _check_fit(layer, linears[module])
+            modules[name] = module
+    needed = [f"{name}.weight" for name in linears]
+    needed += [name for name, _ in skeleton.named_parameters() if _IN_A_BLOCK.search(name)]
+    if missing := set(needed) - processed.keys():
+        cause = f"is missing ({len(missing)} in all), so the model would run on whatever its memory held"
+        raise model.file.error_for(min(missing), cause, f"Get a complete file of the model. {_STOCK_REMEDY}")
+    whole = {module: linears[module] for module in modules.values()}
+    in_float32 = {name for name in whole if skeleton.get_submodule(name).asked_dtype == torch.float32 != compute_dtype}
+    return Outline(layers, tensors, modules, whole, in_float32, weight_dtype, compute_dtype, operations)

@@ -1,0 +1,125 @@
+"""Saving a diffusion model a layer at a time, with its LoRAs baked in."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import comfy.model_base
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from ...calibration.folding import folded_tensors
+from ...checkpoint.model import is_parameter, stamped
+from ...checkpoint.writer import write_file
+from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ...quant.plan import Choice
+from ...units import byte_size
+from ..lora.adapters import check_finite
+from ..model.copying import foreign_weights, unload
+from ..model.patcher import baked_layer
+from ..model.state import DIFFUSION_MODEL, FOLDED, layers_of, source_metadata
+from ..ui.progress import tracked
+from .file_names import next_free_path
+from .stock_form import stock_form_of, stock_layer
+
+
+def _markers(model: Any) -> dict[str, Tensor]:
+    """The keys from which ComfyUI learns what an SDXL model predicts."""
+    kinds, sampling = comfy.model_base.ModelType, model.model_config.sampling_settings
+    if not isinstance(model, comfy.model_base.SDXL):
+        return {}
+    if model.model_type is kinds.V_PREDICTION:
+        return {key: torch.tensor([]) for key in ("v_pred", *(["ztsnr"] if sampling.get("zsnr") else []))}
+    if model.model_type is kinds.V_PREDICTION_EDM:
+        return {
+            f"edm_vpred.{key}": torch.tensor(sampling[key]) for key in ("sigma_max", "sigma_min") if key in sampling
+        }
+    if model.model_type is kinds.EDM:
+        return {"edm_mean": model.latent_format.latents_mean, "edm_std": model.latent_format.latents_std}
+    return {}
+
+
+def _patched(patcher: Any, key: str) -> dict[str, Tensor]:
+    """The tensors of a weight that is not ours, with its patches on."""
+    weight = patcher.patch_weight_to_device(key, patcher.load_device, return_weight=True)
+    return weight.state_dict(key) if isinstance(weight, QuantizedTensor) else {key: weight}
+
+
+def _applied_patches(patcher: Any) -> set[str]:
+    """The keys whose patches ComfyUI applies when it samples.
+
+    It passes over buffers, and the parameters of a module that has child layers, such as Wan's `modulation`.
+    """
+    loaded = {f"{name}.{part}" for *_, name, _module, parts in patcher._load_list() for part in parts}
+    return loaded & patcher.patches.keys()
+
+
+def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tuple[str, Tensor]]:
+    ours, patched = layers_of(patcher), _applied_patches(patcher)
+    form = stock_form_of(patcher) if stock else None
+    modules: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in state.items():
+        modules.setdefault(key.rpartition(".")[0], {})[key] = tensor
+    for name in tracked(modules):
+        tensors = modules[name]
+        if name in ours:
+            tensors = {key: tensor for key, tensor in tensors.items() if key == f"{name}.bias"}
+        for key in tensors.keys() & patched:
+            tensors |= _patched(patcher, key)
+        if name in ours:
+            layer = stock_layer(patcher, name, form) if form else baked_layer(patcher, name, stock)
+            tensors |= {f"{name}.{part}": tensor for part, tensor in layer.tensors().items()}
+        if form:
+            parts = {key.rpartition(".")[2]: tensor for key, tensor in tensors.items()}
+            tensors = {f"{name}.{part}": tensor for part, tensor in folded_tensors(form.folds, name, parts).items()}
+        for key, tensor in tensors.items():
+            if is_parameter(key) or key in patched:
+                check_finite(name, tensor)
+            unreadable = tensor.dtype == getattr(torch, "float8_e8m0fnu", None)  # by stock's dynamic VRAM reader
+            yield key, tensor.view(torch.uint8) if unreadable else tensor
+
+
+def _check_saveable(patcher: Any) -> None:
+    """Refuse a model that a file of its diffusion model's tensors would not bring back."""
+    if why := foreign_weights(patcher):
+        raise OctavoError(f"The model cannot be saved, because {why}. Load a safetensors file of the model instead.")
+    objects = patcher.object_patches.items()
+    modules = [key for key, value in objects if key.startswith(DIFFUSION_MODEL) and isinstance(value, nn.Module)]
+    if unsaved := [*patcher.injections, *patcher.weight_wrapper_patches, *modules]:
+        raise OctavoError(
+            f"The model has a patch that a file cannot hold ({quoted(unsaved[0])}). "
+            "Load LoRAs with the ordinary LoRA loader, or save the model from before that node."
+        )
+    if outside := [name for name, _ in patcher.model.named_parameters() if not name.startswith(DIFFUSION_MODEL)]:
+        raise OctavoError(
+            f"The model has weights outside its diffusion model ({quoted(outside[0])}), which only a whole checkpoint "
+            "holds. Use ComfyUI's Save Checkpoint node."
+        )
+
+
+@collect_warnings()
+def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
+    """Write a new file. Unless `stock`, it may hold layers that only Octavo reads, and that stock ComfyUI refuses."""
+    _check_saveable(patcher)
+    path = next_free_path(filename_prefix)
+    unload(patcher)
+    state, markers = patcher.model.diffusion_model.state_dict(prefix=DIFFUSION_MODEL), _markers(patcher.model)
+    # ComfyUI's Load Diffusion Model drops whatever is outside the prefix, so a model with markers goes without one.
+    prefix = "" if markers else next(iter(patcher.model.model_config.process_unet_state_dict_for_saving({"": None})))
+    layers = {name.removeprefix(DIFFUSION_MODEL): module.layer() for name, module in layers_of(patcher).items()}
+    made = {name: Choice(layer.weight.format, layer.weight_only) for name, layer in layers.items()}
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        yield from markers.items()
+        yield from ((prefix + key.removeprefix(DIFFUSION_MODEL), t) for key, t in _tensors(patcher, state, stock))
+
+    parts = (f"{name}.{part}" for name, layer in layers.items() for part in layer.tensors())
+    names = [*markers, *(prefix + key for key in (*state, *parts))]
+    form = stock_form_of(patcher) if stock else None
+    metadata = source_metadata(patcher) | ({FOLDED: "true"} if form and form.folds else {})
+    write_file(path, names, tensors(), stamped(metadata, made))
+    if stock and not form and (changed := sum(not layer.weight.stock for layer in layers.values())):
+        warn_once(f"{changed} layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.")
+    log.info("Octavo: saved %s, %s.", quoted(path), byte_size(path.stat().st_size))
+    return path

@@ -1,0 +1,55 @@
+"""What a file for stock ComfyUI holds of a smoothed model, and what that keeps of its calibration."""
+
+from typing import Any
+
+from ...calibration import Calibration, StockForm
+from ..model.linear import Layer
+from ..model.patcher import baked_layer
+from ..model.state import layers_of, state_of
+
+
+def _calibration_of(patcher: Any) -> Calibration | None:
+    state = state_of(patcher)
+    return state.notes.get("calibration") if state else None
+
+
+def stock_form_of(patcher: Any) -> StockForm | None:
+    """None unless the model comes straight from a calibration that smoothed it."""
+    calibration = _calibration_of(patcher)
+    return calibration.stock_form if calibration else None
+
+
+def stock_layer(patcher: Any, name: str, form: StockForm) -> Layer:
+    """A layer without smoothing, with its LoRAs baked in. It is right only in a file that has the form's folds."""
+    if any(name in fold.readers for fold in form.folds):
+        layer = baked_layer(patcher, name, stock=False)
+        return layer._replace(weight=layer.weight._replace(smooth=None))
+    if name in form.unsmoothed and f"{name}.weight" not in patcher.patches:
+        return patcher.model.octavo_adapters.original(name)._replace(weight=form.unsmoothed[name])
+    return baked_layer(patcher, name, stock=True)
+
+
+def what_is_kept(patcher: Any, stock: bool) -> list[str]:
+    """Sentences for the screen, on who reads the saved file and how much of a calibration it has."""
+    layers = layers_of(patcher)
+    ours_alone = sum(not module.layer().weight.stock for module in layers.values())
+    lines = ["Only Octavo's loaders open it." if ours_alone and not stock else "ComfyUI opens it without Octavo."]
+    found = _calibration_of(patcher)
+    if not (found and found.accepted):
+        return lines
+    gain, form = found.snr - found.plain_snr, found.stock_form
+    if patched := sum(f"{name}.weight" in patcher.patches for name in layers):
+        lines.append(f"{patched} layers were rounded again to bake in a LoRA. To keep all, put it before Calibrate.")
+    elif not (stock and ours_alone):
+        lines.append(f"It keeps all of calibration's gain, {gain:.1f} dB.")
+    elif form:
+        kept = form.snr - found.plain_snr
+        lines.append(f"Calibration gains {kept:.1f} dB in the file, and {gain:.1f} dB in this workflow.")
+    else:
+        lines.append("Of the calibration it keeps only the choice of float layers.")
+    if stock and form and form.folds:
+        lines.append(
+            f"Smoothing is folded into {len(form.folds)} inputs, so a LoRA put on this file acts a little differently. "
+            "For LoRAs, calibrate with smooth off."
+        )
+    return lines

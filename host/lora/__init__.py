@@ -1,0 +1,1 @@
+"""LoRAs and other weight patches on quantized layers."""

@@ -1,0 +1,151 @@
+"""Putting a patcher's LoRAs and other weight patches on our layers, and taking them off again exactly."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import comfy.lora
+import comfy.utils
+import torch
+from torch import Tensor
+
+from ...checkpoint.stored import is_finite
+from ...errors import OctavoError, quoted, warn_once
+from ...quant.formats import Int8, quantize_smoothed
+from ...runtime.lora import LoraBranch
+from ..model.linear import Layer, OctavoLinear
+from ..model.state import ModelState
+from .factors import Factors, split_patches
+
+Patches = Mapping[str, Sequence[Any]]
+"""ComfyUI's patch lists, by layer name."""
+
+
+def check_finite(name: str, *tensors: Tensor) -> None:
+    """Refuse a patched weight, or a patch's factors, with NaN or infinity: rounding would hide them in the codes."""
+    if not all(map(is_finite, tensors)):
+        raise OctavoError(
+            f"Layer {quoted(name)} holds NaN or infinity. A LoRA or a merge on it is damaged or too strong, "
+            "or else the model file is damaged. Take the LoRAs off one by one to find which."
+        )
+
+
+def merge(name: str, weight: Tensor, patches: Sequence[Any]) -> Tensor:
+    """A float weight with patches merged, in float32 if there are any. The weight itself is not changed."""
+    if not patches:
+        return weight
+    merged = comfy.lora.calculate_weight(patches, weight.to(torch.float32, copy=True), name + ".weight")
+    if merged.shape != weight.shape:
+        raise OctavoError(
+            f"A patch resizes layer {quoted(name)} to {tuple(merged.shape)}, which a quantized layer cannot follow. "
+            "Name the layer in keep_float."
+        )
+    check_finite(name, merged)
+    return merged
+
+
+def rounded_again(
+    name: str, layer: Layer, patches: Sequence[Any], state: ModelState, device: torch.device, stock: bool = False
+) -> Layer:
+    """A layer with patches merged: from the float source, or else stochastically, since nearest erases small ones."""
+    weight, source = layer.weight, state.source(name)
+    format, smooth = weight.format, None if stock else weight.smooth
+    if stock and not format.stock:
+        format = Int8.rotated(weight.shape[1])
+    if source is None:
+        warn_once(
+            "the float weights cannot be read, so changed layers are rounded a second time, which costs up to 3 dB. "
+            "To avoid it, start from the float file."
+        )
+    values = weight.to(device).dequantize() if source is None else source.to(device)
+    seed = comfy.utils.string_to_seed(name) if source is None and patches else None
+    merged = quantize_smoothed(format, merge(name, values, patches), smooth, seed)
+    return layer._replace(weight=merged.to(weight.codes.device))
+
+
+def _lora(name: str, module: OctavoLinear, factors: Factors) -> LoraBranch:
+    check_finite(name, *factors)
+    return LoraBranch.beside(module.layer().weight, *factors)
+
+
+class Adapters:
+    """The patches that are on one model's layers now. Clones of a patcher share the model, and so share this."""
+
+    def __init__(self, layers: dict[str, OctavoLinear]) -> None:
+        self.layers = layers
+        self.applied: object = None  # the patches' id
+        self._originals: dict[str, Layer] = {}
+        self._unhooked: dict[str, LoraBranch | None] = {}
+        self._rounded: tuple[object, dict[str, Layer]] = (None, {})  # outlives an unload, so that we round once
+
+    def original(self, name: str) -> Layer:
+        """What a layer holds when no patch is on it."""
+        return self._originals.get(name) or self.layers[name].layer()
+
+    @property
+    def replaces_weights(self) -> bool:
+        return bool(self._originals)
+
+    def prepare(self, key: object, patches: Patches, state: ModelState, device: torch.device) -> dict[str, LoraBranch]:
+        """Work out the branches and the merged weights. Nothing is changed yet, so an error leaves all as it was."""
+        known = self._rounded[1] if self._rounded[0] == key else {}
+        self._rounded, rounded, loras = (None, {}), {}, {}
+        for name, layer_patches in patches.items():
+            original = self.original(name)
+            merged, factors = split_patches(name, layer_patches, original.weight.shape, device)
+            if merged:
+                rounded[name] = known.get(name) or rounded_again(name, original, merged, state, device)
+            if factors is not None:
+                loras[name] = _lora(name, self.layers[name], factors).to(original.weight.codes.device)
+        self._rounded = (key, rounded)
+        return loras
+
+    @property
+    def will_replace_weights(self) -> bool:
+        return bool(self._rounded[1])
+
+    def put_on(self, loras: dict[str, LoraBranch]) -> None:
+        """Apply what `prepare` worked out."""
+        self.take_off()
+        self.applied, rounded = self._rounded
+        for name, layer in rounded.items():
+            self._originals[name] = self.layers[name].layer()
+            self.layers[name].hold(layer)
+        for name, lora in loras.items():
+            self.layers[name].slot.lora = lora
+
+    def take_off(self) -> None:
+        for name, layer in self._originals.items():
+            self.layers[name].hold(layer)
+        for module in self.layers.values():
+            module.slot.lora = None
+        self.applied, self._originals, self._unhooked = None, {}, {}
+
+    def place(self, device: torch.device | None) -> None:
+        """Move the branches to a device, or each to where its weight is."""
+        for module in self.layers.values():
+            module.slot.lora = module.slot.on(device or module.weight.device)
+
+    def bytes_on(self, device: torch.device) -> int:
+        loras = (module.slot.lora for module in self.layers.values())
+        return sum(lora.nbytes for lora in loras if lora is not None and lora.up.device == device)
+
+    def hook(self, patches: Patches, device: torch.device) -> None:
+        """Add a hook's LoRAs to the branches, until `unhook`."""
+        for name, layer_patches in patches.items():
+            module = self.layers[name]
+            merged, factors = split_patches(name, layer_patches, module.layer().weight.shape, device)
+            if merged:
+                raise OctavoError(
+                    f"A hook patches quantized layer {quoted(name)} with something other than a plain LoRA, which "
+                    "would mean rounding it again at every step. Load it with LoraLoader, or use a float model."
+                )
+            if factors is not None:
+                own, added = module.slot.on(device), _lora(name, module, factors)
+                self._unhooked[name] = module.slot.lora
+                both = own and LoraBranch(torch.cat((own.down, added.down)), torch.cat((own.up, added.up), 1))
+                module.slot.lora = both or added
+
+    def unhook(self) -> None:
+        while self._unhooked:
+            name, lora = self._unhooked.popitem()
+            self.layers[name].slot.lora = lora

@@ -1,0 +1,194 @@
+"""Timing the same sampling steps in stock ComfyUI and in Octavo, on the user's own model and GPU."""
+
+import platform
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from statistics import fmean, median
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import torch
+from torch import Tensor
+
+from ... import __version__
+from ...calibration.error import relative_error
+from ...errors import OctavoError, collect_warnings
+from ...quant.plan import Options
+from ...units import byte_size, decibels, duration
+from ..model.linear import is_quantized
+from ..model.quantize import linears, quantize_model
+from ..model.state import layers_of, state_of
+from ..ui.monitor import warnings_of
+from ..ui.progress import share_reporter
+from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
+
+STEPS = 4
+
+_WARM_UP = 3  # untimed steps, for loading, compiling and Accelerate's first checks
+_SEED = 0x0C7A72
+_NOISE = 1.03  # a smaller ratio is within what two runs of one model differ by
+
+
+class Timing(NamedTuple):
+    """One contender's run."""
+
+    seconds: list[float]  # of each timed step
+    warm_up: float  # seconds of loading and of the untimed steps
+    weights: int  # bytes
+    vram: int | None  # bytes that the run added on the GPU; None on other devices
+
+    @property
+    def step(self) -> float:
+        return median(self.seconds)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    stock: Timing
+    octavo: Timing
+    snr: float  # of Octavo's steps against stock's, on the same inputs
+    setup: list[str]  # what ran, and on what
+    status: list[str]  # what Accelerate did
+    warnings: list[str]
+
+    @property
+    def ratio(self) -> float:
+        return self.stock.step / self.octavo.step
+
+    @property
+    def is_faster(self) -> bool:
+        return self.ratio >= _NOISE and self.octavo.step < min(self.stock.seconds)
+
+    def verdict(self) -> str:
+        if self.is_faster:
+            return f"Octavo is {self.ratio:.2f}x as fast as ComfyUI here"
+        if self.ratio <= 1 / _NOISE:
+            return f"Octavo is not faster here: a step takes {1 / self.ratio - 1:.0%} longer"
+        return "Octavo is not faster here: the difference is within the noise"
+
+    def loss(self) -> str:
+        if self.snr == float("inf"):
+            return "Loss: none, the outputs are identical"
+        return f"Loss: {self.snr:.1f} dB SNR against ComfyUI's output (higher is closer)"
+
+    def text(self) -> str:
+        def line(name: str, run: Timing) -> str:
+            spread = f"{duration(min(run.seconds))} to {duration(max(run.seconds))}"
+            vram = "not measured" if run.vram is None else byte_size(run.vram)
+            return (
+                f"{name}: {duration(run.step)} a step ({spread}), VRAM {vram}, weights {byte_size(run.weights)}, "
+                f"loading and warm-up {duration(run.warm_up)}"
+            )
+
+        results = [self.verdict(), line("ComfyUI", self.stock), line("Octavo", self.octavo), self.loss()]
+        return "\n".join([*results, *(f"Warning: {text}" for text in self.warnings), "", *self.setup, *self.status])
+
+
+def _used_vram(device: torch.device) -> int:
+    """From the driver, since torch does not count the weights that dynamic VRAM holds."""
+    free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
+    return total - free
+
+
+class _Race:
+    """The first contender samples. The next is given the same inputs, so that their outputs can be compared."""
+
+    def __init__(self, scene: Scene, steps: int) -> None:
+        self.scene, self.steps = scene, steps
+        self.inputs: list[tuple[Tensor, ...]] = []
+        self.progress, self.calls = share_reporter(), 0
+
+    def _call(self, step: Callable[[], Tensor]) -> tuple[Tensor, float]:
+        self.progress(self.calls / (2 * (_WARM_UP + self.steps)))
+        self.calls += 1
+        comfy.model_management.synchronize()
+        start = time.perf_counter()
+        output = step()
+        comfy.model_management.synchronize()
+        seconds = time.perf_counter() - start
+        return output.cpu(), seconds
+
+    def run(self, model: Any) -> tuple[Timing, list[Tensor]]:
+        comfy.model_management.unload_all_models()
+        comfy.model_management.soft_empty_cache()
+        device = model.load_device
+        idle, start = _used_vram(device), time.perf_counter()
+
+        def work(denoiser: Denoiser) -> tuple[Timing, list[Tensor]]:
+            def step(inputs: tuple[Tensor, ...]) -> tuple[Tensor, float]:
+                x, sigma = (tensor.to(denoiser.device) for tensor in inputs)
+                return self._call(lambda: denoiser.slope(x, sigma))
+
+            calls = denoiser.trajectory(self.steps, _SEED)
+            inputs = (tuple(tensor.cpu() for tensor in call.args) for call in calls)
+            first = self.inputs[0] if self.inputs else next(inputs)
+            for _ in range(_WARM_UP):
+                step(first)
+            warm_up = time.perf_counter() - start
+            self.inputs = self.inputs or [first, *inputs]
+            outputs, seconds = zip(*map(step, self.inputs), strict=True)
+            vram = max(0, _used_vram(device) - idle) if device.type == "cuda" else None
+            return Timing(list(seconds), warm_up, model.model_size(), vram), list(outputs)
+
+        return while_loaded(without_wrappers(model, CACHES), self.scene, self.steps, _SEED, work)
+
+
+def _is_quantized(model: Any) -> bool:
+    """Whether the model holds 8-bit or narrower Linears, which quantizing would round a second time."""
+    return any(is_quantized(module) or module.weight.element_size() == 1 for module in linears(model).values())
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def _setup(model: Any, scene: Scene, steps: int) -> list[str]:
+    samples = scene.latent["samples"]
+    shapes = " + ".join(
+        "x".join(map(str, part.shape)) for part in (samples.unbind() if samples.is_nested else [samples])
+    )
+    triton = getattr(sys.modules.get("triton"), "__version__", "not in use")
+    comfyui = getattr(sys.modules.get("comfyui_version"), "__version__", "of unknown version")
+    formats = sorted({module.layer().weight.format.precision for module in layers_of(model).values()})
+    patched = f", {len(model.patches)} weights with a LoRA or patch" if model.patches else ""
+    return [
+        f"Model: {type(model.model).__name__}, latent {shapes}, cfg {scene.cfg:g}{patched}",
+        f"Octavo runs {len(layers_of(model))} of {len(linears(model))} Linears ({', '.join(formats) or 'none'})",
+        f"Method: the median of {steps} steps on the same inputs, after {_WARM_UP} untimed. No text encoder or VAE",
+        f"Device: {comfy.model_management.get_torch_device_name(model.load_device)}, {platform.system()}",
+        f"Versions: Octavo {__version__}, ComfyUI {comfyui}, torch {torch.__version__}, Triton {triton}, "
+        + _version("comfy-kitchen"),
+    ]
+
+
+@torch.no_grad()
+def benchmark(stock: Any, octavo: Any, scene: Scene, steps: int = STEPS) -> Benchmark:
+    """Time both models. If `octavo` is None, it is made from `stock` as "Accelerate this workflow" would make it."""
+    from ..accelerate import accelerate, status  # it imports the host's model code, which must not stop the other nodes
+
+    if state_of(stock) or status(stock):
+        raise OctavoError(
+            "The model to compare with has passed one of Octavo's nodes. "
+            "Connect ComfyUI's own loader, with the same LoRAs, to stock_model."
+        )
+    was_quantized, race = _is_quantized(stock), _Race(scene, steps)
+    with collect_warnings() as warnings:
+        theirs, truths = race.run(stock)
+        if not all(bool(truth.isfinite().all()) for truth in truths):
+            raise OctavoError("ComfyUI's own output is not finite. Check that the model samples without Octavo.")
+        made = "the model as connected"
+        if octavo is None:
+            made = "Accelerate" if was_quantized else "Quantize Model at int8, then Accelerate"
+            octavo = accelerate(stock if was_quantized else quantize_model(stock, Options()), True, True)
+        ours, outputs = race.run(octavo)
+    race.progress(1.0)
+    weights = "the file's quantized weights" if was_quantized else "float weights (an int8 file may be quicker there)"
+    setup = [f"ComfyUI: {weights}, with your flags and attention. Octavo: {made}", *_setup(octavo, scene, steps)]
+    snr = decibels(fmean(map(relative_error, outputs, truths)))
+    return Benchmark(theirs, ours, snr, setup, status(octavo), list(dict.fromkeys([*warnings_of(octavo), *warnings])))

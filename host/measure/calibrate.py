@@ -1,0 +1,146 @@
+"""Calibrating a ComfyUI model: the float model runs under the host's own sampler, however the host has loaded it."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor
+
+from ...calibration import Calibration, Settings, Subject, calibrate
+from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ...quant.plan import Choice, Options, plan_layers
+from ...quant.recipe import FLOAT, LayerRecipe, Recipe
+from ..lora.adapters import merge
+from ..model.copying import foreign_weights
+from ..model.linear import Layer
+from ..model.quantize import float_weight, linears, parent_source, short_name
+from ..model.state import ModelState, source_metadata, state_of
+from ..model.swap import swap_layers
+from ..ui.monitor import ACCELERATE_KEY
+from ..ui.progress import share_reporter
+from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
+
+STEPS = 8
+PROMOTED = "promoted to float by calibration"
+
+_HELD_OUT_STEPS = 4
+_SEEDS = (0x0C7A70, 0x0C7A71)  # of the noise that is fitted on, and of the noise that checks the fit
+_SPARE_BYTES = 8 << 30  # of free device memory, beyond what we would keep there
+# Wrappers under which a Linear's `forward` may not run.
+_SKIPS_LAYERS = (ACCELERATE_KEY, "torch.compile", *CACHES)
+
+
+def _runner(model: Any) -> Any:
+    """A clone whose Linears all run, and compute only what their weights say. The result keeps what is taken off."""
+    runner = without_wrappers(model, _SKIPS_LAYERS)
+    runner.remove_injections("bypass_lora")
+    runner.remove_additional_models("multigpu")
+    return runner
+
+
+def _without_hooks(conditioning: Any) -> Any:
+    """A hook's LoRA is patched into the weights while they run, and would be quantized into them for good."""
+    return [
+        [tensor, {key: value for key, value in extras.items() if key != "hooks"}] for tensor, extras in conditioning
+    ]
+
+
+def _subject(runner: Any) -> Subject:
+    modules, device = linears(runner), runner.load_device
+
+    @functools.cache
+    def bias(name: str) -> Tensor | None:
+        key = name + ".bias"
+        values = runner.backup[key].weight if key in runner.backup else modules[name].bias
+        return None if values is None else merge(name, values.to(device), runner.patches.get(key, ()))
+
+    return Subject(runner.model, modules, lambda name: float_weight(runner, name, device), bias)
+
+
+def _plan(model: Any, options: Options) -> tuple[dict[str, Choice], dict[str, tuple[int, int]]]:
+    if why := foreign_weights(model):
+        raise OctavoError(f"The model cannot be calibrated, because {why}. Load a bf16 or fp16 safetensors file.")
+    modules = linears(model)
+    for name, module in modules.items():
+        if isinstance(module.weight, QuantizedTensor):
+            raise OctavoError(
+                f"Calibration needs a float model, and layer {quoted(short_name(name))} is already quantized. "
+                "Load a bf16 or fp16 file with ComfyUI's own loader."
+            )
+    shapes = {name: (module.out_features, module.in_features) for name, module in modules.items()}
+    plan = plan_layers({short_name(name): shape for name, shape in shapes.items()}, options)
+    if not any(choice.format for choice in plan.values()):
+        raise OctavoError(
+            "No layer of this model is left to quantize, so there is nothing to calibrate. See keep_float."
+        )
+    return {name: plan[short_name(name)] for name in modules}, shapes
+
+
+def _recipe(result: Calibration, shapes: Mapping[str, tuple[int, int]], precision: str) -> Recipe:
+    entries = {name: LayerRecipe(FLOAT, False, shape) for name, shape in shapes.items()}
+    entries.update(
+        {name: LayerRecipe(precision, layer.weight_only, shapes[name]) for name, layer in result.layers.items()}
+    )
+    smoothing = {short_name(name): layer.weight.smooth for name, layer in result.layers.items()}
+    return Recipe(
+        {short_name(name): entry for name, entry in entries.items()},
+        {name: factors.cpu() for name, factors in smoothing.items() if factors is not None},
+    )
+
+
+def _tell(result: Calibration) -> None:
+    if result.accepted:
+        log.info("Octavo: calibrated to %.1f dB on fresh noise, from %.1f dB.", result.snr, result.plain_snr)
+    else:
+        warn_once(f"calibration did not beat plain quantization ({result.snr:.1f} dB), so that is kept.")
+    if idle := [name for name in result.layers if name not in result.layer_snr]:
+        warn_once(
+            f"{len(idle)} layers, such as {quoted(short_name(idle[0]))}, did not run with this conditioning, "
+            "so they are quantized without calibration."
+        )
+
+
+@torch.no_grad()
+@collect_warnings()
+def calibrate_model(
+    model: Any,
+    positive: Any,
+    negative: Any,
+    latent: Mapping[str, Any],
+    options: Options = Options(),  # noqa: B008 (frozen)
+    settings: Settings = Settings(),  # noqa: B008
+    steps: int = STEPS,
+    cfg: float = 1.0,
+) -> Any:
+    """A new, quantized model, fitted to this conditioning. LoRAs that are on `model` are merged."""
+    if steps < 1 or not math.isfinite(cfg):
+        raise OctavoError(f"Cannot calibrate with {steps} steps at cfg {cfg}. Give at least 1 step and a finite cfg.")
+    plan, shapes = _plan(model, options)
+    planned = {name: shape for name, shape in shapes.items() if plan[name].format}
+    runner = _runner(model)
+
+    def work(denoiser: Denoiser) -> Calibration:
+        fit_on = list(denoiser.trajectory(steps, _SEEDS[0]))
+        held_out = list(denoiser.trajectory(_HELD_OUT_STEPS, _SEEDS[1]))
+        needed = sum(map(math.prod, planned.values())) + settings.memory + _SPARE_BYTES
+        roomy = comfy.model_management.get_free_memory(denoiser.device) > needed
+        store = denoiser.device if roomy else torch.device("cpu")
+        return calibrate(_subject(runner), plan, fit_on, held_out, settings, store, share_reporter())
+
+    scene = Scene(_without_hooks(positive), _without_hooks(negative), latent, cfg)
+    result = while_loaded(runner, scene, steps, _SEEDS[0], work)
+    _tell(result)
+    notes = {"calibration": result._replace(layers={}), "recipe": _recipe(result, planned, options.precision)}
+    layers = {name: Layer(weight.to(model.offload_device), only) for name, (weight, only) in result.layers.items()}
+    reasons = {name: choice.reason or PROMOTED for name, choice in plan.items() if name not in layers}
+    state = ModelState(parent_source(model), source_metadata(model), reasons, notes)
+    return swap_layers(model, layers, state, merged=layers)
+
+
+def recipe_of(calibrated: Any) -> Recipe:
+    """The plan of a model that `calibrate_model` returned."""
+    return (state_of(calibrated) or ModelState()).notes["recipe"]

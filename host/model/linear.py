@@ -1,0 +1,153 @@
+"""The Linear that takes the place of ComfyUI's."""
+
+from typing import Any, NamedTuple
+
+import comfy.ops
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from ...checkpoint.pipeline import on_disk
+from ...errors import OctavoError, quoted
+from ...quant.formats import NEEDS_OCTAVO, Fp8, Int8, MxFp8, Weight, fold
+from ...quant.formats.int8 import LARGEST_GROUP
+from ...runtime.dispatch import describe
+from .dense_view import DenseView
+from .layouts import LoraSlot, apply_linear, is_ours, unwrap, wrap
+
+COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_StockLinear: Any = comfy.ops.mixed_precision_ops().Linear
+
+
+class Layer(NamedTuple):
+    """A quantized Linear, apart from its bias."""
+
+    weight: Weight
+    weight_only: bool = False
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Its tensors in a file, by the name that follows the layer's."""
+        return on_disk(*self)
+
+
+class OctavoLinear(_StockLinear):
+    """ComfyUI loads, offloads and streams it as one of its own quantized Linears; `forward` runs our kernels."""
+
+    def __init__(self, layer: Layer, bias: Tensor | None, dtype: torch.dtype) -> None:
+        super().__init__(in_features=layer.weight.shape[1], out_features=layer.weight.shape[0], bias=False)
+        self.factory_kwargs["dtype"] = dtype
+        self.weight_function: list[Any] = []
+        self.bias_function: list[Any] = []
+        self.slot = LoraSlot()
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+        self.hold(layer)
+
+    def hold(self, layer: Layer) -> None:
+        """Make this the stored weight."""
+        self.weight = nn.Parameter(
+            wrap(layer.weight, self.factory_kwargs["dtype"], layer.weight_only, self.slot), False
+        )
+        # Other extensions that find a stock name here run their own kernels on the codes.
+        self.quant_format = NEEDS_OCTAVO + layer.weight.format.disk_name
+        self.layout_type = self.weight._layout_cls  # type: ignore[attr-defined]
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self.hold(self.layer())  # a wrapper made outside inference mode cannot be moved inside it, nor the reverse
+        return super()._apply(fn, recurse)
+
+    def layer(self) -> Layer:
+        weight: Any = self.weight
+        return Layer(unwrap(weight), weight._params.weight_only)
+
+    def path(self, device: torch.device) -> str:
+        """The back end that it takes on a device, and why if that is a fallback."""
+        weight, weight_only = self.layer()
+        return describe(weight.format, weight_only, device)
+
+    def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
+        """The entries of a float Linear that does the same. Files get theirs from `Layer.tensors`."""
+        entries = {} if destination is None else destination
+        entries[prefix + "weight"] = DenseView(self.layer().weight, self.slot.lora, self.weight.dtype)
+        if self.bias is not None:
+            entries[prefix + "bias"] = self.bias
+        return entries
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if state_dict.keys() & {prefix + "weight", prefix + "bias"}:
+            raise OctavoError(
+                f"A node tried to load weights into quantized layer {quoted(prefix[:-1])}. Put it before Octavo's node."
+            )
+
+    def acquire(self, x: Tensor) -> tuple[Any, Tensor | None, Any]:
+        """The weight and bias on x's device, and a token for `release`. Another node's patch makes the weight float."""
+        weight, bias = self._parameters["weight"], self._parameters["bias"]
+        in_place = weight._qdata.device == x.device and not (self.weight_function or self.bias_function)
+        if in_place and (bias is None or bias.dtype == x.dtype) and "_v" not in self.__dict__:
+            return weight, bias, None
+        return comfy.ops.cast_bias_weight(
+            self,
+            dtype=weight.dtype,  # any other would have it dequantized
+            device=x.device,
+            bias_dtype=x.dtype,
+            offloadable=True,
+            compute_dtype=x.dtype,
+            want_requant=True,
+        )
+
+    def release(self, weight: Any, bias: Tensor | None, token: Any) -> None:
+        if token is not None:
+            comfy.ops.uncast_bias_weight(self, weight, bias, token)
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        comfy.ops.run_every_op()
+        weight, bias, token = self.acquire(input)
+        try:
+            if is_ours(weight):
+                return apply_linear(input, weight, bias, self.slot.on(input.device))
+            return nn.functional.linear(input, weight.to(input.dtype), bias)
+        finally:
+            self.release(weight, bias, token)
+
+
+def is_stock_linear(module: nn.Module) -> bool:
+    """Whether it is one of ComfyUI's own Linears. A subclass from a model or an extension has a `forward` to keep."""
+    return (type(module).__module__, type(module).__name__) == ("comfy.ops", "Linear")
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether a module's weight is codes with scales, ours or ComfyUI's. A weight merely cast to fp8 is not."""
+    return isinstance(getattr(module, "weight", None), QuantizedTensor)
+
+
+def _unscaled_fp8(module: Any) -> Layer | None:
+    weight = module.weight
+    if type(weight) is not nn.Parameter or weight.dtype != torch.float8_e4m3fn:
+        return None
+    scale = torch.ones((), dtype=torch.float32, device=weight.device)
+    stored = Weight(Fp8(), weight.detach().view(torch.uint8), scale, (weight.shape[0], weight.shape[1]))
+    return Layer(stored, weight_only=not isinstance(module, comfy.ops.fp8_ops.Linear))
+
+
+def stored_layer(module: nn.Module) -> Layer | None:
+    """What an 8-bit Linear holds, ours or ComfyUI's, if our kernels can run it. Nothing is copied."""
+    if isinstance(module, OctavoLinear):
+        return module.layer()
+    tensor: Any = getattr(module, "weight", None)
+    if tensor is None or not is_stock_linear(module) or hasattr(module, "pre_quant_scale"):
+        return None
+    if not is_quantized(module):
+        return _unscaled_fp8(module)
+    params, shape = tensor._params, (tensor.shape[0], tensor.shape[1])
+    codes, scale = tensor.layout_cls.get_plain_tensors(tensor)[:2]
+    kind, single = getattr(module, "quant_format", None), scale.numel() == 1
+    if kind == MxFp8.disk_name:
+        weight = Weight(MxFp8(), codes.view(torch.uint8), scale.view(torch.uint8), shape)
+        weight = fold(weight, exact=True)
+    elif kind == Int8.disk_name and (group := params.convrot_groupsize if params.convrot else 0) <= LARGEST_GROUP:
+        weight = Weight(Int8(group, single), codes, scale.float().reshape(() if single else (-1, 1)), shape)
+    elif kind == Fp8.disk_name and single:
+        weight = Weight(Fp8(), codes.view(torch.uint8), scale.float().reshape(()), shape)
+    else:
+        return None
+    return Layer(weight, getattr(module, "_full_precision_mm_config", False))

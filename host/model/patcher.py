@@ -1,0 +1,229 @@
+"""The model patcher of an Octavo model: ComfyUI's own, except that weight patches of our layers come to us.
+
+Left to itself the host would dequantize, add and round again, at every step if the layer is offloaded.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch import Tensor, nn
+
+from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ...runtime.dispatch import repeat_fallback
+from ..lora.adapters import Adapters, check_finite, merge, rounded_again
+from ..ui.screen import show_warning
+from .layouts import wrap
+from .linear import Layer, is_quantized
+from .state import FOLDED, layers_of
+
+if TYPE_CHECKING:
+    from comfy.model_patcher import ModelPatcher as _Base
+else:
+    _Base = object
+
+_SUFFIX = ".weight"
+
+
+class _OctavoPatcher(_Base):
+    """Mixed in ahead of the host's class, which depends on its memory mode."""
+
+    patches: dict[str, Any]
+
+    @property
+    def _adapters(self) -> Adapters:
+        return self.model.octavo_adapters
+
+    def _owns(self, key: str) -> bool:
+        return key.endswith(_SUFFIX) and key[: -len(_SUFFIX)] in self._adapters.layers
+
+    def _ours(self, patches: Mapping[str, Any]) -> dict[str, Any]:
+        return {key[: -len(_SUFFIX)]: value for key, value in patches.items() if self._owns(key)}
+
+    def _theirs(self, patches: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in patches.items() if not self._owns(key)}
+
+    @contextlib.contextmanager
+    def _hiding_ours(self) -> Iterator[None]:
+        whole, self.patches = self.patches, self._theirs(self.patches)
+        try:
+            yield
+        finally:
+            self.patches = whole
+
+    def _drop_weight_copies(self) -> None:
+        """Pinned and streamed copies of a weight must not outlive it."""
+        self.unpin_all_weights()
+        if self.is_dynamic():
+            self.partially_unload(None, 1e32)
+
+    def _place_loras(self) -> None:
+        self._adapters.unhook()
+        self._adapters.place(self.load_device if self.is_dynamic() else None)
+        if self.current_hooks is not None:
+            self._hook(self.current_hooks)
+
+    def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        adapters = self._adapters
+        if adapters.applied != self.patches_uuid:
+            patches = self._ours(self.patches)
+            loras = adapters.prepare(self.patches_uuid, patches, self.model.octavo_state, self.load_device)
+            if adapters.replaces_weights or adapters.will_replace_weights:
+                self._drop_weight_copies()
+            adapters.put_on(loras)
+        if lowvram_model_memory > 0:  # 0 means no limit
+            lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
+        with self._hiding_ours():
+            result = super().load(device_to, lowvram_model_memory, *args, **kwargs)
+        self._place_loras()
+        return result
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        with self._hiding_ours():
+            freed = super().partially_unload(*args, **kwargs)
+        self._place_loras()
+        return freed
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> Any:
+        if unpatch_weights:
+            if self._adapters.replaces_weights:
+                self._drop_weight_copies()
+            self._adapters.take_off()
+        return super().unpatch_model(device_to, unpatch_weights)
+
+    def _patch_bytes(self) -> int:
+        """What our layers' branches take; before they are built, what the adapters would in 16 bits."""
+        if self._adapters.applied == self.patches_uuid:
+            return sum(module.slot.lora.nbytes for module in self._adapters.layers.values() if module.slot.lora)
+        adapters = (patch[1] for patches in self._ours(self.patches).values() for patch in patches)
+        parts = (part for adapter in adapters for part in getattr(adapter, "weights", ()))
+        return sum(2 * part.numel() for part in parts if hasattr(part, "numel"))
+
+    def model_size(self) -> int:
+        return super().model_size() + self._patch_bytes()
+
+    def loaded_size(self) -> int:
+        return min(super().loaded_size() + self._adapters.bytes_on(self.load_device), self.model_size())
+
+    def patch_weight_to_device(
+        self, key: str, device_to: Any = None, inplace_update: bool = False, return_weight: bool = False, **kwargs: Any
+    ) -> Any:
+        name = key.removesuffix(_SUFFIX)
+        if self._owns(key):
+            return self._in_float(name) if return_weight else self._adapters.layers[name].weight
+        weight = super().patch_weight_to_device(key, device_to, inplace_update, return_weight, **kwargs)
+        if return_weight and key in self.patches:  # a stock node is about to save it
+            check_finite(name, weight)
+        return weight
+
+    def _in_float(self, name: str) -> Tensor:
+        """One of our layers' weights, dequantized, with the patches merged."""
+        values = self._adapters.original(name).weight.to(self.load_device).dequantize()
+        return merge(name, values, self.patches.get(name + _SUFFIX, ())).to(self._adapters.layers[name].weight.dtype)
+
+    def _hook(self, hooks: Any) -> None:
+        self._adapters.hook(self._ours(super().get_combined_hook_patches(hooks)), self.load_device)
+
+    def get_combined_hook_patches(self, hooks: Any) -> dict[str, Any]:
+        patches = self._theirs(super().get_combined_hook_patches(hooks))
+        for name in (key.removesuffix(_SUFFIX) for key in patches if key.endswith(_SUFFIX)):
+            module = self.model.get_submodule(name)
+            if is_quantized(module) or hasattr(module, "set_weight"):
+                raise OctavoError(
+                    f"A hook patches layer {quoted(name)}, which ComfyUI holds in a form that it cannot put hooks on. "
+                    "Load the LoRA with LoraLoader, or start from the float file."
+                )
+        return patches
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(hooks)
+        self._adapters.unhook()
+        self._hook(hooks)
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        self._adapters.unhook()
+        super().unpatch_hooks(*args, **kwargs)
+
+    def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Without stock layers' scales and tags, on which merge nodes and hooks fail: they are no attributes."""
+        modules = dict(self.model.named_modules())
+        entries = super().model_state_dict(*args, **kwargs).items()
+        places = ((key, value, *key.rpartition(".")[::2]) for key, value in entries)
+        return {
+            key: value for key, value, owner, part in places if owner not in modules or hasattr(modules[owner], part)
+        }
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        found = super().get_key_patches(*args, **kwargs)
+        for name, patches in self._ours(found).items():
+            weight, convert = patches[0]  # as it is now, perhaps with patches on that the list also has
+            patches[0] = wrap(self._adapters.original(name).weight, weight.dtype), convert
+        return found
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Any]:
+        """What stock save nodes write: LoRAs baked in, and readable without Octavo.
+
+        A text encoder is written in float, because ComfyUI ignores the scales of most kinds when it loads them.
+        """
+        entries = super().model_state_dict_for_saving(model, prefix)
+        for key, tensor in entries.items():
+            if prefix + key in self.patches and type(tensor) in (Tensor, nn.Parameter):  # the others are patched later
+                check_finite(prefix + key.removesuffix(_SUFFIX), tensor)
+        if self.is_clip:
+            log.info("Octavo: the text encoder is saved in float. Quantize it again after loading.")
+        for name in self._adapters.layers:
+            if name.startswith(prefix):
+                tensors = {"weight": self._in_float(name)} if self.is_clip else baked_layer(self, name, True).tensors()
+                entries.update({f"{name[len(prefix) :]}.{part}": tensor.cpu() for part, tensor in tensors.items()})
+        return entries
+
+
+@functools.cache
+def _mixed(host_class: type) -> type:
+    return type(host_class.__name__, (_OctavoPatcher, host_class), {"__module__": host_class.__module__})
+
+
+def _adopt_clone(parent: Any, clone: Any) -> None:
+    """Some clones change class, and each is told its parent's size, which counts the parent's adapters."""
+    if not isinstance(clone, _OctavoPatcher):
+        clone.__class__ = _mixed(clone.__class__)
+    clone.size = parent.size
+
+
+def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a sampling run, to keep its warnings with the model, and to show again those from making the model."""
+    patcher = executor.class_obj.model_patcher
+    state = patcher.model.octavo_state
+    for warning in state.warnings:
+        show_warning(warning)
+    with collect_warnings() as state.run_warnings:
+        if patcher.patches and FOLDED in state.metadata:
+            warn_once(
+                "this file has calibration's smoothing folded into it, so LoRAs act a little differently on it. "
+                "For LoRAs, calibrate with smooth off, or save with readable_by=octavo."
+            )
+        result = executor(*args, **kwargs)
+        layers = [module.layer() for module in patcher.model.octavo_adapters.layers.values()]
+        for format, weight_only in {(layer.weight.format, layer.weight_only) for layer in layers}:
+            repeat_fallback(format, weight_only, patcher.load_device)
+        return result
+
+
+def adopt(patcher: Any) -> None:
+    """Make a new patcher of a new model ours, and its clones after it."""
+    patcher.model.octavo_adapters = Adapters(layers_of(patcher))
+    _adopt_clone(patcher, patcher)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, "octavo")
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "octavo", _adopt_clone)
+    patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, "octavo_warnings")
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "octavo_warnings", _sample)
+
+
+def baked_layer(patcher: Any, name: str, stock: bool) -> Layer:
+    """A layer with the patcher's LoRAs merged in. With `stock`, in a form that stock ComfyUI reads."""
+    layer, patches = patcher.model.octavo_adapters.original(name), patcher.patches.get(name + _SUFFIX, ())
+    if not patches and (layer.weight.stock or not stock):
+        return layer
+    return rounded_again(name, layer, patches, patcher.model.octavo_state, patcher.load_device, stock)

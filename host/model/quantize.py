@@ -1,0 +1,162 @@
+"""Quantizing a model or a text encoder that is already loaded."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
+
+from ...errors import collect_warnings, warn_once
+from ...quant.formats import Format, same_format
+from ...quant.plan import KEEP_FLOAT, Choice, Options, count_reasons, leave_floats, plan_layers
+from ..lora.adapters import check_finite, merge
+from ..ui.progress import tracked
+from .copying import foreign_weights, unload
+from .linear import Layer, OctavoLinear, is_quantized, is_stock_linear, stored_layer
+from .state import DIFFUSION_MODEL, ModelState, layers_of, state_of
+from .swap import swap_layers, unchanged
+
+_WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
+
+
+def short_name(name: str) -> str:
+    """A layer's name as files, plans and `keep_float` have it."""
+    return name.removeprefix(DIFFUSION_MODEL)
+
+
+def linears(patcher: Any) -> dict[str, Any]:
+    """ComfyUI's own Linears and ours."""
+
+    def wanted(module: nn.Module) -> bool:
+        return isinstance(module, OctavoLinear) or is_stock_linear(module)
+
+    prefix = "diffusion_model" if hasattr(patcher.model, "diffusion_model") else ""
+    modules = patcher.model.get_submodule(prefix).named_modules(prefix=prefix)
+    return {name: module for name, module in modules if wanted(module) and getattr(module, "weight", None) is not None}
+
+
+def _unpatched(patcher: Any, name: str) -> Any:
+    """A layer's weight as it was before the host or we put patches on it: a tensor, or our Layer."""
+    module = patcher.model.get_submodule(name)
+    if isinstance(module, OctavoLinear):
+        return patcher.model.octavo_adapters.original(name)
+    backup = patcher.backup.get(name + ".weight")
+    return module.weight if backup is None else backup.weight
+
+
+def _true_float(patcher: Any, name: str, device: torch.device) -> Tensor | None:
+    """The weight with the patcher's LoRAs merged, unless it would have to come from quantized values."""
+    weight, state = _unpatched(patcher, name), state_of(patcher)
+    if isinstance(weight, Layer | QuantizedTensor):
+        weight = state.source(name) if state else None
+    return None if weight is None else merge(name, weight.to(device), patcher.patches.get(name + ".weight", ()))
+
+
+def _best_float(patcher: Any, name: str, device: torch.device) -> Tensor:
+    weight = _true_float(patcher, name, device)
+    if weight is not None:
+        return weight
+    warn_once("the model was already quantized, so its layers are rounded twice. Start from the float file if you can.")
+    held = _unpatched(patcher, name)
+    weight = held.weight.to(device).dequantize() if isinstance(held, Layer) else held.to(device).dequantize()
+    return merge(name, weight, patcher.patches.get(name + ".weight", ()))
+
+
+def float_weight(patcher: Any, name: str, device: torch.device) -> Tensor:
+    """A layer's float32 weight with the patcher's LoRAs merged. Do not write to it."""
+    return _best_float(patcher, name, device).float()
+
+
+def parent_source(patcher: Any) -> Callable[[str], Tensor | None]:
+    """Reads float weights from a patcher for as long as something else keeps it in memory."""
+    reference = weakref.ref(patcher)
+
+    def source(name: str) -> Tensor | None:
+        parent = reference()
+        return None if parent is None else _true_float(parent, name, parent.load_device)
+
+    return source
+
+
+def make_room(shapes: Iterable[tuple[int, int]], device: torch.device) -> None:
+    """Have ComfyUI free what quantizing the largest of these layers takes."""
+    largest = max((rows * columns for rows, columns in shapes), default=0)
+    comfy.model_management.free_memory(largest * _WORKING_BYTES, device)
+
+
+def _quantized(patcher: Any, name: str, format: Format, weight_only: bool) -> Layer:
+    values = _best_float(patcher, name, patcher.load_device)
+    values = values if values.element_size() > 1 else values.to(torch.bfloat16)  # which holds any float8
+    check_finite(name, values)
+    return Layer(format.quantize(values).to(patcher.offload_device), weight_only)
+
+
+def _plan(modules: dict[str, Any], options: Options) -> dict[str, Choice]:
+    """A choice for each Linear, by its full name. Those that are left as they are have no format."""
+    shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
+    quantized = {short_name(name) for name, module in modules.items() if is_quantized(module)}
+    choices = leave_floats(plan_layers(shapes, options), quantized)
+    if any(choices[name].reason == KEEP_FLOAT for name in quantized):
+        warn_once("keep_float names layers that are already quantized, and they stay so. Use it in a loader.")
+    plan = {name: choices[short_name(name)] for name in modules}
+    for name, module in modules.items():
+        if plan[name].format and is_quantized(module) and stored_layer(module) is None:
+            plan[name] = Choice(None, reason="already in a format that ComfyUI runs itself")
+    return plan
+
+
+def _is_calibrated(patcher: Any) -> bool:
+    """Whether it comes from Calibrate, or has the smoothing of a recipe or a file that did."""
+    state = state_of(patcher) or ModelState()
+    smoothed = any(module.layer().weight.smooth is not None for module in layers_of(patcher).values())
+    return smoothed or "calibration" in state.notes
+
+
+@collect_warnings()
+def quantize_model(parent: Any, options: Options) -> Any:
+    """A new model. LoRAs that are on the parent are merged into the float weights, which are then rounded once."""
+    if why := foreign_weights(parent):
+        return unchanged(parent, f"{why}. To quantize it, load a safetensors file of the model")
+    modules, before = linears(parent), state_of(parent) or ModelState()
+    if not modules:
+        return unchanged(parent, "it has no Linear layers of ComfyUI's own")
+    plan = _plan(modules, options)
+    wanted = {name: choice.format for name, choice in plan.items() if choice.format}
+    if not wanted:
+        warn_once(f"no layer was quantized ({count_reasons(choice.reason for choice in plan.values())}).")
+    unload(parent)
+    make_room(((modules[name].out_features, modules[name].in_features) for name in wanted), parent.load_device)
+    layers, merged = {}, set()
+    for name in tracked(wanted):
+        held = stored_layer(modules[name]) if is_quantized(modules[name]) else None
+        if held is not None and same_format(held.weight.format, wanted[name]):
+            if held.weight_only and not options.weight_only:
+                warn_once("layers that already had float activations keep them. Start from the float model to change.")
+            layers[name] = Layer(held.weight, held.weight_only or options.weight_only)  # its LoRAs become a branch
+        else:
+            layers[name] = _quantized(parent, name, wanted[name], options.weight_only)
+            merged.add(name)
+    if merged and _is_calibrated(parent):
+        warn_once(f"quantizing to {options.precision} discards the calibration. Calibrate in that precision instead.")
+    ours = layers_of(parent)
+    runs_as_before = not merged and all(
+        name in ours and ours[name].layer().weight_only == layer.weight_only for name, layer in layers.items()
+    )
+    from_parent, from_before = parent_source(parent), before.source
+    state = ModelState(
+        source=lambda name: (from_parent if name in merged else from_before)(name),
+        metadata=before.metadata,
+        reasons={name: choice.reason for name, choice in plan.items() if name not in wanted},
+        notes=dict(before.notes) if runs_as_before else {},
+    )
+    return swap_layers(parent, layers, state, merged)
+
+
+def quantize_clip(clip: Any, options: Options) -> Any:
+    quantized = clip.clone()
+    quantized.patcher = quantize_model(clip.patcher, options)
+    quantized.cond_stage_model = quantized.patcher.model
+    return quantized

@@ -1,0 +1,76 @@
+"""What Octavo knows about a model that it made."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ...checkpoint.header import Entry
+from ...checkpoint.reader import TensorFile
+from ...errors import OctavoError
+from .linear import OctavoLinear
+
+DIFFUSION_MODEL = "diffusion_model."
+"""Starts the name of each layer of a diffusion model."""
+
+FOLDED = "octavo_folded"
+"""The metadata key of a file whose weights have smoothing folded into them."""
+
+
+@dataclass
+class ModelState:
+    """Layers are named by their path under `patcher.model`."""
+
+    source: Callable[[str], Tensor | None] = lambda name: None
+    """The float weight that a layer was made from, if it can still be read."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """Of the file that the model came from."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why a Linear was left as it was."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """The recipe and the measurements, if the model was calibrated."""
+    warnings: list[str] = field(default_factory=list)
+    """Given while the model was made, and while the models that it came from were."""
+    run_warnings: list[str] = field(default_factory=list)
+    """Given during its latest sampling run."""
+    source_bytes: int = 0
+    """The model's size in the file that was loaded or, if that cannot be read, in memory before Octavo's nodes."""
+
+
+def state_of(patcher: Any) -> ModelState | None:
+    return getattr(patcher.model, "octavo_state", None)
+
+
+def layers_of(patcher: Any) -> dict[str, OctavoLinear]:
+    return {name: module for name, module in patcher.model.named_modules() if isinstance(module, OctavoLinear)}
+
+
+def _source_file(patcher: Any) -> TensorFile | None:
+    """The file that one of ComfyUI's own loaders read."""
+    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1]  # how a stock loader would load again
+    try:
+        return TensorFile(arguments[0]) if arguments and isinstance(arguments[0], str) else None
+    except OctavoError:  # a pickle, a GGUF, or a file that has gone
+        return None
+
+
+def source_metadata(patcher: Any) -> dict[str, str]:
+    """The metadata of the file that a model came from. Some families, LTX for one, keep their configuration there."""
+    if state := state_of(patcher):
+        return state.metadata
+    return file.metadata if (file := _source_file(patcher)) else {}
+
+
+def model_entries(file: TensorFile) -> list[Entry]:
+    """The diffusion model's tensors, without a checkpoint's text encoder and VAE."""
+    inside = [entry for name, entry in file.entries.items() if name.startswith(f"model.{DIFFUSION_MODEL}")]
+    return inside or list(file.entries.values())
+
+
+def source_bytes(patcher: Any) -> int:
+    """See `ModelState.source_bytes`."""
+    if state := state_of(patcher):
+        return state.source_bytes
+    file = _source_file(patcher) if hasattr(patcher.model, "diffusion_model") else None
+    return sum(entry.nbytes for entry in model_entries(file)) if file else patcher.model_size()

@@ -1,0 +1,75 @@
+"""From a model and quantized layers to a new model. The parent is left as it was."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from ...errors import collected_warnings, log, warn_once
+from ...units import byte_size
+from .copying import copy_patcher, foreign_weights, unload
+from .linear import COMPUTE_DTYPES, Layer, OctavoLinear
+from .patcher import adopt
+from .state import ModelState, layers_of, source_bytes, source_metadata, state_of
+
+
+def _replacement(model: Any, name: str, layer: Layer) -> OctavoLinear:
+    old = model.get_submodule(name)
+    dtypes = (
+        getattr(model, "manual_cast_dtype", None),
+        getattr(old, "weight_comfy_model_dtype", None),
+        old.weight.dtype,
+    )
+    dtype = next((dtype for dtype in dtypes if dtype in COMPUTE_DTYPES), torch.bfloat16)
+    is_fp8 = old.bias is not None and old.bias.element_size() == 1  # it would be cast at every call
+    return OctavoLinear(layer, old.bias.to(dtype) if is_fp8 else old.bias, dtype)
+
+
+def _deep_clone(base: Any, disable_dynamic: bool = False) -> Any:
+    """For torch.compile, hooks and second GPUs. The parent's own way would load it again, unquantized."""
+    unload(base)
+    duplicate = copy_patcher(base, {}, disable_dynamic)
+    adopt(duplicate)
+    return duplicate
+
+
+def _summary(patcher: Any) -> str:
+    modules = layers_of(patcher).values()
+    if not modules:
+        return "no layer of this model could be quantized, so it runs as before"
+    weights = [module.layer().weight for module in modules]
+    counts = Counter(weight.format.precision for weight in weights)
+    before, after = source_bytes(patcher), patcher.model_size()
+    paths = dict.fromkeys(module.path(patcher.load_device) for module in modules)
+    layers = " and ".join(f"{count} layers in {precision}" for precision, count in counts.items())
+    return f"{layers}, {byte_size(before)} as loaded -> {byte_size(after)}, on {'; '.join(paths)}"
+
+
+def unchanged(parent: Any, why: str) -> Any:
+    """What a node returns for a model that it cannot quantize: a plain clone, and a warning."""
+    warn_once(f"no layer was quantized and the model runs as before, because {why}.")
+    return parent.clone()
+
+
+def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Any:
+    """A new model with these layers. The parent's weight patches for the `merged` names are already in them.
+
+    A model with `foreign_weights` comes back as a plain clone.
+    """
+    if why := foreign_weights(parent):
+        return unchanged(parent, why)
+    unload(parent)
+    base = copy_patcher(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
+    for name in merged:
+        base.patches.pop(name + ".weight", None)
+    state.metadata = state.metadata or source_metadata(parent)
+    state.source_bytes = state.source_bytes or source_bytes(parent)
+    inherited = (state_of(parent) or state).warnings
+    state.warnings = list(dict.fromkeys([*inherited, *collected_warnings()]))
+    base.model.octavo_state, base.cached_patcher_init = state, None
+    adopt(base)
+    log.info("Octavo: %s.", _summary(base))
+    patcher = base.clone()  # the base cannot hold its own factory: a cycle would keep the model in memory
+    patcher.cached_patcher_init = (_deep_clone, (base,))
+    return patcher

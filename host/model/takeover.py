@@ -1,0 +1,35 @@
+"""Taking over the int8 and fp8 layers of a model that ComfyUI's own loader opened."""
+
+from typing import Any
+
+from comfy_kitchen.tensor import QuantizedTensor
+
+from .copying import unload
+from .linear import OctavoLinear, stored_layer
+from .quantize import linears
+from .state import ModelState, state_of
+from .swap import swap_layers
+
+
+def _may_be_stored(module: Any) -> bool:
+    quantized = isinstance(module.weight, QuantizedTensor) or module.weight.element_size() == 1
+    return quantized and not isinstance(module, OctavoLinear)
+
+
+def take_over(parent: Any) -> Any:
+    """A model whose 8-bit layers run our kernels on the very same weights; the parent itself if it has none.
+
+    The parent's LoRAs become exact branches, and layers in float or in a format that we lack stay as they are.
+    """
+    if state_of(parent) is not None or not any(map(_may_be_stored, linears(parent).values())):
+        return parent
+    unload(parent)  # which takes ComfyUI's merged LoRAs off again
+    layers, reasons = {}, {}
+    for name, module in linears(parent).items():
+        if (layer := stored_layer(module)) is not None:
+            layers[name] = layer
+        else:
+            reasons[name] = (
+                "already in a format that ComfyUI runs itself" if _may_be_stored(module) else "float in the file"
+            )
+    return swap_layers(parent, layers, ModelState(reasons=reasons)) if layers else parent

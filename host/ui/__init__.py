@@ -1,0 +1,1 @@
+"""What reaches the browser: text on nodes, warnings, progress and HTTP endpoints."""

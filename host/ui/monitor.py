@@ -1,0 +1,94 @@
+"""Timing each sampling run of an accelerated model, and showing the result on its Accelerate node."""
+
+import time
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+import comfy.model_management
+from comfy.patcher_extension import WrappersMP
+
+from ...errors import collect_warnings
+from ...units import duration
+from ..model.state import state_of
+from .screen import show_text, show_warning
+
+KEY, ACCELERATE_KEY = "octavo_monitor", "octavo_accelerate"
+_CALLBACK_ARGUMENT = 5  # of the host's outer_sample
+
+
+def _timing(seconds: Sequence[float]) -> str:
+    if len(seconds) < 2:
+        return f"{duration(sum(seconds))} for the only step, with loading and warm-up"
+    later = seconds[1:]
+    return f"{duration(median(later))} a step (median of {len(later)}; the first took {duration(seconds[0])})"
+
+
+class _Monitor:
+    """An `outer_sample` wrapper."""
+
+    def __init__(self, node: str | None, warnings: list[str]) -> None:
+        self.node = node
+        self.warnings = warnings  # given when the model was accelerated
+        self.run_warnings: list[str] = []
+        self.seconds: list[float] = []  # of each step of the latest run, without its preview
+
+    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        by_position = len(args) > _CALLBACK_ARGUMENT  # as ComfyUI passes it; another node's wrapper may name it
+        callback = args[_CALLBACK_ARGUMENT] if by_position else kwargs.get("callback")
+        seconds, start = [], time.perf_counter()
+
+        def timed(*step: Any) -> None:
+            nonlocal start
+            comfy.model_management.synchronize()
+            seconds.append(time.perf_counter() - start)
+            if callback:
+                callback(*step)
+            start = time.perf_counter()
+
+        if by_position:
+            args = (*args[:_CALLBACK_ARGUMENT], timed, *args[_CALLBACK_ARGUMENT + 1 :])
+        else:
+            kwargs["callback"] = timed
+        with collect_warnings() as self.run_warnings:
+            result = executor(*args, **kwargs)
+        self.seconds = seconds or self.seconds
+        for warning in self.warnings:
+            show_warning(warning)
+        if self.node is not None and seconds:
+            patcher = executor.class_obj.model_patcher
+            warnings = [f"Warning: {warning}" for warning in warnings_of(patcher)]
+            show_text(self.node, "\n".join([*acceleration(patcher), *warnings]))
+        return result
+
+
+def accelerate_and_monitor(parent: Any, fuse_blocks: bool, attention: bool, node: str | None) -> Any:
+    """What the Accelerate node with this id returns."""
+    from ..accelerate import accelerate  # it imports the host's model code, which must not stop the other nodes
+
+    with collect_warnings() as warnings:
+        patcher = accelerate(parent, fuse_blocks, attention)
+    patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _Monitor(node, warnings))
+    return patcher
+
+
+def _monitor_of(patcher: Any) -> _Monitor | None:
+    return next(iter(patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)), None)
+
+
+def acceleration(patcher: Any) -> list[str]:
+    """Lines on the latest sampling run: the time a step, and what Accelerate did. Empty if it is not on the model."""
+    if not patcher.get_wrappers(WrappersMP.APPLY_MODEL, ACCELERATE_KEY):
+        return []
+    from ..accelerate import status
+
+    if (monitor := _monitor_of(patcher)) is None:
+        return status(patcher)
+    return [_timing(monitor.seconds), *status(patcher)] if monitor.seconds else ["No sampler has run this model yet."]
+
+
+def warnings_of(patcher: Any) -> list[str]:
+    """The warnings from making this model, and from its latest sampling run."""
+    sources: list[Any] = [source for source in (state_of(patcher), _monitor_of(patcher)) if source]
+    return list(dict.fromkeys(text for source in sources for text in (*source.warnings, *source.run_warnings)))

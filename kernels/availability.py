@@ -1,0 +1,54 @@
+"""Whether Triton can be used on a device, and the quantizers to use there."""
+
+import functools
+from types import ModuleType
+
+import torch
+
+from ..errors import first_line, warn_once
+from .hardware import Gpu, gpu_of
+from .reference import torch_ops
+
+
+@functools.cache
+def triton_ops() -> ModuleType:
+    from . import triton_ops
+
+    return triton_ops
+
+
+def triton_unsupported(gpu: Gpu) -> str | None:
+    """Why our Triton kernels must not be launched on this GPU, if there is a reason."""
+    if not gpu.is_triton_target:
+        return f"Triton does not run on {gpu.arch}"
+    if not gpu.has_int8_dot:
+        return f"Triton has no working int8 dot on {gpu.arch}"
+    try:
+        triton_ops()
+    except Exception as error:  # a broken install raises all kinds
+        return f"Triton cannot be imported ({first_line(error)})"
+    return None
+
+
+def hopper_unsupported(gpu: Gpu) -> str | None:
+    """As `triton_unsupported`, for the kernel that is written for one architecture in Triton's Gluon dialect."""
+    return triton_unsupported(gpu) if gpu.sm == 90 else f"{gpu.arch} is not Hopper"
+
+
+@functools.cache
+def quantizer_ops(device: torch.device) -> ModuleType:
+    """`triton_ops` where its quantizers launch and agree with torch's; `torch_ops` anywhere else."""
+    if triton_unsupported(gpu_of(device)):
+        return torch_ops
+    x = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
+    try:
+        ours, theirs = (ops.quantize_rows(x, torch.int8, 256)[0].int() for ops in (triton_ops(), torch_ops))
+        problem = "they gave a wrong result" if (ours - theirs).abs().max() > 1 else None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Windows without Python's headers, for one, fails at the first launch
+        problem = first_line(error)
+    if problem is None:
+        return triton_ops()
+    warn_once(f"quantizing with torch, not Triton's kernels: {problem}. Run `octavo doctor` for the remedy.")
+    return torch_ops

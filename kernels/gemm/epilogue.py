@@ -1,0 +1,146 @@
+"""What the GEMM kernels share: the order of their tiles, and everything between the accumulator and the output."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import hardware
+from ..convert import dot16, from_e8m0, swizzled
+from ..launch import aligned, vector
+from ..operands import RANK_STEP, Epilogue
+from .tiles import Tile
+
+_RANK_STEP = tl.constexpr(RANK_STEP)
+
+
+@triton.jit
+def place_tile(tile: tl.tensor, m: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's first row and column. Tiles go down a band of rows, then across, so that both operands stay in L2."""
+    band = TILE.band * tl.cdiv(n, TILE.n)
+    first = tile // band * TILE.band
+    height = tl.minimum(tl.cdiv(m, TILE.m) - first, TILE.band)
+    return (first + tile % band % height) * TILE.m, tile % band // height * TILE.n
+
+
+@triton.jit
+def finish(
+    total: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    operands: tl.tuple,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Scales, bias, low-rank branch and gate, in float32."""
+    a_scale, b_scale, bias, low, up, rank, gate = operands
+    y = total.to(tl.float32) * tl.load(a_scale + rows, rows < m, 0.0)[:, None]
+    if S.scales == "tensor":
+        y *= tl.load(b_scale)
+    elif S.scales == "row":
+        y *= tl.load(b_scale + columns, columns < n, 0.0)[None, :]
+    elif S.scales == "mx" and S.tile.kernel != "weight_only":  # folded; the weight-only kernel scales each block
+        y *= from_e8m0(tl.load(b_scale + swizzled(columns, 0, S.k), columns < n, 0))[None, :]
+    if bias is not None:
+        y += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)[None, :]
+    if low is not None:
+        for start in tl.range(0, rank, _RANK_STEP, num_stages=1):  # a run-time rank: another LoRA compiles nothing
+            ranks = start + tl.arange(0, _RANK_STEP)
+            left = tl.load(low + rows.to(tl.int64)[:, None] * rank + ranks[None, :], rows[:, None] < m, 0.0)
+            right = tl.load(up + columns[:, None] * rank + ranks[None, :], columns[:, None] < n, 0.0)
+            y = dot16(left, right.T, y)
+    if gate is not None:
+        y *= tl.load(gate + columns, columns < n, 0.0).to(tl.float32)[None, :]
+    return y
+
+
+@triton.jit
+def store(
+    y: tl.tensor,
+    out: tl.tensor,
+    residual: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Add the residual, if there is one, and write the tile."""
+    inside = (rows[:, None] < m) & (columns[None, :] < S.n)
+    if residual is not None:
+        places = rows.to(tl.int64)[:, None] * S.residual_stride + columns[None, :]
+        y += tl.load(residual + places, inside, 0.0).to(tl.float32)
+    tl.store(out + rows.to(tl.int64)[:, None] * S.out_stride + columns[None, :], y, inside)
+
+
+class EpilogueArguments(NamedTuple):
+    """The kernel arguments that `finish` reads."""
+
+    a_scale: Tensor
+    b_scale: Tensor
+    bias: Tensor | None
+    low: Tensor | None
+    up: Tensor | None
+    rank: int
+    gate: Tensor | None
+
+
+class Job(NamedTuple):
+    """A product whose operands have been checked, and put as the kernels read them."""
+
+    a: Tensor
+    b: Tensor
+    out: Tensor
+    residual: Tensor | None
+    operands: EpilogueArguments
+    scales: str  # of b: "tensor", "row" or "mx"
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return self.a.shape[0], self.b.shape[0], self.b.shape[1]
+
+    @property
+    def residual_stride(self) -> int:
+        return 0 if self.residual is None else self.residual.stride(0)
+
+    def pointer_spec(self, tile: Tile) -> "PointerSpec":
+        strides = self.a.stride(0), self.b.stride(0), self.out.stride(0), self.residual_stride
+        native_e4m3 = hardware.gpu_of(self.a.device).has_e4m3
+        return PointerSpec(*self.sizes[1:], *strides, tile, self.scales, native_e4m3)
+
+
+@dataclass(frozen=True)
+class PointerSpec:
+    """For the kernels that use `store`. M is not compiled in."""
+
+    n: int
+    k: int
+    a_stride: int
+    b_stride: int
+    out_stride: int
+    residual_stride: int
+    tile: Tile
+    scales: str
+    native_e4m3: bool
+
+
+def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue) -> Job:
+    bias, low, up, gate, out, residual = epilogue
+    shape, rank = (len(a), len(b)), 0 if low is None else low.shape[1]
+    if a.shape[1] != b.shape[1]:
+        raise ValueError(f"Cannot multiply {tuple(a.shape)} by the transpose of {tuple(b.shape)}.")
+    if rank % RANK_STEP:
+        raise ValueError(f"A low-rank branch must be padded to a multiple of {RANK_STEP}; this one has rank {rank}.")
+    out = a.new_empty(shape, dtype=dtype) if out is None else out
+    for matrix in (out, residual):
+        if matrix is not None and (matrix.shape != shape or matrix.stride(1) != 1 or matrix.dtype != out.dtype):
+            found = f"{tuple(matrix.shape)} of {matrix.dtype}, strides {matrix.stride()}"
+            raise ValueError(f"`out` and `residual` must be {shape} of one dtype, with dense rows; one is {found}.")
+    low, up = (None if factor is None else aligned(factor.bfloat16().contiguous()) for factor in (low, up))
+    operands = EpilogueArguments(a_scale.contiguous(), b_scale.contiguous(), vector(bias), low, up, rank, vector(gate))
+    scales = "mx" if b_scale.dtype == torch.uint8 else "tensor" if b_scale.numel() == 1 else "row"
+    return Job(aligned(a), aligned(b), out, residual, operands, scales)

@@ -1,0 +1,267 @@
+"""The int8 and fp8 GEMM for Hopper, in Triton's lower-level Gluon dialect.
+
+Triton's own pipeliner waits for each int8 matrix instruction before it starts the next, and caps its width. Here one
+warp only loads, through a ring of shared-memory stages, and two groups of four warps each multiply 64 of the tile's
+rows without waiting for one another. The LoRA factors and the residual arrive through the same ring.
+
+Gluon is not a stable interface. If this kernel does not compile or is wrong, `gemm_tma` takes over.
+"""
+
+from dataclasses import dataclass
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from .. import hardware
+from ..convert import from_e8m0, swizzled
+from ..launch import launch
+from .epilogue import Job, place_tile
+from .tiles import Span, Tile
+
+# Renamed between Triton 3.6 and 3.9.
+_copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_copy_out = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
+
+# A stage is 128 bytes deep: 128 codes, or 64 ranks of a LoRA.
+_BYTES, _WORDS = (gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=2) for bits in (8, 16))
+
+
+@dataclass(frozen=True)
+class Spec:
+    tile: Tile
+    scales: str
+
+
+@gluon.jit
+def _as_blocks_of(ring: gl.tensor, matrix: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    """The same shared memory, as COUNT of a descriptor's blocks."""
+    SHAPE: gl.constexpr = [COUNT, matrix.block_type.shape[0], matrix.block_type.shape[1]]
+    if _PUBLIC_REINTERPRET:
+        return ring.reinterpret(matrix.dtype, SHAPE, matrix.layout)
+    else:
+        return ring._reinterpret(matrix.dtype, SHAPE, matrix.layout)
+
+
+@gluon.jit
+def _next(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == S.tile.stages - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def _fill(
+    left: gl.tensor,
+    right: gl.tensor,
+    at: gl.tuple,
+    rings: gl.tuple,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    S: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    row, column, depth = at
+    lefts, rights, full, empty = rings
+    mbarrier.wait(empty.index(stage), phase)
+    mbarrier.expect(full.index(stage), (128 + S.tile.n) * 128)
+    _copy_in(right, [column, depth], full.index(stage), rights.index(stage))
+    _copy_in(left, [row, depth], full.index(stage), lefts.index(2 * stage))
+    _copy_in(left, [row + 64, depth], full.index(stage), lefts.index(2 * stage + 1))
+    return _next(stage, phase, S)
+
+
+@gluon.jit
+def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr) -> None:
+    a, b, _, residual, low, up = matrices
+    first, m, n, k, rank = sizes
+    lefts, rights, full, empty = rings
+    stage, phase = 0, 1  # the first round finds every stage empty
+    for tile in range(gl.program_id(0), gl.cdiv(m - first, 128) * gl.cdiv(n, S.tile.n), gl.num_programs(0)):
+        row, column = place_tile(tile, m - first, n, S.tile)
+        row += first
+        for depth in range(0, k, 128):
+            stage, phase = _fill(a, b, (row, column, depth), rings, stage, phase, S)
+        if low is not None:
+            lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
+            for depth in range(0, rank, 64):
+                stage, phase = _fill(low, up, (row, column, depth), (lows, ups, full, empty), stage, phase, S)
+        if residual is not None:
+            residuals = _as_blocks_of(rights, residual, 2 * S.tile.stages)
+            for half in gl.static_range(2):
+                mbarrier.wait(empty.index(stage), phase)
+                mbarrier.expect(full.index(stage), S.tile.n * 128)
+                for group in gl.static_range(2):
+                    at = [row + 64 * group, column + half * (S.tile.n // 2)]
+                    _copy_in(residual, at, full.index(stage), residuals.index(2 * stage + group))
+                stage, phase = _next(stage, phase, S)
+
+
+@gluon.jit
+def _release_previous(empty: gl.tensor, stage: gl.tensor, wanted: gl.tensor, S: gl.constexpr) -> None:
+    _sync_warps()  # one thread arrives for all four warps
+    # Worked out, not carried: Triton 3.6 does not carry `previous = stage` round a loop, and the GPU then hangs.
+    mbarrier.arrive(empty.index((stage + S.tile.stages - 1) % S.tile.stages), pred=wanted)
+
+
+@gluon.jit
+def _multiply(
+    total: gl.tensor,
+    steps: gl.tensor,
+    rings: gl.tuple,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    GROUP: gl.constexpr,
+    KEEP: gl.constexpr,
+    S: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """`total`, if KEEP, plus the products of the next stages. One product is in flight while the next is issued."""
+    lefts, rights, full, empty = rings
+    for step in range(steps):
+        mbarrier.wait(full.index(stage), phase)
+        left, right = lefts.index(2 * stage + GROUP), rights.index(stage).permute((1, 0))
+        running = hopper.warpgroup_mma(left, right, total, use_acc=True if KEEP else step > 0, is_async=True)
+        total = hopper.warpgroup_mma_wait(1, (running,))
+        _release_previous(empty, stage, step > 0, S)
+        stage, phase = _next(stage, phase, S)
+    total = hopper.warpgroup_mma_wait(0, (total,))
+    _release_previous(empty, stage, True, S)
+    return total, stage, phase
+
+
+@gluon.jit
+def _across(vector: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(vector.to(gl.float32), gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _compute(
+    matrices: gl.tuple,
+    sizes: gl.tuple,
+    vectors: gl.tuple,
+    rings: gl.tuple,
+    staging: gl.tensor,
+    GROUP: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    a, _, out, residual, low, up = matrices
+    first, m, n, k, rank = sizes
+    a_scale, b_scale, bias, gate = vectors
+    lefts, rights, full, empty = rings
+    N: gl.constexpr = S.tile.n
+    # Triton has no int8 instruction 256 wide.
+    CODES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if a.dtype == gl.int8 else N, 32])
+    FLOATS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
+    HALF: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N // 2, 16])
+    stage, phase = 0, 0
+    for tile in range(gl.program_id(0), gl.cdiv(m - first, 128) * gl.cdiv(n, N), gl.num_programs(0)):
+        row, column = place_tile(tile, m - first, n, S.tile)
+        row += first + 64 * GROUP
+        # Asked for now, in few registers, and spread over the threads only when the product is done.
+        rows = row + gl.arange(0, 64, gl.SliceLayout(1, FLOATS))
+        columns = column + gl.arange(0, N, gl.BlockedLayout([N // 128], [32], [4], [0]))
+        row_scale = gl.load(a_scale + rows, rows < m, 0.0)
+        if S.scales == "mx":
+            column_scale = gl.load(b_scale + swizzled(columns, 0, k), columns < n, 0)
+        else:
+            column_scale = gl.load(b_scale + columns * (S.scales == "row"), columns < n, 0.0)
+        if bias is not None:
+            offsets = gl.load(bias + columns, columns < n, 0.0)
+        if gate is not None:
+            gates = gl.load(gate + columns, columns < n, 0.0)
+
+        total = gl.zeros((64, N), gl.int32 if a.dtype == gl.int8 else gl.float32, CODES)
+        total, stage, phase = _multiply(total, gl.cdiv(k, 128), rings, stage, phase, GROUP, False, S)
+        if S.scales == "mx":
+            column_scale = from_e8m0(column_scale)
+        if gate is not None and low is None:  # a third vector in every thread would spill registers
+            column_scale *= gates.to(gl.float32)
+            if bias is not None:
+                offsets = offsets.to(gl.float32) * gates.to(gl.float32)
+        y = gl.convert_layout(total.to(gl.float32), FLOATS) * row_scale[:, None] * _across(column_scale, FLOATS)
+        if bias is not None:
+            y += _across(offsets, FLOATS)
+        if low is not None:
+            lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
+            y, stage, phase = _multiply(y, gl.cdiv(rank, 64), (lows, ups, full, empty), stage, phase, GROUP, True, S)
+            if gate is not None:
+                y *= _across(gates, FLOATS)
+
+        if residual is not None:  # or the compiler puts the arithmetic off, holds the vectors too long, and spills
+            y = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], gl.float32, False, 1)
+        halves = gl.split(gl.permute(gl.reshape(y, (64, 2, N // 2)), (0, 2, 1)))
+        for half in gl.static_range(2):
+            part = gl.convert_layout(halves[half], HALF)
+            if residual is not None:
+                mbarrier.wait(full.index(stage), phase)
+                residuals = _as_blocks_of(rights, residual, 2 * S.tile.stages)
+                part += residuals.index(2 * stage + GROUP).load(HALF).to(gl.float32)
+            rounded = part.to(out.dtype)
+            tma.store_wait(0)
+            _sync_warps()
+            staging.store(rounded)
+            hopper.fence_async_shared()
+            _sync_warps()
+            _copy_out(out, [row, column + half * (N // 2)], staging)
+            if residual is not None:
+                mbarrier.arrive(empty.index(stage))
+                stage, phase = _next(stage, phase, S)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["first", "m", "k"])
+def octavo_gemm_hopper(
+    a: gl.tensor,
+    b: gl.tensor,
+    out: gl.tensor,
+    residual: gl.tensor,
+    first: gl.int32,
+    m: gl.int32,
+    n: gl.int32,
+    k: gl.int32,
+    a_scale: gl.tensor,
+    b_scale: gl.tensor,
+    bias: gl.tensor,
+    low: gl.tensor,
+    up: gl.tensor,
+    rank: gl.int32,
+    gate: gl.tensor,
+    S: gl.constexpr,
+) -> None:
+    lefts = gl.allocate_shared_memory(a.dtype, [2 * S.tile.stages, 64, 128], a.layout)
+    rights = gl.allocate_shared_memory(b.dtype, [S.tile.stages, S.tile.n, 128], b.layout)
+    staging = gl.allocate_shared_memory(out.dtype, [2, 64, S.tile.n // 2], out.layout)
+    full = gl.allocate_shared_memory(gl.int64, [S.tile.stages, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [S.tile.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(S.tile.stages):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=2)
+    hopper.fence_async_shared()
+    matrices, sizes, rings = (a, b, out, residual, low, up), (first, m, n, k, rank), (lefts, rights, full, empty)
+    vectors = (a_scale, b_scale, bias, gate)
+    gl.warp_specialize(
+        [
+            (_compute, (matrices, sizes, vectors, rings, staging.index(0), 0, S)),
+            (_compute, (matrices, sizes, vectors, rings, staging.index(1), 1, S)),
+            (_load, (matrices, sizes, rings, S)),
+        ],
+        [4, 1],  # warps, and then registers a thread, of the last two
+        [232, 40],
+    )
+
+
+def gemm_hopper(job: Job, span: Span) -> None:
+    """For a 16-bit output, and a tile of 128 x (128 or 256) x 128."""
+    (tile, first, m), (_, n, k), device, operands = span, job.sizes, job.a.device, job.operands
+    describe = TensorDescriptor.from_tensor
+    if operands.low is not None:
+        low, up = describe(operands.low, [64, 64], _WORDS), describe(operands.up, [tile.n, 64], _WORDS)
+        operands = operands._replace(low=low, up=up)
+    a, b = describe(job.a, [64, 128], _BYTES), describe(job.b, [tile.n, 128], _BYTES)
+    out = describe(job.out, [64, tile.n // 2], _WORDS)
+    residual = None if job.residual is None else describe(job.residual, [64, tile.n // 2], _WORDS)
+    args = (a, b, out, residual, first, m, n, k, *operands)
+    grid = min(hardware.gpu_of(device).sms, tile.count_in(m - first, n)), 1
+    launch(octavo_gemm_hopper, device, grid, *args, spec=Spec(tile, job.scales), num_warps=tile.warps)

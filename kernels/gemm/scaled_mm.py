@@ -1,0 +1,91 @@
+"""One call over torch's scaled matrix products: `F.scaled_mm` where torch has it, `torch._scaled_mm` before that.
+
+comfy-kitchen's shim is not used: it has no row-wise recipe on older torch, and no fast accumulation.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..encoding import MX_BLOCK, swizzle, unswizzle
+from ..hardware import gpu_of
+from ..reference.torch_ops import dequantize_mx
+
+Scaling = Literal["tensor", "row", "block"]
+
+_SCALING_TYPES = {"tensor": "TensorWise", "row": "RowWise", "block": "BlockWise1x32"}
+
+
+def _block_scales(scale: Tensor, codes: Tensor, swizzled: bool) -> Tensor:
+    """In the order that this platform's library wants: swizzled for cuBLAS, plain for hipBLASLt."""
+    scale = scale.view(torch.uint8)
+    if torch.version.hip and swizzled:
+        scale = unswizzle(scale)[: codes.shape[0], : codes.shape[1] // MX_BLOCK].contiguous()
+    elif not torch.version.hip and not swizzled:
+        scale = swizzle(scale)
+    return scale.view(torch.float8_e8m0fnu)
+
+
+def _block_values(codes: Tensor, scale: Tensor, swizzled: bool) -> Tensor:
+    scale = scale.view(torch.uint8)
+    return dequantize_mx(codes.view(torch.uint8), scale if swizzled else swizzle(scale), torch.float32)
+
+
+def _finish(y: Tensor, outer_scales: tuple[Tensor, Tensor] | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if outer_scales is not None:
+        y = y * (outer_scales[0] * outer_scales[1]).reshape(())
+    return (y if bias is None else y + bias).to(dtype)
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    scaling: Scaling,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    *,
+    swizzled: bool = True,
+    outer_scales: tuple[Tensor, Tensor] | None = None,
+    fast_accumulation: bool = False,
+) -> Tensor:
+    """`a @ b.T + bias` for e4m3 a [M, K] and b [N, K], with K and N multiples of 16.
+
+    The scales are float32, one a tensor or one a row, or E8M0 bytes for each 32 values, `swizzled` or not.
+    `outer_scales` is a second level: one more float32 for each operand. Block scales are emulated before Blackwell.
+    """
+    if scaling not in _SCALING_TYPES:
+        raise ValueError(f"Unknown recipe {scaling!r}. Choose one of: {', '.join(_SCALING_TYPES)}.")
+    if scaling == "block" and not (torch.version.hip or gpu_of(a.device).has_block_scales):
+        y = _block_values(a, a_scale, swizzled) @ _block_values(b, b_scale, swizzled).T
+        return _finish(y, outer_scales, bias, dtype)
+    if scaling == "block":
+        a_scale, b_scale = _block_scales(a_scale, a, swizzled), _block_scales(b_scale, b, swizzled)
+    elif scaling == "row":
+        a_scale, b_scale = a_scale.reshape(-1, 1), b_scale.reshape(1, -1)
+    a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn).T
+    # Before the second level the product may be beyond float16, and the row-wise kernels write only bfloat16.
+    inner = torch.bfloat16 if (scaling == "row" and a.is_cuda) or (outer_scales and dtype == torch.float16) else dtype
+    fused = bias.to(inner) if bias is not None and outer_scales is None and inner != torch.float32 else None
+    if hasattr(F, "scaled_mm") and a.is_cuda:
+        scaling_type = getattr(F.ScalingType, _SCALING_TYPES[scaling])
+        order = F.SwizzleType.SWIZZLE_32_4_4 if scaling == "block" and not torch.version.hip else None
+        y = F.scaled_mm(
+            a,
+            b,
+            a_scale,
+            scaling_type,
+            b_scale,
+            scaling_type,
+            order,
+            order,
+            fused,
+            inner,
+            use_fast_accum=fast_accumulation,
+        )
+    else:
+        y = torch._scaled_mm(a, b, a_scale, b_scale, bias=fused, out_dtype=inner, use_fast_accum=fast_accumulation)
+    return _finish(y, outer_scales, bias if fused is None else None, dtype)

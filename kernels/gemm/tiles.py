@@ -1,0 +1,125 @@
+"""Which tile a GEMM takes: by rule, from a table for each kind of GPU, and never by timing a user's call."""
+
+from typing import NamedTuple
+
+import torch
+
+from .. import hardware
+from ..encoding import round_up
+from ..hardware import Gpu
+from . import tuning
+
+_SPLIT_FROM_K = 4096
+_SPLIT_UP_TO_ROWS = 128
+_LAUNCH_COST = 128 * 256 * 1024  # in one SM's multiplications: about 5 microseconds on an H100
+
+
+class Tile(NamedTuple):
+    kernel: str  # "hopper", "tma" or "pointer"; for the weight-only kernel, "weight_only"
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    resident: int = 1  # programs that share an SM
+    parts: int = 1  # pieces that the output is stored in
+    split: int = 1  # pieces that K is cut into
+    band: int = 8  # rows of tiles that are walked together
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel} {self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
+
+    def count_in(self, m: int, n: int) -> int:
+        return -(-m // self.m) * -(-n // self.n)
+
+    def shared_bytes(self, out_bytes: int) -> int:
+        """An upper bound for one program."""
+        if self.kernel == "pointer":  # the output passes through the stages' memory
+            return self.stages * (self.m + self.n) * self.k
+        return (
+            self.stages * (self.m + self.n) * self.k + self.m * self.n // self.parts * out_bytes + 2560 // self.resident
+        )
+
+
+# Each tile's throughput when the GPU is full, relative to the best. `octavo bench --tune` measures these.
+# These are from int8 on Hopper, apart from AMD's and the two small TMA tiles, which are estimates.
+_HOPPER = {
+    Tile("hopper", 128, 256, 128, 4, 4, parts=2, band=16): 1.0,
+    Tile("hopper", 128, 128, 128, 4, 6, parts=2): 0.8,
+}
+_TMA = {
+    Tile("tma", 128, 128, 128, 4, 3, resident=2, parts=2): 1.0,
+    Tile("tma", 128, 256, 128, 8, 4, parts=2): 0.9,
+    Tile("tma", 128, 128, 64, 4, 4, parts=2): 0.85,
+    Tile("tma", 64, 128, 128, 4, 3, parts=2): 0.7,
+}
+_POINTER = {
+    Tile("pointer", 128, 128, 128, 4, 3): 1.0,
+    Tile("pointer", 128, 128, 64, 4, 4): 0.9,
+    Tile("pointer", 128, 256, 64, 8, 4): 0.75,
+    Tile("pointer", 64, 128, 64, 4, 4): 0.66,
+    Tile("pointer", 64, 64, 128, 4, 3): 0.64,
+}
+_AMD = {
+    Tile("pointer", 128, 128, 64, 8, 2): 1.0,
+    Tile("pointer", 64, 64, 64, 4, 2): 0.7,
+}
+
+
+def candidates(gpu: Gpu, kernel: str, out_bytes: int = 2) -> dict[Tile, float]:
+    """The tiles of the best kernel, from `kernel` down, that this GPU can run, each with its relative speed."""
+    if kernel == "hopper" and gpu.sm == 90 and out_bytes == 2:
+        table = _HOPPER
+    else:
+        table = _TMA if kernel != "pointer" and gpu.has_tma else _AMD if gpu.arch.startswith("gfx") else _POINTER
+    fitting = [tile for tile in table if tile.shared_bytes(out_bytes) * tile.resident <= gpu.shared_bytes]
+    if gpu.sm // 10 == 10:  # Blackwell's tensor memory is emptied through 16 KiB more
+        fitting = [tile for tile in fitting if tile.shared_bytes(out_bytes) + 16384 <= gpu.shared_bytes]
+    measured = tuning.speeds(gpu)
+    complete = all(tile.name in measured for tile in fitting)
+    return {tile: measured[tile.name] if complete else table[tile] for tile in fitting}
+
+
+class Span(NamedTuple):
+    """The rows that one launch covers. Only the Hopper kernel takes less than all."""
+
+    tile: Tile
+    start: int
+    end: int
+
+
+def choose_tiles(device: torch.device, kernel: str, m: int, n: int, k: int, out_bytes: int) -> tuple[Span, ...]:
+    """The launches whose rounds over the SMs take the least time."""
+    gpu = hardware.gpu_of(device)
+    if m <= _SPLIT_UP_TO_ROWS and k >= _SPLIT_FROM_K:
+        small = min(candidates(gpu, "pointer"), key=lambda tile: tile.m * tile.n)
+        split = min(8, 2 * gpu.sms // small.count_in(m, n))
+        if split > 1:  # too few tiles to keep the GPU reading
+            return (Span(small._replace(split=1 << split.bit_length() - 1), 0, m),)
+    speeds = candidates(gpu, kernel, out_bytes)
+    plans: list[tuple[Span, ...]] = [(Span(tile, 0, m),) for tile in speeds]
+    if speeds.keys() == _HOPPER.keys():  # whole rounds of wide tiles, and narrow ones for what is left
+        wide, narrow = _HOPPER
+        seam = wide.count_in(m, n) // gpu.sms * gpu.sms // wide.count_in(1, n) * wide.m
+        if 0 < seam < m:
+            plans.append((Span(wide, 0, seam), Span(narrow, seam, m)))
+
+    def cost(span: Span) -> float:
+        waves = -(-span.tile.count_in(span.end - span.start, n) // gpu.sms)
+        return waves * span.tile.m * span.tile.n * k / speeds[span.tile] + _LAUNCH_COST
+
+    return min(plans, key=lambda plan: sum(map(cost, plan)))
+
+
+def choose_weight_only_tile(device: torch.device, m: int, n: int, low_rank: bool) -> Tile:
+    """A tile one row high is the GEMV, which has no room for a branch's product."""
+    gpu = hardware.gpu_of(device)
+    stages = 2 if gpu.arch.startswith("gfx") else 3
+    if m == 1 and not low_rank:
+        return Tile("weight_only", 1, 8, 512, 4, stages)
+    if m <= 16:
+        return Tile("weight_only", 16, 64, 128, 4, stages)
+    if round_up(m, 64) * n < gpu.sms * 128 * 128:
+        return Tile("weight_only", 64, 64, 64, 4, stages)
+    return Tile("weight_only", 256, 128, 64, 8, 4) if gpu.sm == 90 else Tile("weight_only", 128, 128, 64, 4, stages)

@@ -1,0 +1,1 @@
+"""The kernels that quantize activations and weights."""

@@ -1,0 +1,53 @@
+"""ConvRot's rotation as a device function, on the tensor cores.
+
+The matrix for 256 values is H4 (x) H4 (x) H4 (x) H4: one factor for each base-4 digit of a value's index. Laid out as
+a 16 x 16 tile X, with two digits down and two across, a group is rotated by `left @ X @ right`. Which index bits go
+where is chosen so that a thread's 16-byte load already is its share of the tile, and the first product already is
+the second's operand. A smaller group has the identity for its upper digits.
+"""
+
+import triton
+import triton.language as tl
+
+from ..convert import dot16
+
+
+@triton.jit
+def _factor(a: tl.tensor, b: tl.tensor, ROTATED: tl.constexpr) -> tl.tensor:
+    return tl.where(a + b == 3, -0.5, 0.5) if ROTATED else tl.where(a == b, 1.0, 0.0)
+
+
+@triton.jit
+def _matrix(OUTER: tl.constexpr, MIDDLE: tl.constexpr, TILES: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """For two digits: one in bits 3 and 0 of a row or column, swapped between the two, and one in bits 2 and 1."""
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    outer = _factor((row >> 3) + 2 * (row & 1), (column & 1) + 2 * (column >> 3), OUTER)
+    middle = _factor((row >> 1) & 3, (column >> 1) & 3, MIDDLE)
+    return tl.broadcast_to((outer * middle).to(DTYPE)[None], (TILES, 16, 16))
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two bfloat16s whose sum holds 16 bits of a float32."""
+    high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
+
+
+@triton.jit
+def rotate(x: tl.tensor, GROUP: tl.constexpr, HELD: tl.constexpr) -> tl.tensor:
+    """Rotate a float32 vector, a multiple of 256 long, whose values may first be rounded to the dtype HELD."""
+    TILES: tl.constexpr = x.shape[0] // 256
+    # Index bits (76)(54)3210 become rows 1(54)0 and columns 2(76)3.
+    tiles = tl.permute(tl.reshape(x, (TILES, 4, 4, 2, 2, 2, 2)), (0, 5, 2, 6, 4, 1, 3))
+    tiles = tl.reshape(tiles, (TILES, 16, 16))
+    if tl.float32 == HELD:
+        left = _matrix(True, GROUP >= 64, TILES, tl.bfloat16)
+        high, low = _halves(tiles)
+        tiles = dot16(left, high, dot16(left, low, None))
+    else:
+        tiles = dot16(_matrix(True, GROUP >= 64, TILES, HELD), tiles.to(HELD), None)
+    right = _matrix(GROUP >= 16, GROUP >= 256, TILES, tl.bfloat16)
+    high, low = _halves(tiles)
+    tiles = dot16(high, right, dot16(low, right, None))
+    # Rows are now 0(54)1 and columns 3(76)2.
+    return tl.reshape(tl.permute(tl.reshape(tiles, (TILES, 2, 4, 2, 2, 4, 2)), (0, 5, 2, 4, 6, 3, 1)), (TILES * 256,))

@@ -1,0 +1,170 @@
+"""A prologue's operations as device code. The list is unrolled at compile time, so each list is a kernel of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..operands import MOST_OPERANDS, NORMS, RowOp
+
+
+class Instruction(NamedTuple):
+    """A `RowOp` without its tensor, linked to the next, because device code can recurse but not loop over a spec."""
+
+    name: str
+    constant: float
+    slot: int | None  # of its operand among the kernel's
+    stride: int
+    repeat: int  # columns for each value of the operand
+    through: Any  # an Instruction or None
+    next: Any
+
+
+class Program(NamedTuple):
+    before: Instruction | None
+    norm: str | None
+    eps: float
+    after: Instruction | None
+
+
+def _link(ops: Sequence[RowOp], shape: Sequence[int], operands: list[Tensor], periods: list[int]) -> Instruction | None:
+    """The first instruction of a list. The operands and their periods are appended to the lists that are given."""
+    if not ops:
+        return None
+    name, value, operand, period, through = ops[0]
+    slot, stride, repeat = None, 0, 1
+    if operand is not None:
+        groups, width = operand.shape
+        if shape[1] % width or (groups > 1 and groups * period < shape[0]):
+            raise ValueError(f"An operand {tuple(operand.shape)} with period {period} does not fit {tuple(shape)}.")
+        operand = operand if operand.stride(1) == 1 else operand.contiguous()
+        slot, stride, repeat = len(operands), operand.stride(0) if groups > 1 else 0, shape[1] // width
+        operands.append(operand)
+        periods.append(period)
+    following = (_link(rest, shape, operands, periods) for rest in (through, ops[1:]))
+    return Instruction(name, float(value), slot, stride, repeat, *following)
+
+
+def compile_ops(ops: Sequence[RowOp], shape: Sequence[int]) -> tuple[Program, list[Tensor | int | None]]:
+    """The program for an input [M, K], and the kernel's operand arguments followed by their periods."""
+    operands, periods = list[Tensor](), list[int]()
+    norms = [index for index, op in enumerate(ops) if op.name in NORMS]
+    if norms:
+        before, after = (_link(part, shape, operands, periods) for part in (ops[: norms[0]], ops[norms[0] + 1 :]))
+        program = Program(before, ops[norms[0]].name, ops[norms[0]].value, after)
+    else:
+        program = Program(None, None, 0.0, _link(ops, shape, operands, periods))
+    if len(norms) > 1 or len(operands) > MOST_OPERANDS:
+        raise ValueError(f"A prologue can have one norm and {MOST_OPERANDS} operands at most.")
+    unused = MOST_OPERANDS - len(operands)
+    return program, [*operands, *[None] * unused, *periods, *[1] * unused]
+
+
+@triton.jit
+def load_chunk(row: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """CHUNK values as float32, with zeros past the end of the row."""
+    columns = START + tl.arange(0, CHUNK)
+    if START + CHUNK <= WIDTH:
+        return tl.load(row + columns).to(tl.float32)
+    else:
+        return tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def normalise(chunks: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    if S.program.norm == "layer_norm":
+        total = chunks[0]
+        for i in tl.static_range(1, len(chunks)):
+            total += chunks[i]
+        mean = tl.sum(total) * (1.0 / S.width)
+        centred: tl.tuple = ()
+        for i in tl.static_range(len(chunks)):
+            centred = centred + (tl.where(i * S.chunk + tl.arange(0, S.chunk) < S.width, chunks[i] - mean, 0.0),)
+        chunks = centred
+    power = chunks[0] * chunks[0]
+    for i in tl.static_range(1, len(chunks)):
+        power = tl.fma(chunks[i], chunks[i], power)
+    factor = tl.rsqrt(tl.sum(power) * (1.0 / S.width) + S.program.eps)
+    scaled: tl.tuple = ()
+    for i in tl.static_range(len(chunks)):
+        scaled = scaled + (chunks[i] * factor,)
+    return scaled
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(-tl.maximum(x, -80.0, tl.PropagateNan.ALL)))
+
+
+@triton.jit
+def _tanh(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.native_tanh:  # good to 11 bits, in one instruction where the other way takes ten
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return 2.0 * _sigmoid(2.0 * x) - 1.0
+
+
+@triton.jit
+def _without_operand(x: tl.tensor, OP: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    if OP.name == "mul":
+        y = x * OP.constant
+    elif OP.name == "add":
+        y = x + OP.constant
+    elif OP.name == "gelu" and S.native_tanh:  # a fit that is within 3e-5, at a third of the cost
+        square = tl.minimum(x * x, 49.0)
+        inner = x * tl.fma(tl.fma(square, -0.00035151, 0.03700565), square, 0.79750788)
+        y = tl.fma(x * 0.5, _tanh(inner, S), x * 0.5)
+    elif OP.name == "gelu":
+        y = tl.fma(x * 0.5, tl.erf(x * 0.70710678), x * 0.5)
+    elif OP.name == "gelu_tanh":
+        y = tl.fma(x * 0.5, _tanh(x * tl.fma(x * x, 0.035677408, 0.79788456), S), x * 0.5)
+    elif OP.name == "silu":
+        y = tl.fma(x * 0.5, _tanh(x * 0.5, S), x * 0.5)
+    elif OP.name == "sigmoid":
+        y = _sigmoid(x)
+    elif OP.name == "tanh":
+        y = _tanh(x, S)
+    elif OP.name == "relu":
+        y = tl.where(x < 0.0, 0.0, x)
+    else:
+        tl.static_assert(OP.name == "clamp" or OP.name == "finite")
+        y = tl.where(x > OP.constant, OP.constant, tl.where(x < -OP.constant, -OP.constant, x))
+        if OP.name == "finite":
+            y = tl.where(x != x, 0.0, y)
+    return y
+
+
+@triton.jit
+def _run(
+    x: tl.tensor, operands: tl.tuple, periods: tl.tuple, START: tl.constexpr, OP: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    if OP.slot is None:
+        y = _without_operand(x, OP, S)
+    else:
+        row = operands[OP.slot]
+        if OP.stride:
+            row += (tl.program_id(0) // periods[OP.slot]).to(tl.int64) * OP.stride
+        if OP.repeat == 1:
+            other = load_chunk(row, START, S.width, S.chunk)
+        else:
+            columns = START + tl.arange(0, S.chunk)
+            other = tl.load(row + columns // OP.repeat, columns < S.width, 0.0).to(tl.float32)
+        if OP.through is not None:
+            other = _run(other, operands, periods, START, OP.through, S)
+        y = x * other if OP.name == "mul" else x + other
+    if OP.next is not None:
+        y = _run(y, operands, periods, START, OP.next, S)
+    return y
+
+
+@triton.jit
+def apply_ops(
+    x: tl.tensor, operands: tl.tuple, periods: tl.tuple, START: tl.constexpr, OP: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """OP and those after it, on the chunk of this program's row that begins at START. Padding stays zero."""
+    y = _run(x, operands, periods, START, OP, S)
+    if START + S.chunk > S.width:
+        y = tl.where(START + tl.arange(0, S.chunk) < S.width, y, 0.0)
+    return y

@@ -1,0 +1,1 @@
+"""Each kernel in plain torch: the reference in tests, and the path for machines without Triton."""

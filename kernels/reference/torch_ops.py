@@ -1,0 +1,201 @@
+"""The torch reference of each kernel: the reference in tests, and the path for machines without Triton."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..encoding import MX_BLOCK, decode, e8m0_exponent, e8m0_value, encode_e4m3, rotate, swizzle, unswizzle
+from ..operands import CODE_MAX, E4M3, NO_EPILOGUE, NO_PROLOGUE, SMALLEST_AMAX, Epilogue, HeadOps, Prologue, RowOp
+
+_ROW_OPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "mul": torch.mul,
+    "add": torch.add,
+    "layer_norm": lambda x, eps: F.layer_norm(x, x.shape[-1:], eps=eps),
+    "rms_norm": lambda x, eps: F.rms_norm(x, x.shape[-1:], eps=eps),
+    "clamp": lambda x, limit: x.clamp(-limit, limit),
+    "finite": lambda x, limit: x.clamp(-limit, limit).nan_to_num(),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "silu": lambda x, _: F.silu(x),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "tanh": lambda x, _: x.tanh(),
+    "relu": lambda x, _: x.relu(),
+}
+_CHUNK = 1 << 24  # values in a float32 temporary
+_CPU_PASS = 1 << 20  # a larger temporary is paged in afresh each time, which makes quantizing five times slower
+
+
+def _rows_per_chunk(width: int, values: int = _CHUNK) -> int:
+    return max(1, values // max(1, width))
+
+
+def _rows_per_pass(x: Tensor) -> int:
+    return _rows_per_chunk(x.shape[1], _CPU_PASS if x.is_cpu else _CHUNK)
+
+
+def _apply_ops(x: Tensor, ops: Sequence[RowOp], first_row: int) -> Tensor:
+    for name, value, operand, period, through in ops:
+        if operand is None:
+            x = _ROW_OPS[name](x, value)
+            continue
+        if len(operand) > 1:
+            operand = operand[torch.arange(first_row, first_row + len(x), device=x.device) // period]
+        operand = _apply_ops(operand.to(x.dtype), through, 0)
+        x = _ROW_OPS[name](x.unflatten(1, (operand.shape[1], -1)), operand[..., None]).flatten(1)
+    return x
+
+
+def _after_prologue(x: Tensor, prologue: Prologue) -> Iterator[tuple[slice, Tensor]]:
+    """The prologue's result in float32, some rows at a time."""
+    step = _rows_per_pass(x)
+    for start in range(0, len(x), step):
+        rows = slice(start, start + step)
+        y = _apply_ops(x[rows].float(), prologue.ops, start)
+        yield rows, y if prologue.head is None else torch.cat((prologue.head[rows].float(), y), dim=1)
+
+
+def transform_rows(x: Tensor, prologue: Prologue, out: Tensor) -> Tensor:
+    """Store `prologue(x)` in `out` [M, K], which may be x or one of the operands."""
+    for rows, y in _after_prologue(x, prologue):
+        out[rows] = y
+    return out
+
+
+def apply_epilogue(y: Tensor, epilogue: Epilogue, dtype: torch.dtype) -> Tensor:
+    """The epilogue in y's own dtype. It overwrites y."""
+    if epilogue.bias is not None:
+        y += epilogue.bias
+    if epilogue.low is not None and epilogue.up is not None:
+        y += epilogue.low.to(y.dtype) @ epilogue.up.to(y.dtype).T
+    if epilogue.gate is not None:
+        y *= epilogue.gate
+    if epilogue.residual is not None:
+        y += epilogue.residual
+    return y.to(dtype) if epilogue.out is None else epilogue.out.copy_(y)
+
+
+def _encode(x: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    amax = amax.clamp(min=SMALLEST_AMAX)
+    top = torch.full_like(amax, CODE_MAX[dtype])  # a tensor, or torch multiplies by a reciprocal
+    x = x * (top / amax)
+    codes = x.round().to(dtype) if dtype == torch.int8 else encode_e4m3(x) if dtype == E4M3 else x.to(dtype)
+    return codes, amax / top
+
+
+def quantize_rows(
+    x: Tensor,
+    dtype: torch.dtype,
+    group: int = 0,
+    smooth: Tensor | None = None,
+    prologue: Prologue = NO_PROLOGUE,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Codes [M, K] and one float32 scale a row, of `rotate(prologue(x) * smooth, group)`."""
+    codes, scale = out or empty_codes(x, dtype, prologue)
+    for rows, y in _after_prologue(x, prologue):
+        y = rotate(y if smooth is None else y * smooth, group)
+        codes[rows], scale[rows, None] = _encode(y, y.abs().amax(1, keepdim=True), dtype)
+    return codes, scale
+
+
+def empty_codes(x: Tensor, dtype: torch.dtype, prologue: Prologue) -> tuple[Tensor, Tensor]:
+    """Room for what `quantize_rows` returns."""
+    return x.new_empty((len(x), prologue.width(x)), dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
+
+
+def quantize_tensor(x: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
+    """int8 codes, [K, M] if transposed, and one float32 scale."""
+    low, high = torch.aminmax(x)
+    amax = torch.maximum(-low, high).float()
+    parts = [_encode(part.float(), amax, torch.int8) for part in x.split(_rows_per_pass(x))]
+    codes = torch.cat([part[0] for part in parts])
+    return codes.T.contiguous() if transpose else codes, parts[0][1]
+
+
+def quantize_mx(x: Tensor) -> tuple[Tensor, Tensor]:
+    """MXFP8: e4m3 codes padded to 32 x 32, and swizzled E8M0 scale bytes."""
+    x = F.pad(x, (0, -x.shape[1] % MX_BLOCK, 0, -x.shape[0] % MX_BLOCK))
+    codes, exponents = [], []
+    for part in x.split(_rows_per_pass(x)):
+        blocks = part.float().unflatten(1, (-1, MX_BLOCK))
+        amax = blocks.abs().amax(2, keepdim=True)
+        exponent = e8m0_exponent(amax)
+        codes.append(encode_e4m3(torch.where(amax == 0, 0, blocks * e8m0_value(254 - exponent))).flatten(1))
+        exponents.append(exponent[..., 0])
+    return torch.cat(codes), swizzle(torch.cat(exponents))
+
+
+def _scale_blocks(values: Tensor, exponents: Tensor) -> Tensor:
+    return values * e8m0_value(exponents[: len(values)]).repeat_interleave(MX_BLOCK, 1)[:, : values.shape[1]]
+
+
+def dequantize_mx(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of MXFP8 codes, in the codes' shape."""
+    return _scale_blocks(decode(codes), unswizzle(scales)).to(dtype)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == b.dtype == torch.int8 and a.is_cuda and len(a) > 16 and not (b.shape[0] % 8 or b.shape[1] % 8):
+        return torch._int_mm(a, b.T).float()
+    return decode(a) @ decode(b).T
+
+
+def gemm(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
+) -> Tensor:
+    """`epilogue(a @ b.T)` for int8 or e4m3 codes a [M, K] and b [N, K].
+
+    `b_scale` is one float32, one a row, or the swizzled bytes of folded MXFP8.
+    """
+    if b_scale.dtype == torch.uint8:
+        b_scale = e8m0_value(unswizzle(b_scale)[: len(b), 0])
+    out = a.new_empty((len(a), len(b)), dtype=dtype) if epilogue.out is None else epilogue.out
+    step = _rows_per_chunk(max(b.shape))
+    for start in range(0, len(a), step):
+        rows = slice(start, start + step)
+        y = _product(a[rows], b).mul_(a_scale[rows, None]).mul_(b_scale.flatten())
+        low, residual = (None if t is None else t[rows] for t in (epilogue.low, epilogue.residual))
+        apply_epilogue(y, epilogue._replace(low=low, out=out[rows], residual=residual), dtype)
+    return out
+
+
+def weight_only_gemm(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
+) -> Tensor:
+    """As `gemm`, for 16-bit codes a. MXFP8 weights need not be folded."""
+    in_blocks = b_scale.dtype == torch.uint8
+    b_scale = unswizzle(b_scale) if in_blocks else b_scale.reshape(-1, 1).expand(len(b), 1)
+    out = a.new_empty((len(a), len(b)), dtype=dtype) if epilogue.out is None else epilogue.out
+    a = a.float() * a_scale[:, None]
+    step = _rows_per_chunk(max(a.shape))
+    for start in range(0, len(b), step):
+        part = slice(start, start + step)
+        values = _scale_blocks(decode(b[part]), b_scale[part]) if in_blocks else decode(b[part]) * b_scale[part]
+        bias, up, gate = (None if t is None else t[part] for t in (epilogue.bias, epilogue.up, epilogue.gate))
+        residual = None if epilogue.residual is None else epilogue.residual[:, part]
+        apply_epilogue(a @ values.T, Epilogue(bias, epilogue.low, up, gate, out[:, part], residual), dtype)
+    return out
+
+
+def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
+    """The first half of a low-rank branch, from codes: `a @ down.T`, [M, rank]."""
+    products = [decode(part) @ down.float().T for part in a.split(_rows_per_chunk(a.shape[1]))]
+    return torch.cat(products) * a_scale[:, None]
+
+
+def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
+    """Store in `out` the queries or keys x, both [T, heads * dim], after their norm, gain and RoPE."""
+    y = x.to(torch.float32, copy=True)
+    if ops.norm_width:
+        y = F.rms_norm(y.unflatten(1, (-1, ops.norm_width)), (ops.norm_width,), eps=ops.eps)
+    if ops.gain is not None:
+        y = y.reshape(len(x), -1, len(ops.gain)) * (ops.gain.float() + ops.gain_offset)
+    y = y.reshape(len(x), -1, ops.dim)
+    if ops.rope is not None:
+        turned = y[..., : 2 * ops.rope.shape[2]]
+        pairs = turned.unflatten(2, (2, -1)).mT if ops.split_half else turned.unflatten(2, (-1, 2))
+        pairs.copy_((ops.rope.float() * pairs[..., None, :]).sum(-1))
+    return out.copy_(y.flatten(1))

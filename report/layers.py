@@ -1,0 +1,171 @@
+"""What quantizing did to each layer of a model, and that as text."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from ..calibration import Calibration
+from ..calibration.error import relative_error
+from ..errors import OctavoError, quoted
+from ..host.model.linear import OctavoLinear
+from ..host.model.quantize import linears, short_name
+from ..host.model.state import ModelState, source_bytes, state_of
+from ..host.ui.monitor import acceleration, warnings_of
+from ..host.ui.progress import tracked
+from ..kernels.encoding import decode
+from ..quant.formats import Weight
+from ..units import byte_size, decibels
+
+ACTIVATIONS, WEIGHTS, ESTIMATE = "activations", "weights", "estimate"
+BASES = {
+    ACTIVATIONS: "measured on activations",
+    WEIGHTS: "measured on weights alone",
+    ESTIMATE: "estimated from the weights' step sizes (the float weights are not at hand)",
+}
+_WORST = 8
+
+
+class Row(NamedTuple):
+    """One Linear."""
+
+    name: str
+    format: str
+    path: str  # how it runs and why, or why it was left
+    bytes: int
+    weights: int
+    basis: str | None = None  # a key of BASES; None for a layer that was left as it was
+    snr: float = math.inf
+    promoted: bool = False
+    harm: float | None = None  # its share of the output's error before promotion, if calibration measured that
+
+
+def _table(lines: list[tuple[str, ...]], alignment: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    cells = (zip(line, alignment, widths, strict=True) for line in lines)
+    return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in cells]
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    rows: list[Row]
+    bytes: int  # of the whole model
+    source_bytes: int  # of the model in the file that was loaded
+    calibration: Calibration | None
+    patched: int  # quantized layers with a LoRA or another patch on top
+    acceleration: list[str]  # what OctavoAccelerate does, if it is on the model
+    warnings: list[str]
+
+    @property
+    def quantized(self) -> list[Row]:
+        return [row for row in self.rows if row.basis]
+
+    @property
+    def worst(self) -> list[Row]:
+        return sorted(self.quantized, key=lambda row: row.snr)[:_WORST]
+
+    def totals(self) -> list[str]:
+        formats = Counter(row.format for row in self.quantized)
+        counts = [f"{count} in {format}" for format, count in formats.items()]
+        counts.append(f"{len(self.rows) - len(self.quantized)} left as they were")
+        lines = [
+            f"Size: {byte_size(self.bytes)}, from {byte_size(self.source_bytes)} as loaded",
+            f"Linears: {', '.join(counts)}",
+            *(f"Path of {count}: {path}" for path, count in Counter(row.path for row in self.quantized).items()),
+        ]
+        if (found := self.calibration) and found.accepted:
+            lines.append(f"Output SNR on fresh noise: {found.snr:.1f} dB, from {found.plain_snr:.1f} dB uncalibrated")
+        elif found:
+            lines.append(f"Output SNR on fresh noise: {found.snr:.1f} dB. Calibration did no better, and was dropped")
+        if found and found.stock_form:
+            lines.append(f"Output SNR of its file for stock ComfyUI: {found.stock_form.snr:.1f} dB")
+        if promoted := [row for row in self.rows if row.promoted]:
+            share = sum(row.weights for row in promoted) / sum(r.weights for r in self.rows if r.basis or r.promoted)
+            lines.append(f"Promoted to float or weight-only: {len(promoted)} layers, {share:.1%} of the weights")
+        for basis, meaning in BASES.items():
+            if values := [row.snr for row in self.rows if row.basis == basis]:
+                lines.append(f"Median SNR of {len(values)} layers: {median(values):.1f} dB, {meaning}")
+        if self.patched:
+            lines.append(f"{self.patched} quantized layers carry a LoRA or patch, which these SNRs leave out")
+        return lines
+
+    def text(self) -> str:
+        def cells(row: Row) -> tuple[str, ...]:
+            snr, harm = f"{row.snr:.1f}" if row.basis else "-", "-" if row.harm is None else f"{row.harm:.1%}"
+            return row.name, row.format, byte_size(row.bytes), snr, row.basis or "-", harm, row.path
+
+        head = ("layer", "format", "size", "SNR dB", "basis", "harm", "path")
+        lines = [f"Octavo report: {self.model}", *(f"Warning: {text}" for text in self.warnings), *self.totals()]
+        if any(row.harm is not None for row in self.rows):
+            lines.append("Harm is a layer's estimated share of the output's error, before any layer was promoted")
+        if self.acceleration:
+            lines += ["", "Accelerate", *self.acceleration]
+        if self.worst:
+            lines += ["", "Worst layers", *_table([line[:-1] for line in (head, *map(cells, self.worst))], "<<>><>")]
+        return "\n".join([*lines, "", "All Linears", *_table([head, *map(cells, self.rows)], "<<>><><")])
+
+
+def _estimated_error(weight: Weight) -> float:
+    """Rounding to a step leaves a twelfth of its square. e4m3's step is an eighth of the value's power of two."""
+    codes = decode(weight.codes)
+    if weight.codes.dtype == torch.int8:
+        scale = weight.scale.double().reshape(-1).expand(len(codes)).square()
+        error, signal = scale.sum() * codes.shape[1], (scale * codes.square().sum(1)).sum()
+    else:
+        error, signal = torch.exp2(2 * (codes.abs().log2().floor().clamp(min=-6) - 3)).sum(), codes.square().sum()
+    return float(error / 12 / signal) if signal else 0.0
+
+
+def _measure(patcher: Any, state: ModelState, name: str, weight: Weight) -> tuple[str, float]:
+    calibration = state.notes.get("calibration")
+    if calibration and name in calibration.layer_snr:
+        return ACTIVATIONS, calibration.layer_snr[name]
+    source = state.source(name)
+    if source is None:
+        return ESTIMATE, decibels(_estimated_error(weight.to("cpu")))
+    return WEIGHTS, decibels(
+        relative_error(weight.to(patcher.load_device).dequantize(), source.to(patcher.load_device))
+    )
+
+
+def _row(patcher: Any, state: ModelState, name: str, module: Any) -> Row:
+    calibration = state.notes.get("calibration")
+    harm = calibration.harm.get(name) if calibration else None
+    promoted = calibration is not None and name in calibration.promoted
+    label, weights = short_name(name), module.in_features * module.out_features
+    label = label if label.isprintable() else quoted(label)
+    if not isinstance(module, OctavoLinear):
+        format = getattr(module, "quant_format", None) or str(module.weight.dtype).removeprefix("torch.")
+        stored = sum(tensor.nbytes for key, tensor in module.state_dict().items() if key.startswith("weight"))
+        path = f"ComfyUI's own Linear ({state.reasons.get(name) or 'not quantized'})"
+        return Row(label, format, path, stored, weights, promoted=promoted, harm=harm)
+    weight, weight_only = patcher.model.octavo_adapters.original(name)
+    traits = ["smoothed"] * (weight.smooth is not None) + ["weight-only"] * weight_only
+    format, path = " ".join([weight.format.precision, *traits]), module.path(patcher.load_device)
+    measured = state.notes.setdefault("errors", {})  # a report is made at every run, and measuring reads the file
+    if name not in measured:
+        measured[name] = _measure(patcher, state, name, weight)
+    basis, snr = measured[name]
+    return Row(label, format, path, weight.nbytes, weights, basis, snr, promoted, harm)
+
+
+@torch.no_grad()
+def report_of(patcher: Any) -> Report:
+    accelerated = acceleration(patcher)
+    if not (state_of(patcher) or accelerated):
+        raise OctavoError(
+            "This model did not come from Octavo, so there is nothing to report. "
+            "Connect Accelerate (Octavo), or one of Octavo's loaders or quantizing nodes."
+        )
+    state = state_of(patcher) or ModelState()
+    modules = linears(patcher)
+    rows = [_row(patcher, state, name, modules[name]) for name in tracked(modules)]
+    patched = sum(isinstance(modules[name], OctavoLinear) and name + ".weight" in patcher.patches for name in modules)
+    calibration = state.notes.get("calibration")
+    kind = type(patcher.model).__name__
+    sizes = patcher.model_size(), source_bytes(patcher)
+    return Report(kind, rows, *sizes, calibration, patched, accelerated, warnings_of(patcher))

@@ -1,0 +1,73 @@
+"""A Linear with an activation before it and a gated residual after it, as newer ComfyUI releases ask for it."""
+
+import torch
+from torch import Tensor
+
+from ..kernels.availability import quantizer_ops
+from ..kernels.operands import Epilogue, Prologue, RowOp
+from ..quant.formats import Weight
+from .backends import Call
+from .linear import multiply
+from .lora import LoraBranch
+from .replay import replayed
+
+INPUT_ACTS = (None, "gelu_tanh", "swiglu", "situ", "rms_norm")
+"""ComfyUI's names for the activations."""
+
+
+def _soft_limit(limit: float) -> tuple[RowOp, ...]:
+    return RowOp("mul", 1 / limit), RowOp("tanh"), RowOp("mul", limit)
+
+
+def _prologue(x: Tensor, act: str | None, gain: Tensor | None, eps: float) -> tuple[Tensor, tuple[RowOp, ...]]:
+    if act == "swiglu":
+        gate, up = x.chunk(2, dim=1)
+        return gate, (RowOp("silu"), RowOp("mul", operand=up))
+    if act == "situ":
+        hidden, gate = x.chunk(2, dim=1)
+        gates = (RowOp("mul", operand=gate, through=ops) for ops in (_soft_limit(4), (RowOp("sigmoid"),)))
+        return hidden, (*_soft_limit(25), *gates)
+    if act == "rms_norm":
+        return x, (RowOp("rms_norm", eps), *(() if gain is None else (RowOp("mul", operand=gain.reshape(1, -1)),)))
+    return x, () if act is None else (RowOp(act),)
+
+
+def _groups(scale: Tensor, shape: tuple[int, ...]) -> RowOp:
+    """A product with a tensor that broadcasts to `shape`, as one row of values for each run of rows."""
+    scale, period = scale.expand(shape), 1
+    while scale.dim() > 1 and (scale.stride(-2) == 0 or scale.shape[-2] == 1):
+        scale, period = scale.select(-2, 0), period * scale.shape[-2]
+    return RowOp("mul", operand=scale.reshape(-1, shape[-1]), period=period)
+
+
+def activated_linear(
+    x: Tensor,
+    weight: Weight,
+    weight_only: bool,
+    lora: LoraBranch | None,
+    bias: Tensor | None,
+    act: str | None,
+    gain: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    residual_scale: Tensor | None,
+) -> Tensor:
+    """`residual + residual_scale * linear(act(x))` as a new tensor. `gain` and `eps` belong to "rms_norm"."""
+    shape, format = (*x.shape[:-1], weight.shape[0]), weight.format
+
+    def run() -> Tensor:
+        rows, ops = _prologue(x.reshape(-1, x.shape[-1]), act, gain, eps)
+        call = Call(rows, weight, x.dtype, lora, Prologue(ops), Epilogue(bias))
+        if residual is None or residual_scale is None:
+            return multiply(call, weight_only).view(shape)
+        if residual.shape != shape or not residual.dtype == residual_scale.dtype == x.dtype or not len(rows):
+            return torch.addcmul(residual, multiply(call, weight_only).view(shape), residual_scale)
+        gate, stream = _groups(residual_scale, shape), residual.reshape(-1, shape[-1])
+        if gate.operand is not None and len(gate.operand) == 1 and stream.stride(1) == 1:
+            epilogue = Epilogue(bias, gate=gate.operand[0], residual=stream)
+            return multiply(call._replace(epilogue=epilogue), weight_only).view(shape)
+        y = multiply(call, weight_only)
+        return quantizer_ops(x.device).transform_rows(y, Prologue((gate, RowOp("add", operand=stream))), y).view(shape)
+
+    operands = (x, weight.codes, weight.scale, weight.smooth, bias, gain, residual, residual_scale, *(lora or ()))
+    return replayed((format, weight.shape, weight_only, act, eps), operands, run)

@@ -1,0 +1,141 @@
+"""The first-use check: the kernels that a call will really run, on made-up operands, against the torch reference."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels.allocation import lasting_allocations
+from ..kernels.gemm.tiles import Tile, choose_tiles, choose_weight_only_tile
+from ..kernels.operands import Epilogue, Prologue, RowOp
+from ..quant.formats import Weight
+from . import replay
+from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS, Backend, Call
+from .lora import LoraBranch
+
+_REFERENCE = BACKENDS[WEIGHT_ONLY_BACKENDS[-1]]
+_PROBE_ROWS = (512, 2048, 4608, 8192)
+_COMPARED = 32  # rows at each end of the probe
+_TOLERANCE = {torch.int8: 0.04, torch.uint8: 0.07}  # twice what quantizing the made-up activations costs, and more
+
+
+def _rows(call: Call) -> int:
+    """Of the product. A fused Linear prepares its input in other segments than it multiplies."""
+    return len(call.x if call.epilogue.out is None else call.epilogue.out)
+
+
+def _tiles(backend: Backend, call: Call, rows: int) -> frozenset[Tile]:
+    (n, k), device = call.weight.shape, call.x.device
+    if backend.kernel is None:
+        return frozenset()
+    if backend.kernel == "weight_only":
+        return frozenset([choose_weight_only_tile(device, rows, n, call.lora is not None)])
+    kernel = "pointer" if (n | k) % 16 else backend.kernel
+    return frozenset(span.tile for span in choose_tiles(device, kernel, rows, n, k, call.dtype.itemsize))
+
+
+def _layout(tensor: Tensor | None) -> Hashable:
+    return None if tensor is None else (tensor.dtype, tensor.shape[1:], tensor.stride() if len(tensor) > 1 else 0)
+
+
+def variant(backend: Backend, call: Call) -> Hashable:
+    """All that decides which compiled kernels a call runs. Calls of one variant need one check."""
+    x, weight, dtype, lora, (ops, head), (bias, _, _, gate, out, residual) = call
+    steps = tuple((op.name, op.value, _layout(op.operand), op.through) for op in ops)
+    layouts = tuple(map(_layout, (x, head, weight.smooth, bias, gate, out, residual)))
+    tiles = _tiles(backend, call, _rows(call))
+    return weight.format, weight.shape, dtype, lora is None, steps, layouts, out is residual, tiles
+
+
+class _Probe:
+    """A call like the real one, in which every operand matters enough for a fault in it to show."""
+
+    def __init__(self, call: Call, rows: int) -> None:
+        self.call, self.rows = call, rows
+        self.generator = torch.Generator(call.x.device).manual_seed(0)
+        ends = min(rows, _COMPARED)
+        self.ends = torch.arange(-ends, ends, device=call.x.device) % rows
+
+    def empty(self, like: Tensor, rows: int | None) -> Tensor:
+        if rows is None:
+            return torch.empty_like(like)
+        stride = max(like.stride(0), like.shape[1])
+        return like.new_empty((rows, stride))[:, : like.shape[1]]
+
+    def normal(self, like: Tensor | None, size: float, rows: int | None = None) -> Tensor | None:
+        return None if like is None else self.empty(like, rows).normal_(0, size, generator=self.generator)
+
+    def near_one(self, like: Tensor | None, rows: int | None = None) -> Tensor | None:
+        return None if like is None else self.empty(like, rows).uniform_(0.5, 1.5, generator=self.generator)
+
+    def row_op(self, op: RowOp) -> RowOp:
+        if op.operand is None:
+            return op
+        groups = 1 if len(op.operand) == 1 else max(2, -(-self.rows // op.period))
+        return op._replace(operand=self.near_one(op.operand, groups))
+
+    def bare(self, weight: Weight) -> Call:
+        """The call without its branch and epilogue."""
+        x, (ops, head) = self.call.x, self.call.prologue
+        prologue = Prologue(tuple(map(self.row_op, ops)), self.normal(head, 1, self.rows))
+        weight = weight._replace(smooth=self.near_one(weight.smooth))
+        return Call(self.empty(x, self.rows).normal_(generator=self.generator), weight, self.call.dtype, None, prologue)
+
+    def whole(self, bare: Call, size: float) -> Call:
+        """The call with a branch and an epilogue, each part of them about `size`, as the bare product is."""
+        lora, (bias, _, _, gate, out, residual) = self.call.lora, self.call.epilogue
+        if lora is not None:
+            down, up = torch.empty_like(lora.down), torch.empty_like(lora.up)
+            down.uniform_(-1, 1, generator=self.generator)
+            lora = LoraBranch(down, up.normal_(0, size / down.numel() ** 0.5, generator=self.generator))
+        made_out = self.normal(out, size, self.rows)
+        made_residual = made_out if residual is out else self.normal(residual, size, self.rows)
+        epilogue = Epilogue(self.normal(bias, size), gate=self.near_one(gate), out=made_out, residual=made_residual)
+        return bare._replace(lora=lora, epilogue=epilogue)
+
+    def truth(self, call: Call) -> Tensor:
+        """The compared rows of the result, in float32."""
+
+        def ends(matrix: Tensor | None, period: int = 1) -> Tensor | None:
+            return matrix if matrix is None or len(matrix) == 1 else matrix[self.ends // period]
+
+        ops = tuple(op._replace(operand=ends(op.operand, op.period), period=1) for op in call.prologue.ops)
+        head = None if call.prologue.head is None else call.prologue.head[self.ends]
+        epilogue = call.epilogue._replace(out=None, residual=ends(call.epilogue.residual))
+        x, prologue = call.x[self.ends], Prologue(ops, head)
+        return _REFERENCE.run(Call(x, call.weight, torch.float32, call.lora, prologue, epilogue))
+
+
+def _tensors(call: Call) -> Sequence[Tensor | None]:
+    x, weight, _, lora, (ops, head), epilogue = call
+    found = (
+        x,
+        head,
+        weight.codes,
+        weight.scale,
+        weight.smooth,
+        *(op.operand for op in ops),
+        *(lora or ()),
+        *epilogue,
+    )
+    return list({id(tensor): tensor for tensor in found}.values())
+
+
+@lasting_allocations()
+def check(backend: Backend, call: Call) -> None:
+    """Raise if the back end fails, or is wrong, on a call of this variant. The call's own tensors are not changed."""
+    rows, weight = _rows(call), call.weight
+    tiles = _tiles(backend, call, rows)
+    probe = _Probe(call, next((n for n in _PROBE_ROWS if n < rows and _tiles(backend, call, n) >= tiles), rows))
+    bare = probe.bare(weight)
+    size = probe.truth(bare).square().mean().sqrt().item()
+    if not 1e-3 < size < 1e3:  # beyond float16, or NaN: this weight would prove nothing
+        values = torch.randn(weight.shape, generator=probe.generator, device=call.x.device) * weight.shape[1] ** -0.5
+        made_up = weight.format.quantize(values)._replace(smooth=bare.weight.smooth)
+        bare, size = bare._replace(weight=made_up), 1.0
+    whole, site = probe.whole(bare, size), replay.Site()
+    for _ in range(3):  # launched, recorded, replayed
+        truth = probe.truth(whole)
+        error = (site.run(_tensors(whole), lambda: backend.run(whole))[probe.ends] - truth).norm()
+        if not error <= truth.norm() * _TOLERANCE[weight.format.code_dtype]:
+            raise ArithmeticError(f"its result is {error / truth.norm():.0%} away from the reference")

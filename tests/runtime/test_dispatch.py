@@ -1,0 +1,224 @@
+"""Each platform gets a back end that can run there, and a back end that fails is left, once and aloud."""
+
+import sys
+
+import pytest
+import torch
+
+from comfyui_octavo.cli import main
+from comfyui_octavo.cli.support import diagnosis
+from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.kernels import availability, hardware
+from comfyui_octavo.kernels.operands import Epilogue, Prologue, RowOp
+from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
+from comfyui_octavo.runtime import backends, dispatch, replay
+from comfyui_octavo.runtime.backends import Call
+from comfyui_octavo.runtime.linear import dense, linear, multiply
+from comfyui_octavo.runtime.lora import LoraBranch
+from support import DEVICE, snr
+
+FOLDED = MxFp8(folded=True)
+
+
+@pytest.fixture(autouse=True)
+def _own_tables(monkeypatch):
+    monkeypatch.setattr(dispatch, "_failures", {})
+    monkeypatch.setattr(dispatch, "_chosen", {})
+    monkeypatch.setattr(dispatch, "_checked", set())
+    replay.forget()
+
+
+def on(monkeypatch, arch, kitchen=False):
+    from comfy_kitchen.registry import registry
+
+    monkeypatch.setattr(hardware, "card_of", lambda _: hardware.Gpu(arch))
+    monkeypatch.setattr(registry, "is_available", lambda _: kitchen)
+
+
+def path(format):
+    return dispatch.describe(format, False, DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("arch", "int8", "mxfp8"),
+    [
+        ("mps", "torch int8 (Triton does not run on mps)", "torch weight-only (Triton does not run on mps)"),
+        ("sm_75", "torch int8 (Triton has no working int8 dot on sm_75)", "torch weight-only (sm_75 has no fp8"),
+        ("gfx1030", "torch int8 (Triton has no working int8 dot on gfx1030)", "torch weight-only (gfx1030 has no"),
+        ("sm_86", "Triton int8 GEMM", "Triton weight-only GEMM (sm_86 has no fp8 tensor cores)"),
+        ("gfx1100", "Triton int8 GEMM", "Triton weight-only GEMM (gfx1100 has no fp8 tensor cores)"),
+        ("sm_89", "Triton int8 GEMM", "Triton fp8 GEMM"),
+        ("sm_90", "Triton int8 GEMM for Hopper", "Triton fp8 GEMM for Hopper"),
+        ("sm_120", "Triton int8 GEMM with TMA", "native MXFP8"),
+    ],
+)
+def test_the_backend_is_chosen_from_the_architecture(monkeypatch, arch, int8, mxfp8):
+    pytest.importorskip("triton")
+    on(monkeypatch, arch)
+    assert path(Int8(256)) == int8 and path(FOLDED).startswith(mxfp8)
+
+
+def test_without_triton_a_gpu_uses_libraries_and_doctor_gives_the_remedy(monkeypatch):
+    def missing():
+        raise ImportError("No module named 'triton'")
+
+    on(monkeypatch, "sm_89", kitchen=True)
+    monkeypatch.setattr(availability, "triton_ops", missing)
+    monkeypatch.setattr(diagnosis, "card_of", hardware.gpu_of)
+    assert path(Int8(256)).startswith("comfy-kitchen's CUDA int8 GEMM (Triton cannot be imported")
+    assert path(FOLDED).startswith("fp8 through torch's scaled_mm (Triton cannot be imported")
+    with monkeypatch.context() as windows:
+        windows.setattr(sys, "platform", "win32")
+        assert "triton-windows" in next(diagnosis.remedies(DEVICE))
+
+
+def test_unfolded_mxfp8_says_why_it_is_slower(monkeypatch):
+    on(monkeypatch, "sm_90")
+    assert "weight-only" in path(MxFp8()) and "do not fold" in path(MxFp8())
+
+
+def _layer(format, shape=(96, 320)):
+    smooth, up, down = (torch.randn(size, device=DEVICE) for size in (shape[1], (shape[0], 5), (5, shape[1])))
+    weight = quantize_smoothed(format, torch.randn(shape, device=DEVICE), (smooth / 4).exp().bfloat16())
+    return weight, LoraBranch.beside(weight, up, down / 4)
+
+
+CASES = [
+    (format, name) for format in (Int8(64), Fp8(), FOLDED) for name in format.backends + backends.WEIGHT_ONLY_BACKENDS
+]
+
+
+@pytest.mark.parametrize("shape", [(96, 320), (75, 192)])
+@pytest.mark.parametrize(("format", "name"), CASES, ids=str)
+def test_every_backend_gives_the_same_answer(format, name, shape):
+    """Triton's back ends are interpreted without a GPU, where they all take the pointer kernel."""
+    backend, here = backends.BACKENDS[name], hardware.gpu_of(DEVICE)
+    if (
+        here.is_triton_target and backend.unsupported_reason(here) and name != "scaled_mm_blocks"
+    ):  # which the shim emulates
+        pytest.skip(backend.unsupported_reason(here))
+    if name.startswith("triton") and not here.is_triton_target and (format, name) == (FOLDED, "triton_weight_only"):
+        pytest.skip("the interpreter truncates to bfloat16")
+    (weight, lora), sizes = _layer(format, shape), ((40, shape[1]), shape[0], shape[0], (40, shape[0]))
+    x, bias, gate, out = (torch.randn(size, device=DEVICE).half() for size in sizes)
+    truth = out + (torch.nn.functional.silu(x.float()) @ dense(weight, lora).T + bias) * gate
+    backend.run(Call(x, weight, x.dtype, lora, Prologue((RowOp("silu"),)), Epilogue(bias, None, None, gate, out, out)))
+    assert snr(out, truth) > (38 if format.code_dtype == torch.int8 else 29)
+
+
+def _break(monkeypatch, name, product):
+    broken = backends.BACKENDS["torch_int8"]._replace(description=backends.BACKENDS[name].description, product=product)
+    monkeypatch.setitem(backends.BACKENDS, name, broken)
+
+
+_sound = backends.BACKENDS["torch_int8"].product
+
+
+def _raises(*_):
+    raise RuntimeError("Python.h: No such file")
+
+
+def _nan(activations, call):
+    return _sound(activations, call) * torch.nan
+
+
+@pytest.mark.parametrize(("run", "why"), [(_raises, "Python.h"), (_nan, "away from the reference")])
+def test_a_backend_that_fails_or_is_wrong_is_left_and_said_once(monkeypatch, caplog, run, why):
+    _break(monkeypatch, "triton_int8_hopper", run)
+    x, (weight, _) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
+    assert all(snr(linear(x, weight), x @ weight.dequantize().T) > 38 for _ in range(4))
+    assert caplog.text.count(why) == 1 and why in path(Int8(64))
+
+
+def test_running_out_of_memory_is_not_held_against_a_backend(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    _break(monkeypatch, "triton_int8_hopper", full)
+    with pytest.raises(torch.OutOfMemoryError):
+        linear(torch.randn(40, 320, device=DEVICE), _layer(Int8(64))[0])
+    assert not dispatch._failures
+
+
+def test_backends_can_be_switched_off(monkeypatch):
+    on(monkeypatch, "sm_90")
+    monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "triton_int8_hopper,triton_int8_tma")
+    assert path(Int8()) == "Triton int8 GEMM (OCTAVO_SKIP_ROUTES names it)"
+    monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "triton")
+    with pytest.raises(OctavoError, match="'triton'"):
+        path(Int8())
+
+
+def test_doctor_exits_0_only_when_a_path_works(monkeypatch, capsys):
+    assert main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert torch.__version__ in printed and printed.count(" ok ") == 5 * max(1, torch.cuda.device_count())
+    monkeypatch.setattr(diagnosis, "linear", _raises)
+    assert main(["doctor"]) == 1 and "FAILED" in capsys.readouterr().out
+
+
+def test_a_bad_call_is_not_held_against_any_backend():
+    x, (weight, _), before = torch.randn(40, 320, device=DEVICE), _layer(Int8(64)), path(Int8(64))
+    with pytest.raises(ValueError, match="bias"):
+        linear(x, weight, torch.zeros(5, device=DEVICE))
+    with pytest.raises((RuntimeError, ValueError)):
+        linear(x, weight, lora=LoraBranch(x.new_zeros(32, 7), x.new_zeros(96, 32)))
+    assert path(Int8(64)) == before
+
+
+def test_a_product_that_fails_halfway_is_not_added_twice(monkeypatch):
+    def halfway(activations, call):
+        result = _sound(activations, call)
+        return _raises() if call.x is x else result
+
+    def add_to_zeros():
+        out = x.new_zeros(40, 96)
+        return multiply(Call(x, weight, x.dtype, epilogue=Epilogue(out=out, residual=out)))
+
+    _break(monkeypatch, "triton_int8_hopper", halfway)
+    x, (weight, _) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
+    with pytest.raises(RuntimeError, match="Run again"):
+        add_to_zeros()
+    assert snr(add_to_zeros(), x @ weight.dequantize().T) > 38
+
+
+LOSSES = {
+    "bias": lambda call: call._replace(epilogue=call.epilogue._replace(bias=None)),
+    "gate": lambda call: call._replace(epilogue=call.epilogue._replace(gate=None)),
+    "residual": lambda call: call._replace(epilogue=call.epilogue._replace(residual=None)),
+    "LoRA": lambda call: call._replace(lora=None),
+    "smoothing": lambda call: call._replace(weight=call.weight._replace(smooth=None)),
+    "prologue": lambda call: call._replace(prologue=Prologue(call.prologue.ops[:1])),
+}
+
+
+@pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
+def test_a_kernel_that_is_wrong_in_one_part_is_caught_after_the_bare_product_passed(monkeypatch, lose):
+    """The real operands are such that the fault hardly shows in them."""
+    _break(monkeypatch, "triton_int8_hopper", lambda _, call: backends.BACKENDS["torch_int8"].run(lose(call)))
+    x, (weight, lora) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
+    linear(x, weight._replace(smooth=None))
+    assert not dispatch._failures
+    weight, lora = weight._replace(smooth=torch.ones_like(weight.smooth)), lora._replace(up=lora.up * 1e-4)
+    prologue = Prologue((RowOp("silu"), RowOp("mul", operand=x.new_ones(1, 320))))
+    epilogue = Epilogue(x.new_zeros(96), gate=x.new_ones(96), residual=x.new_zeros(40, 96))
+    multiply(Call(x, weight, x.dtype, lora, prologue, epilogue))
+    assert "away from the reference" in path(Int8(64))
+
+
+@pytest.mark.parametrize("format", [Int8(), Int8(per_tensor=True), Fp8(), MxFp8()], ids=str)
+def test_many_float_rows_go_through_a_decoded_weight(monkeypatch, format):
+    monkeypatch.setitem(
+        backends.BACKENDS,
+        "triton_weight_only",
+        backends.DECODED._replace(unsupported_reason=lambda _: None, product=_raises),
+    )
+    x, (weight, lora) = torch.randn(1024, 320, device=DEVICE).half(), _layer(format)
+    assert snr(linear(x, weight, None, True, lora), x.float() @ dense(weight, lora).T) > 55
+    assert not dispatch._failures
+
+
+def test_a_weight_of_zeros_does_not_let_a_wrong_backend_through(monkeypatch):
+    _break(monkeypatch, "triton_int8_hopper", lambda *args: _sound(*args) * 0)
+    linear(torch.randn(40, 320, device=DEVICE), Int8(64).quantize(torch.zeros(96, 320, device=DEVICE)))
+    assert "away from the reference" in path(Int8(64))
