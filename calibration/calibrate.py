@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, first_line, quoted, warn_once
-from ..quant.formats import Format, Int8, Weight, quantize_smoothed
+from ..quant.formats import Format, Weight, quantize_smoothed
 from ..quant.plan import Choice
 from ..units import decibels
 from . import promotion
@@ -78,7 +78,7 @@ class _Calibrator:
 
     def find_folds(self, run: Run, groups: Sequence[Sequence[str]]) -> list[Fold]:
         """Only a layer with a scale for each row can take factors on its outputs without being rounded again."""
-        fixed = {name for name, format in self.formats.items() if not isinstance(format, Int8) or format.per_tensor}
+        fixed = {name for name, format in self.formats.items() if format.scale_kind != "row"}
         try:
             return find_folds(self.subject, run, groups, fixed)
         except RuntimeError as error:
@@ -100,11 +100,10 @@ class _Calibrator:
         middle_run = runs[len(runs) // 2]
         groups = input_groups(self.subject, lambda: _checked(middle_run()), self.formats)
         planned = {group[0]: [name for name in group if name in self.formats] for group in groups}
-        # A float format rounds the same at any scale, so smoothing would gain nothing.
         smoothed = {
             first
             for first, names in planned.items()
-            if settings.smooth and all(isinstance(self.formats[name], Int8) for name in names)
+            if settings.smooth and all(self.formats[name].gains_from_smoothing for name in names)
         }
         found = self.find_folds(middle_run, [group for group in groups if group[0] in smoothed]) if smoothed else []
         folds = {fold.readers[0]: fold for fold in found}

@@ -1,13 +1,11 @@
 """Rounding with error compensation (GPTQ): later columns of a weight take up the error of earlier ones."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.encoding import MX_BLOCK, decode, e8m0_value, encode_e4m3, rotate, unswizzle
-from ..quant.formats import MxFp8, Weight
+from ..kernels.encoding import decode, rotate
+from ..quant.formats import Weight
 
 _DAMPING = 0.3  # of the mean channel power, for directions that the samples missed; 0.1 leaves 6% more error
 _STAGES = 64  # columns are rounded in this many runs; one at a time gains nothing measurable, for 16x the launches
@@ -36,16 +34,6 @@ def _feedback(gram: Tensor, smooth: Tensor | None, group: int, run: int) -> Tens
     return None if bool(failed.any() | ~feedback.isfinite().all()) else feedback
 
 
-def _grid(nearest: Weight) -> tuple[Callable[[slice], Tensor], Callable[[Tensor], Tensor]]:
-    """The scales of some rows, and the rounding of scaled values to codes."""
-    rows, columns = nearest.shape
-    if isinstance(nearest.format, MxFp8):
-        scales = e8m0_value(unswizzle(nearest.scale)[:rows, : columns // MX_BLOCK])
-        return lambda part: scales[part].repeat_interleave(MX_BLOCK, 1), encode_e4m3
-    scale = nearest.scale.reshape(-1, 1).expand(rows, 1)
-    return lambda part: scale[part].expand(-1, columns), lambda x: x.round().clamp_(-127, 127).to(torch.int8)
-
-
 def compensate(nearest: Weight, weight: Tensor, gram: Tensor) -> Weight:
     """Choose new codes for `nearest`, the plain quantization of `weight`. Its format and scales stay.
 
@@ -57,7 +45,6 @@ def compensate(nearest: Weight, weight: Tensor, gram: Tensor) -> Weight:
     feedback = _feedback(gram.to(weight.device), nearest.smooth, nearest.format.rotation, run)
     if feedback is None:
         return nearest
-    scales, encode = _grid(nearest)
     codes = torch.empty_like(nearest.codes)
     step = max(1, _CHUNK // (blocks * width))
     for start in range(0, len(weight), step):
@@ -65,12 +52,14 @@ def compensate(nearest: Weight, weight: Tensor, gram: Tensor) -> Weight:
         values = weight[part].float() if nearest.smooth is None else weight[part].float() / nearest.smooth
         # Each run of `errors` holds the weights until it is rounded.
         errors = in_blocks(rotate(values, nearest.format.rotation), blocks, width).contiguous()
-        scale = in_blocks(scales(part), blocks, width).clamp(min=torch.finfo(torch.float32).tiny)
+        scales = nearest.format.scales(nearest, part)
+        scales = scales.repeat_interleave(nearest.codes.shape[1] // scales.shape[1], 1)[:, : weight.shape[1]]
+        scale = in_blocks(scales, blocks, width).clamp(min=torch.finfo(torch.float32).tiny)
         chosen = []
         for done in range(0, width, run):
             now = slice(done, done + run)
             wanted = torch.baddbmm(errors[..., now], errors[..., :done], feedback[:, :done, now])
-            chosen.append(encode(wanted / scale[..., now]))
+            chosen.append(nearest.format.encode(wanted / scale[..., now]))
             errors[..., now].addcmul_(decode(chosen[-1]), scale[..., now], value=-1)
         codes[part] = torch.cat(chosen, 2).transpose(0, 1).flatten(1)[:, : weight.shape[1]]
     return nearest._replace(codes=codes)

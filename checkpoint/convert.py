@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..errors import OctavoError, quoted, warn_once
-from ..quant.formats import AS_SAVED, Fp8, Weight
+from ..quant.formats import AS_SAVED, Weight
 from ..quant.plan import Choice, Options, count_reasons
 from ..quant.recipe import Recipe
 from .dialects import INPUT_SCALES
@@ -44,7 +44,7 @@ def _layer_job(key: str, step: LayerJob, device: torch.device, float_dtype: torc
     def run() -> dict[str, Tensor]:
         result = step.run(device, float_dtype)
         tensors = on_disk(result, step.weight_only) if isinstance(result, Weight) else result
-        if step.action is Action.KEEP and isinstance(step.format, Fp8):  # stock's fp8 kernel uses the input's scale
+        if step.action is Action.KEEP and step.format and step.format.stock_scales_input:
             for part in set(INPUT_SCALES) & set(step.stored.parts):
                 tensors[INPUT_SCALES[0]] = step.stored.read(part).float()
         return {f"{key}.{part}": tensor for part, tensor in tensors.items()}

@@ -8,14 +8,14 @@ import torch
 
 from ..errors import quoted
 from ..kernels.encoding import MX_BLOCK, rotate
-from ..quant.formats import NEEDS_OCTAVO, Format, Fp8, Int8, MxFp8
+from ..quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Format, Fp8, Int8, MxFp8
 from ..quant.formats.int8 import LARGEST_GROUP
 from .header import DTYPES, Entry, dtype_name
 from .layer_metadata import E5M2_NAME, METADATA_PART, MXFP8_NAME, LayerMetadata, merge_metadata, read_metadata
 from .mx import BlockScaled, swizzled_shape
 from .raw_layer import CODE_DTYPES, MATRIX, SHORT_NAMES, RawLayer
 from .stock import metadata_seen, reads_legacy, stock_problem
-from .stored import Foreign, Scaled, Stored
+from .stored import Foreign, Native, Scaled, Stored
 
 FOREIGN_FORMATS = ("nvfp4", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8")
 """What ComfyUI is known to decode and Octavo does not, for use where there is no ComfyUI to ask."""
@@ -41,6 +41,8 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
         own_metadata is None or not raw_layer.key.endswith(raw_layer.header_key)
     ):
         common["problems"].append("the header names it under another prefix than its tensors")
+    if not metadata.family and (native := _native(raw_layer, metadata, common)):
+        return native
     if metadata.name and not metadata.family and metadata.name not in foreign_formats:
         raise raw_layer.error_for(
             f"has the unknown format {quoted(metadata.name)}",
@@ -85,6 +87,21 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
     if problem := next(filter(None, (stock_problem(raw_layer, layer, codes, seen) for seen in seen_by_stock)), None):
         layer.problems.append(problem)
     return layer
+
+
+def _native(raw_layer: RawLayer, metadata: LayerMetadata, common: dict[str, Any]) -> Stored | None:
+    """A layer in a registered format other than those whose dialects this file knows."""
+    kind = BY_DISK_NAME.get((metadata.name or "").removeprefix(NEEDS_OCTAVO))
+    weight, scale = raw_layer.parts["weight"], raw_layer.parts.get("weight_scale")
+    if kind is None or scale is None or weight.dtype != kind.disk_dtype or len(weight.shape) != 2:
+        return None
+    if (format := kind.from_metadata(metadata.raw, scale.numel == 1)) is None:
+        return None
+    smooth_part = _smooth_part(raw_layer, weight.shape[1])
+    if smooth_part or not format.stock:
+        common["problems"].append(f"stock refuses the format {quoted(metadata.name)}")
+    common |= {"parts": tuple(raw_layer.parts), "rounded": True, "plain": False, "weight_only": metadata.weight_only}
+    return Native(**common, label=format.precision, format=format, smooth_part=smooth_part)
 
 
 def _float(raw_layer: RawLayer, metadata: LayerMetadata, labelled: bool, common: dict[str, Any]) -> Stored:
@@ -203,7 +220,8 @@ def _rotation(raw_layer: RawLayer, metadata: LayerMetadata, columns: int) -> tup
     if (entry := raw_layer.parts.get(MATRIX)) is None:
         if metadata.rotation and (not _is_power_of_4(metadata.rotation) or columns % metadata.rotation):
             raise raw_layer.error_for(
-                f"has the impossible rotation group size {metadata.rotation}: it must be a power of 4 that divides {columns}"
+                f"has the impossible rotation group size {metadata.rotation}: "
+                f"it must be a power of 4 that divides {columns}"
             )
         return metadata.rotation, False
     size = entry.shape[0] if entry.shape else 0

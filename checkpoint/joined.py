@@ -1,12 +1,11 @@
 """A layer made of rows of others, as when ComfyUI fuses the q, k and v of a model with diffusers names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..kernels.encoding import MX_BLOCK, swizzle, unswizzle
-from ..quant.formats import Format, Fp8, Int8, MxFp8, Weight
+from ..quant.formats import Format, Weight
 from .stored import Stored
 
 Piece = tuple[Stored, slice]
@@ -14,11 +13,9 @@ Piece = tuple[Stored, slice]
 
 def _by_rows(layer: Stored) -> Format | None:
     """The format that holds the same values with a scale for each row, so that they can be moved about."""
-    if layer.smooth_part or layer.padded:
+    if layer.format is None or layer.smooth_part or layer.padded:
         return None
-    if isinstance(layer.format, Int8):
-        return replace(layer.format, per_tensor=False)
-    return Fp8(per_row=not layer.plain) if isinstance(layer.format, Fp8) else layer.format
+    return layer.format if layer.plain else layer.format.with_row_scales()  # a plain layer's one scale is 1
 
 
 @dataclass(kw_only=True)
@@ -34,15 +31,7 @@ class Joined(Stored):
 
     def weight(self, device: torch.device) -> Weight:
         assert self.format is not None, "only a layer with a format has a Weight"
-        codes, scales = [], []
-        for layer, rows in self.pieces:
-            weight = layer.weight(device)
-            codes.append(weight.codes[rows])
-            in_blocks = isinstance(self.format, MxFp8)
-            scales.append((unswizzle(weight.scale) if in_blocks else weight.scale.expand(len(weight.codes), 1))[rows])
-        scale = swizzle(torch.cat(scales)) if in_blocks else torch.cat(scales)
-        scale = scale[0, 0].clone() if self.format == Fp8() else scale
-        return Weight(self.format, torch.cat(codes), scale, (self.shape[0], self.shape[1]))
+        return self.format.join_rows([(layer.weight(device), rows) for layer, rows in self.pieces])
 
 
 def join_rows(pieces: list[Piece]) -> Stored:
@@ -64,7 +53,7 @@ def join_rows(pieces: list[Piece]) -> Stored:
         label=first.label,
         rounded=any(layer.rounded for layer, _ in pieces),
         plain=False,
-        format=None if isinstance(format, MxFp8) and (shape[0] % MX_BLOCK or shape[1] % MX_BLOCK) else format,
+        format=format if format and format.fits(shape) else None,
         weight_only=any(layer.weight_only for layer, _ in pieces),
         pieces=pieces,
     )

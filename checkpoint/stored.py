@@ -154,3 +154,16 @@ class Scaled(Stored):
             "weight_scale": self.scale(CPU).reshape(()),
             METADATA_PART: metadata_tensor(metadata),
         }
+
+
+@dataclass(kw_only=True)
+class Native(Stored):
+    """A registered format that has no dialects: its `weight` and `weight_scale` are just as the format wrote them."""
+
+    def weight(self, device: torch.device) -> Weight:
+        assert self.format is not None, "only a layer with a format has a Weight"
+        codes, scale = self.read("weight", device), self.read("weight_scale", device)
+        return self.format.adopt(codes, scale, (self.shape[0], self.shape[1]))._replace(smooth=self.smooth(device))
+
+    def values(self, device: torch.device) -> Tensor:
+        return self.weight(device).dequantize()

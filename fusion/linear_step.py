@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..kernels.operands import Epilogue, Prologue
-from ..runtime.backends import Activations, Backend, Call
-from ..runtime.dispatch import backend_for
+from ..runtime.backends import Backend
+from ..runtime.call import Activations, Call
+from ..runtime.dispatch import dispatcher_for
 from ..runtime.replay import Site
 from .graph import View
 from .host import Borrowed
@@ -22,7 +23,10 @@ class Prepared(NamedTuple):
     activations: Activations
 
 
-class _Choice(NamedTuple):
+class _Launches(NamedTuple):
+    """How the step runs one kind of weight."""
+
+    generation: object  # the dispatcher's, when the back end was chosen
     backend: Backend
     code_dtype: torch.dtype | None
     whole: Site  # the launches of both stages
@@ -47,7 +51,8 @@ class FusedLinear(Step):
         self.part, self.inputs, self.outputs, self.result = part, inputs, outputs, result
         self.shared: int | None = None  # the buffer for `Prepared`, if another step has the same input
         self._like = torch.empty(0, dtype=result.dtype, device=device)
-        self._choices: dict[Hashable, _Choice] = {}
+        self._device = device
+        self._choices: dict[Hashable, _Launches] = {}
         self._operands = buffers_in([work for _, work in (*inputs, *outputs)])
         self.creates = [] if outputs else [result.buffer]
         self.uses = [*self._operands, *self.creates]
@@ -64,22 +69,23 @@ class FusedLinear(Step):
             bound = bound._replace(residual=bound.out)
         return Call(x, layer.weight, self.result.dtype, layer.lora, prologue, bound)
 
-    def _choose(self, frame: Frame, layer: Borrowed) -> _Choice:
+    def _choose(self, frame: Frame, layer: Borrowed) -> _Launches:
         """The best back end that passes its check for every segment."""
         epilogues = [epilogue for _, epilogue in self.outputs] or [Epilogue()]
         pairs = [(source, epilogues[0]) for _, source in self.inputs] + [(self.inputs[0][1], e) for e in epilogues[1:]]
         calls = [self._call(frame, layer, *pair) for pair in pairs]
-        while len(backends := {backend_for(call, layer.weight_only, self.result.rows)[1] for call in calls}) > 1:
-            pass  # one was given up on the way
+        dispatcher, backends = dispatcher_for(self._device), set[Backend]()
+        while len(backends) != 1:  # they differ if one was given up on the way
+            backends = {dispatcher.backend_for(call, layer.weight_only, self.result.rows)[1] for call in calls}
         backend = backends.pop()
-        return _Choice(backend, backend.code_dtype(layer.weight) if backend.code_dtype else None, Site(), Site())
+        return _Launches(dispatcher.generation, backend, backend.code_dtype(layer.weight.format), Site(), Site())
 
-    def _empty(self, choice: _Choice, width: int) -> Activations:
+    def _empty(self, choice: _Launches, width: int) -> Activations:
         rows = self.result.rows
         values = self._like.new_empty((rows, width), dtype=choice.code_dtype)
         return Activations(values, None if choice.code_dtype is None else values.new_empty(rows, dtype=torch.float32))
 
-    def _launch(self, frame: Frame, layer: Borrowed, choice: _Choice, given: Activations | None, filled: bool) -> Any:
+    def _launch(self, frame: Frame, layer: Borrowed, choice: _Launches, given: Activations | None, filled: bool) -> Any:
         calls = [self._call(frame, layer, source, Epilogue()) for _, source in self.inputs]
         if given is None and len(calls) == 1:
             given, filled = choice.backend.prepare(calls[0]), True
@@ -96,7 +102,7 @@ class FusedLinear(Step):
         (format, codes, scale, shape, smooth), format_key, weight_only, bias, lora, _ = layer
         key = (format_key, weight_only, codes.stride(), smooth is None, bias is None, lora and lora.up.shape)
         choice = self._choices.get(key)
-        if choice is None or choice.whole.outdated:
+        if choice is None or choice.generation is not dispatcher_for(self._device).generation:
             choice = self._choices[key] = self._choose(frame, layer)
         given, filled = None, False
         if self.shared is not None:

@@ -80,6 +80,8 @@ def conformed(tensor: Tensor, view: View) -> Tensor:
 
 
 class Step:
+    """One step of a plan."""
+
     uses: list[int]
     """Every buffer that it reads or writes."""
     creates: Sequence[int] = ()

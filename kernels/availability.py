@@ -30,11 +30,6 @@ def triton_unsupported(gpu: Gpu) -> str | None:
     return None
 
 
-def hopper_unsupported(gpu: Gpu) -> str | None:
-    """As `triton_unsupported`, for the kernel that is written for one architecture in Triton's Gluon dialect."""
-    return triton_unsupported(gpu) if gpu.sm == 90 else f"{gpu.arch} is not Hopper"
-
-
 @functools.cache
 def quantizer_ops(device: torch.device) -> ModuleType:
     """`triton_ops` where its quantizers launch and agree with torch's; `torch_ops` anywhere else."""

@@ -7,8 +7,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime import replay
 from .convert import INTERPRETED
+from .recording import recording
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -50,4 +50,6 @@ def _start(kernel: Any, device: torch.device, grid: tuple[int, int], args: tuple
 def launch(kernel: Any, device: torch.device, grid: tuple[int, int], *args: Any, spec: Any, **options: Any) -> None:
     """On the device's current stream, through Triton's public interface."""
     args = (*args, spec if INTERPRETED else _constants(spec))
-    replay.note_launch(_start(kernel, device, grid, args, options), grid, args)
+    compiled = _start(kernel, device, grid, args, options)
+    if recording.launches is not None:
+        recording.launches.append((compiled, grid, args))

@@ -1,6 +1,6 @@
 """What a kernel may do on the way into a Linear, and on the way out."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,17 @@ MOST_OPERANDS = 5
 """The most tensors that the operations of one prologue may read, besides its input and its head."""
 
 NORMS = ("layer_norm", "rms_norm")
+
+
+ScaleKind = Literal["tensor", "row", "mx"]
+
+
+class WeightScale(NamedTuple):
+    """The scales of a weight's codes [N, K]."""
+
+    values: Tensor
+    kind: ScaleKind
+    """"tensor": one float32. "row": float32 [N] or [N, 1]. "mx": swizzled E8M0 bytes, one for each 32 values."""
 
 
 class RowOp(NamedTuple):

@@ -8,8 +8,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..errors import OctavoError, quoted, warn_once
-from ..kernels.encoding import MX_BLOCK
-from .formats import AS_SAVED, Format, MxFp8, format_for
+from .formats import AS_SAVED, Format, format_for
 
 ACTIVATIONS = ("quantized", "float")
 KEEP_FLOAT = "keep_float"
@@ -89,8 +88,8 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
             return Choice(None, reason="an embedding or a router")
         if min(shape) < _SMALLEST_SIDE:
             return Choice(None, reason="too small to gain")
-        if isinstance(format, MxFp8) and (shape[0] % MX_BLOCK or shape[1] % MX_BLOCK):
-            return Choice(None, reason="MXFP8's padding would mislead ComfyUI's model detection")
+        if not format.fits(shape):
+            return Choice(None, reason=f"{format.precision.upper()}'s padding would mislead ComfyUI's model detection")
         return Choice(format, options.weight_only)
 
     return {name: choose(name, shape) for name, shape in shapes.items()}

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, quoted, warn_once
-from ..kernels.encoding import MX_BLOCK
-from .formats import AS_SAVED, PRECISIONS, MxFp8, format_for
+from .formats import AS_SAVED, PRECISIONS, format_for
 from .plan import ACTIVATIONS, KEEP_FLOAT, Choice, Options, plan_layers
 
 VERSION = 1
@@ -78,8 +77,8 @@ class Recipe:
             return f"is {tuple(shape)}, not {entry.shape}"
         if layer in self.smoothing and len(self.smoothing[layer]) != shape[1]:
             return f"has {shape[1]} inputs, but {len(self.smoothing[layer])} smoothing factors"
-        if entry.precision == MxFp8().precision and (shape[0] % MX_BLOCK or shape[1] % MX_BLOCK):
-            return f"is {tuple(shape)}, and mxfp8 needs multiples of {MX_BLOCK}"
+        if entry.precision in PRECISIONS and not (format := format_for(entry.precision, shape[1])).fits(shape):
+            return f"is {tuple(shape)}, and {entry.precision} needs multiples of {format.side_multiple}"
         return None
 
     def dumps(self) -> str:

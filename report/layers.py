@@ -16,7 +16,6 @@ from ..host.model.quantize import linears, short_name
 from ..host.model.state import ModelState, source_bytes, state_of
 from ..host.ui.monitor import acceleration, warnings_of
 from ..host.ui.progress import tracked
-from ..kernels.encoding import decode
 from ..quant.formats import Weight
 from ..units import byte_size, decibels
 
@@ -109,24 +108,13 @@ class Report:
         return "\n".join([*lines, "", "All Linears", *_table([head, *map(cells, self.rows)], "<<>><><")])
 
 
-def _estimated_error(weight: Weight) -> float:
-    """Rounding to a step leaves a twelfth of its square. e4m3's step is an eighth of the value's power of two."""
-    codes = decode(weight.codes)
-    if weight.codes.dtype == torch.int8:
-        scale = weight.scale.double().reshape(-1).expand(len(codes)).square()
-        error, signal = scale.sum() * codes.shape[1], (scale * codes.square().sum(1)).sum()
-    else:
-        error, signal = torch.exp2(2 * (codes.abs().log2().floor().clamp(min=-6) - 3)).sum(), codes.square().sum()
-    return float(error / 12 / signal) if signal else 0.0
-
-
 def _measure(patcher: Any, state: ModelState, name: str, weight: Weight) -> tuple[str, float]:
     calibration = state.notes.get("calibration")
     if calibration and name in calibration.layer_snr:
         return ACTIVATIONS, calibration.layer_snr[name]
     source = state.source(name)
     if source is None:
-        return ESTIMATE, decibels(_estimated_error(weight.to("cpu")))
+        return ESTIMATE, decibels(weight.format.estimated_error(weight.to("cpu")))
     return WEIGHTS, decibels(
         relative_error(weight.to(patcher.load_device).dequantize(), source.to(patcher.load_device))
     )

@@ -6,10 +6,10 @@ from torch import Tensor
 from ..kernels.availability import quantizer_ops
 from ..kernels.operands import Epilogue, Prologue, RowOp
 from ..quant.formats import Weight
-from .backends import Call
+from .call import Call
+from .dispatch import dispatcher_for
 from .linear import multiply
 from .lora import LoraBranch
-from .replay import replayed
 
 INPUT_ACTS = (None, "gelu_tanh", "swiglu", "situ", "rms_norm")
 """ComfyUI's names for the activations."""
@@ -70,4 +70,4 @@ def activated_linear(
         return quantizer_ops(x.device).transform_rows(y, Prologue((gate, RowOp("add", operand=stream))), y).view(shape)
 
     operands = (x, weight.codes, weight.scale, weight.smooth, bias, gain, residual, residual_scale, *(lora or ()))
-    return replayed((format, weight.shape, weight_only, act, eps), operands, run)
+    return dispatcher_for(x.device).replayed((format, weight.shape, weight_only, act, eps), operands, run)

@@ -10,7 +10,8 @@ from ..kernels.gemm.tiles import Tile, choose_tiles, choose_weight_only_tile
 from ..kernels.operands import Epilogue, Prologue, RowOp
 from ..quant.formats import Weight
 from . import replay
-from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS, Backend, Call
+from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS, Backend
+from .call import Call
 from .lora import LoraBranch
 
 _REFERENCE = BACKENDS[WEIGHT_ONLY_BACKENDS[-1]]

@@ -1,7 +1,9 @@
-"""Picking a back end: first by the GPU, then by a check against the reference, stepping down when one fails."""
+"""Choosing a back end: the first of the format's that the device supports and that passes its first-use check."""
 
+import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,19 +11,22 @@ from ..errors import OctavoError, first_line, quoted, warn_once
 from ..kernels import hardware
 from ..kernels.availability import triton_unsupported
 from ..quant.formats import Format
-from . import replay
-from .backends import BACKENDS, DECODED, WEIGHT_ONLY_BACKENDS, Backend, Call
+from .backends import BACKENDS, DECODED, WEIGHT_ONLY_BACKENDS, Backend
+from .call import Call
 from .check import check, variant
+from .replay import Site, Tensors
 
 FEW_ROWS = 16
 """Up to here reading the weight is all the cost, so quantizing the activations would lose accuracy for nothing."""
 
 _MANY_ROWS = 1024  # from here on, torch's float GEMM gains more than decoding a whole weight costs
+_MOST_SITES = 512  # a model has a few dozen kinds of call
 _LAST_RESORT = WEIGHT_ONLY_BACKENDS[-1]
 
-_failures: dict[tuple[torch.device, str], str] = {}
-_chosen: dict[tuple[torch.device, Format, bool], tuple[str, str | None]] = {}
-_checked: set[tuple[torch.device, str, Hashable]] = set()
+
+class _Pick(NamedTuple):
+    name: str
+    fallback_reason: str | None  # why it is not the best back end that the device was meant to have
 
 
 def _switched_off() -> list[str]:
@@ -33,71 +38,100 @@ def _switched_off() -> list[str]:
     return names
 
 
-def _first_open(format: Format, weight_only: bool, device: torch.device) -> tuple[str, str | None]:
-    """The back end to take, and why it is not the best one that this GPU was meant to have."""
-    gpu, skipped, why = hardware.gpu_of(device), _switched_off(), None
-    for name in WEIGHT_ONLY_BACKENDS if weight_only else format.backends + WEIGHT_ONLY_BACKENDS:
-        unsupported_reason = "OCTAVO_SKIP_ROUTES names it" if name in skipped else _failures.get((device, name))
-        unsupported_reason = unsupported_reason or BACKENDS[name].unsupported_reason(gpu)
-        if unsupported_reason is None:
-            break
-        if why is None and (BACKENDS[name].meant_for(gpu) or (device, name) in _failures):
-            why = unsupported_reason
-    return name, why
+class Dispatcher:
+    """All that is known about the back ends on one device, and the launches that were recorded with them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.failures: dict[str, str] = {}  # why a back end is switched off, by its name
+        self._checked: set[tuple[str, Hashable]] = set()
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """Drop all that depends on `failures`."""
+        self._picks: dict[tuple[Format, bool], _Pick] = {}
+        self._sites: dict[Hashable, Site] = {}
+        self.generation = object()
+        """Changes with `failures`. A caller that keeps a back end must ask again when it does."""
+
+    def _pick(self, format: Format, weight_only: bool) -> _Pick:
+        gpu, skipped, fallback_reason = hardware.gpu_of(self.device), _switched_off(), None
+        for name in WEIGHT_ONLY_BACKENDS if weight_only else format.backends + WEIGHT_ONLY_BACKENDS:
+            if name in skipped:
+                reason: str | None = "OCTAVO_SKIP_ROUTES names it"
+            else:
+                reason = self.failures.get(name) or BACKENDS[name].unsupported_reason(gpu)
+            if reason is None:
+                break
+            if fallback_reason is None and (BACKENDS[name].is_meant_for(gpu) or name in self.failures):
+                fallback_reason = reason
+        return _Pick(name, fallback_reason)
+
+    def describe(self, format: Format, weight_only: bool) -> str:
+        """The back end that a layer takes, and why if it is a fallback. It launches nothing."""
+        (name, reason), gpu = self._pick(format, weight_only), hardware.gpu_of(self.device)
+        if reason is None and not gpu.is_triton_target:
+            reason = triton_unsupported(gpu)
+        elif reason is None and not weight_only and name in WEIGHT_ONLY_BACKENDS:
+            reason = format.weight_only_reason
+        return BACKENDS[name].description + (f" ({reason})" if reason else "")
+
+    def backend_for(self, call: Call, weight_only: bool, rows: int) -> tuple[str, Backend]:
+        """The best back end that works for this call, which is a part or all of a Linear's `rows` rows."""
+        format, weight_only = call.weight.format, weight_only or rows <= FEW_ROWS
+        while True:
+            if (format, weight_only) not in self._picks:
+                self._picks[format, weight_only] = self._pick(format, weight_only)
+            name = self._picks[format, weight_only].name
+            decode = name == WEIGHT_ONLY_BACKENDS[0] and rows >= _MANY_ROWS and not format.rotation
+            backend = DECODED if decode else BACKENDS[name]
+            try:
+                self._check_once(name, backend, call)
+            except Exception as error:
+                self.step_down(name, error)
+                continue
+            self.warn_of_fallback(format, weight_only)
+            return name, backend
+
+    def _check_once(self, name: str, backend: Backend, call: Call) -> None:
+        if name.startswith("torch_"):  # those are the reference
+            return
+        key = (name, variant(backend, call))
+        if key not in self._checked and not (call.x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            check(backend, call)
+            self._checked.add(key)
+
+    def warn_of_fallback(self, format: Format, weight_only: bool) -> None:
+        """Warn if layers of this kind have run on a fallback. Replayed calls do not do so themselves."""
+        name, reason = self._picks.get((format, weight_only), ("", None))
+        if reason:
+            warn_once(f"running {BACKENDS[name].description}, because {reason}. `octavo doctor` gives the remedy.")
+
+    def step_down(self, name: str, error: Exception) -> None:
+        """Stop using a back end. Errors that no other back end would escape are raised again."""
+        if name == _LAST_RESORT or isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            raise error
+        self.failures[name] = f"{BACKENDS[name].description} failed, {first_line(error)}"
+        self._start_over()
+
+    def restore(self, names: list[str]) -> None:
+        """Use these back ends again: the last resort failed too, so the call was at fault."""
+        for name in names:
+            del self.failures[name]
+        self._start_over()
+
+    def replayed(self, name: Hashable, tensors: Tensors, run: Callable[[], Any]) -> Any:
+        """`Site.run` at the site for these kinds of tensor. `name` has all else that `run` depends on."""
+        key = (name, *[t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors])
+        site = self._sites.get(key)
+        if site is None:
+            if len(self._sites) >= _MOST_SITES:
+                self._sites.clear()
+            site = self._sites[key] = Site()
+        return site.run(tensors, run)
 
 
-def describe(format: Format, weight_only: bool, device: torch.device) -> str:
-    """The back end that a layer takes on a device, and why if it is a fallback. It launches nothing."""
-    name, why = _first_open(format, weight_only, device)
-    if why is None and not (gpu := hardware.gpu_of(device)).is_triton_target:
-        why = triton_unsupported(gpu)
-    elif why is None and not weight_only and name in WEIGHT_ONLY_BACKENDS:
-        why = "this layer's MXFP8 scales do not fold to one a row"
-    return BACKENDS[name].description + (f" ({why})" if why else "")
-
-
-def step_down(name: str, device: torch.device, error: Exception) -> None:
-    """Stop using a back end on a device. Errors that no other back end would escape are raised again."""
-    if name == _LAST_RESORT or isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
-        raise error
-    _failures[device, name] = f"{BACKENDS[name].description} failed, {first_line(error)}"
-    _chosen.clear()
-    replay.forget()
-
-
-def restore(names: list[str], device: torch.device) -> None:
-    """Use these back ends again: the last resort failed too, so the call was at fault."""
-    for name in names:
-        del _failures[device, name]
-    _chosen.clear()
-    replay.forget()
-
-
-def repeat_fallback(format: Format, weight_only: bool, device: torch.device) -> None:
-    """Warn again if layers of this kind have run on a fallback. Replayed calls do not say so themselves."""
-    name, why = _chosen.get((device, format, weight_only), ("", None))
-    if why:
-        warn_once(f"running {BACKENDS[name].description}, because {why}. `octavo doctor` gives the remedy.")
-
-
-def backend_for(call: Call, weight_only: bool, rows: int) -> tuple[str, Backend]:
-    """The best back end that works for this call, which is a part or all of a Linear's `rows` rows."""
-    device, format = call.x.device, call.weight.format
-    key = (device, format, weight_only or rows <= FEW_ROWS)
-    while True:
-        if key not in _chosen:
-            _chosen[key] = _first_open(format, key[2], device)
-        name = _chosen[key][0]
-        decode = name == WEIGHT_ONLY_BACKENDS[0] and rows >= _MANY_ROWS and not format.rotation
-        backend = DECODED if decode else BACKENDS[name]
-        if not name.startswith("torch_"):  # those are the reference
-            checked = (device, name, variant(backend, call))
-            if checked not in _checked and not (call.x.is_cuda and torch.cuda.is_current_stream_capturing()):
-                try:
-                    check(backend, call)
-                except Exception as error:
-                    step_down(name, device, error)
-                    continue
-                _checked.add(checked)
-        repeat_fallback(format, key[2], device)
-        return name, backend
+@functools.cache
+def dispatcher_for(device: torch.device) -> Dispatcher:
+    """The one dispatcher of a device."""
+    return Dispatcher(device)

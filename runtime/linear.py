@@ -5,10 +5,9 @@ from torch import Tensor
 
 from ..kernels.operands import Epilogue
 from ..quant.formats import Weight
-from .backends import Call
-from .dispatch import backend_for, restore, step_down
+from .call import Call
+from .dispatch import dispatcher_for
 from .lora import LoraBranch
-from .replay import replayed
 
 
 def multiply(call: Call, weight_only: bool = False) -> Tensor:
@@ -24,16 +23,16 @@ def multiply(call: Call, weight_only: bool = False) -> Tensor:
         raise ValueError(f"The input is on {x.device}, and the Linear's weight on {weight.codes.device}.")
     if len(x) == 0:
         return x.new_empty((0, weight.shape[0]), dtype=call.dtype)
-    blamed: list[str] = []
+    dispatcher, blamed = dispatcher_for(x.device), list[str]()
     while True:
-        name, backend = backend_for(call, weight_only, len(x))
+        name, backend = dispatcher.backend_for(call, weight_only, len(x))
         try:
             return backend.run(call)
         except Exception as error:
             try:
-                step_down(name, x.device, error)
+                dispatcher.step_down(name, error)
             except Exception:
-                restore(blamed, x.device)
+                dispatcher.restore(blamed)
                 raise
             if epilogue.out is not None and epilogue.out is epilogue.residual:  # some rows may have been added already
                 raise RuntimeError("One of Octavo's kernels failed, and is now switched off. Run again.") from error
@@ -58,11 +57,12 @@ def linear(
         return multiply(call, weight_only).view(*x.shape[:-1], weight.shape[0])
 
     format, codes, scale, shape, smooth = weight
-    return replayed((format, shape, weight_only), (x, codes, scale, smooth, bias, *(lora or ())), run)
+    tensors = (x, codes, scale, smooth, bias, *(lora or ()))
+    return dispatcher_for(x.device).replayed((format, shape, weight_only), tensors, run)
 
 
 def dense(weight: Weight, lora: LoraBranch | None) -> Tensor:
-    """The float32 matrix that a weight and its branch amount to."""
+    """The float32 matrix that a weight and its LoRA branch amount to."""
     values = weight.dequantize()
     if lora is None:
         return values

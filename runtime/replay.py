@@ -11,8 +11,7 @@ where torch does any of the work, calls run the ordinary way.
 import copy
 import inspect
 import sys
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,15 +21,12 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import warn_once
 from ..kernels.encoding import round_up
+from ..kernels.recording import LaunchRecord, recording
 
 Tensors = Sequence[Tensor | None]
 
-_MOST_ENTRIES = 512  # in each table: a model has a few dozen kinds of call, and a few hundred layers
+_MOST_ADDRESSES = 512  # sets of them for one recording: a model has a few hundred layers
 _ALLOCATIONS = ("empty", "new_empty", "empty_like")
-
-_sites: dict[Hashable, "Site"] = {}
-_generation = 0
-_local = threading.local()
 
 
 class _Unrecordable(Exception):
@@ -42,7 +38,7 @@ class _Tape(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.launches: list[tuple[Any, tuple[int, int], tuple]] = []
+        self.launches: list[LaunchRecord] = []
         self.allocations: list[Tensor] = []
         self.pure = True
 
@@ -56,11 +52,6 @@ class _Tape(TorchDispatchMode):
         elif func._schema.is_mutable or not storages(result) or not storages(result) <= storages(args):
             self.pure = False
         return result
-
-
-def note_launch(compiled: Any, grid: tuple[int, int], args: tuple) -> None:
-    if tape := getattr(_local, "tape", None):
-        tape.launches.append((compiled, grid, args))
 
 
 class _Address(NamedTuple):
@@ -169,7 +160,7 @@ class _Recording:
         if calls is None:  # rare once torch's allocator has settled into its pattern
             if [address & 15 for address in addresses[:-2]] != self._alignment:
                 return False, None
-            if len(self._calls) >= _MOST_ENTRIES:
+            if len(self._calls) >= _MOST_ADDRESSES:
                 self._calls.clear()
             calls = self._calls[key] = [launch.at(key[0], addresses) for launch in self._launches]
         for native, args in calls:
@@ -184,13 +175,8 @@ class Site:
     """
 
     def __init__(self) -> None:
-        self._generation, self._runs = _generation, 0
+        self._runs = 0
         self._recording: _Recording | None = None
-
-    @property
-    def outdated(self) -> bool:
-        """Whether `forget` has been called since it was made."""
-        return self._generation != _generation
 
     def run(self, operands: Tensors, run: Callable[[], Any]) -> Any:
         """`run()`, which gives a new tensor, one of the operands, or None.
@@ -208,7 +194,7 @@ class Site:
                     return result
             except (AttributeError, TypeError) as error:  # raised before anything is launched
                 self._give_up(error)
-        elif not getattr(_local, "tape", None):
+        elif recording.launches is None:
             self._runs += 1
             if self._runs == 2:
                 return self._record(operands, run)
@@ -216,10 +202,11 @@ class Site:
 
     def _record(self, operands: Tensors, run: Callable[[], Any]) -> Any:
         try:
-            with _Tape() as _local.tape:
-                tape, result = _local.tape, run()
+            with _Tape() as tape:
+                recording.launches = tape.launches
+                result = run()
         finally:
-            _local.tape = None
+            recording.launches = None
         try:
             self._recording = _Recording(tape, operands, result)
         except (_Unrecordable, AttributeError, KeyError, TypeError) as error:
@@ -232,21 +219,3 @@ class Site:
             warn_once(
                 "this Triton launches kernels in a way that Octavo does not know, so each Linear costs more in Python."
             )
-
-
-def replayed(name: Hashable, operands: Tensors, run: Callable[[], Any]) -> Any:
-    """`Site.run` at the site for these kinds of operand. `name` has all else that `run` depends on."""
-    key = (name, *[t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in operands])
-    site = _sites.get(key)
-    if site is None:
-        if len(_sites) >= _MOST_ENTRIES:
-            _sites.clear()
-        site = _sites[key] = Site()
-    return site.run(operands, run)
-
-
-def forget() -> None:
-    """Drop every recording, as when a back end has changed."""
-    global _generation
-    _generation += 1
-    _sites.clear()

@@ -9,6 +9,7 @@ from ...errors import OctavoError
 from ...kernels.availability import triton_ops, triton_unsupported
 from ...kernels.gemm import tiles, tuning
 from ...kernels.hardware import gpu_of
+from ...kernels.operands import WeightScale
 from .timing import device_microseconds
 
 _WIDTHS = (3072, 12288)
@@ -27,7 +28,8 @@ def tune(device: torch.device) -> tuple[Path, dict[str, float]]:
     rows = 128 * gpu.sms  # every tile then fills its last round
     for width in _WIDTHS:
         a, b = (ops.quantize_rows(torch.randn(count, width, device=device), torch.int8) for count in (rows, _COLUMNS))
-        calls = {tile: functools.partial(ops.gemm, *a, *b, torch.bfloat16, tile=tile) for tile in found}
+        product = functools.partial(ops.gemm, *a, b[0], WeightScale(b[1], "row"), torch.bfloat16)
+        calls = {tile: functools.partial(product, tile=tile) for tile in found}
         for tile, microseconds in device_microseconds(calls, repeats=4).items():
             found[tile] += 2 * rows * width * _COLUMNS / microseconds / 1e6 / len(_WIDTHS)
     speeds = {tile.name: round(speed, 1) for tile, speed in found.items()}

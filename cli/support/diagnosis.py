@@ -13,7 +13,7 @@ from ...errors import first_line
 from ...kernels.availability import quantizer_ops, triton_ops, triton_unsupported
 from ...kernels.hardware import Gpu, gpu_of
 from ...quant.formats import PRECISIONS, format_for
-from ...runtime.dispatch import describe
+from ...runtime.dispatch import dispatcher_for
 from ...runtime.linear import linear
 from ...units import decibels
 
@@ -57,7 +57,8 @@ def trials(device: torch.device) -> Iterator[tuple[str, bool, str]]:
         except Exception as fault:
             yield name, False, first_line(fault)
             continue
-        yield name, snr > _LEAST_DECIBELS, f"{describe(weight.format, weight_only, device)}, {snr:.0f} dB"
+        backend = dispatcher_for(device).describe(weight.format, weight_only)
+        yield name, snr > _LEAST_DECIBELS, f"{backend}, {snr:.0f} dB"
 
 
 def _triton_remedy(gpu: Gpu) -> str:

@@ -19,8 +19,7 @@ from ...checkpoint.pipeline import Action, LayerJob, plan_steps
 from ...checkpoint.reader import CPU
 from ...checkpoint.stored import Stored
 from ...errors import OctavoError, collect_warnings, quoted
-from ...kernels.hardware import gpu_of
-from ...quant.formats import MxFp8, Weight, fold
+from ...quant.formats import Weight
 from ...quant.plan import Options
 from ...quant.recipe import Recipe
 from ..model.linear import Layer
@@ -44,12 +43,6 @@ def _naming_the_file(model: ModelFile) -> Iterator[None]:
             f"ComfyUI cannot build the model in {quoted(model.file.path)} ({cause}). "
             "A tensor may be missing or mis-shaped: update ComfyUI, or get another file of the model."
         ) from error
-
-
-def _folded(weight: Weight, device: torch.device) -> Weight:
-    """Stored MXFP8 is fast on Ada and Hopper only if folded. Anywhere else its values stay exact."""
-    gpu = gpu_of(device)
-    return fold(weight.to(device), exact=gpu.has_block_scales or not gpu.has_e4m3).to(CPU)
 
 
 class _Load:
@@ -84,8 +77,8 @@ class _Load:
         result = step.run(device, self.outline.compute_dtype)
         if not isinstance(result, Weight):
             return result
-        if step.action is Action.KEEP and isinstance(result.format, MxFp8):
-            result = _folded(result, device)
+        if step.action is Action.KEEP:
+            result = result.format.for_device(result, device)
         self.layers[DIFFUSION_MODEL + module] = Layer(result, step.weight_only)
         # ComfyUI's Linear only holds the place, over the same memory, until ours is swapped in.
         return {**result._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(result.format.metadata())}

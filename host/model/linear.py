@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from ...checkpoint.pipeline import on_disk
 from ...errors import OctavoError, quoted
-from ...quant.formats import NEEDS_OCTAVO, Fp8, Int8, MxFp8, Weight, fold
-from ...quant.formats.int8 import LARGEST_GROUP
-from ...runtime.dispatch import describe
+from ...quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Fp8, Weight
+from ...runtime.dispatch import dispatcher_for
 from .dense_view import DenseView
 from .layouts import LoraSlot, apply_linear, is_ours, unwrap, wrap
 
@@ -63,7 +62,7 @@ class OctavoLinear(_StockLinear):
     def path(self, device: torch.device) -> str:
         """The back end that it takes on a device, and why if that is a fallback."""
         weight, weight_only = self.layer()
-        return describe(weight.format, weight_only, device)
+        return dispatcher_for(device).describe(weight.format, weight_only)
 
     def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
         """The entries of a float Linear that does the same. Files get theirs from `Layer.tensors`."""
@@ -140,14 +139,9 @@ def stored_layer(module: nn.Module) -> Layer | None:
         return _unscaled_fp8(module)
     params, shape = tensor._params, (tensor.shape[0], tensor.shape[1])
     codes, scale = tensor.layout_cls.get_plain_tensors(tensor)[:2]
-    kind, single = getattr(module, "quant_format", None), scale.numel() == 1
-    if kind == MxFp8.disk_name:
-        weight = Weight(MxFp8(), codes.view(torch.uint8), scale.view(torch.uint8), shape)
-        weight = fold(weight, exact=True)
-    elif kind == Int8.disk_name and (group := params.convrot_groupsize if params.convrot else 0) <= LARGEST_GROUP:
-        weight = Weight(Int8(group, single), codes, scale.float().reshape(() if single else (-1, 1)), shape)
-    elif kind == Fp8.disk_name and single:
-        weight = Weight(Fp8(), codes.view(torch.uint8), scale.float().reshape(()), shape)
-    else:
+    kind = BY_DISK_NAME.get(getattr(module, "quant_format", ""))
+    # comfy-kitchen's parameters have the names that the metadata has.
+    format = kind.from_metadata(vars(params), scale.numel() == 1) if kind else None
+    if format is None:
         return None
-    return Layer(weight, getattr(module, "_full_precision_mm_config", False))
+    return Layer(format.adopt(codes, scale, shape), getattr(module, "_full_precision_mm_config", False))

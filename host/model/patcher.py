@@ -12,7 +12,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
-from ...runtime.dispatch import repeat_fallback
+from ...runtime.dispatch import dispatcher_for
 from ..lora.adapters import Adapters, check_finite, merge, rounded_again
 from ..ui.screen import show_warning
 from .layouts import wrap
@@ -207,7 +207,7 @@ def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
         result = executor(*args, **kwargs)
         layers = [module.layer() for module in patcher.model.octavo_adapters.layers.values()]
         for format, weight_only in {(layer.weight.format, layer.weight_only) for layer in layers}:
-            repeat_fallback(format, weight_only, patcher.load_device)
+            dispatcher_for(patcher.load_device).warn_of_fallback(format, weight_only)
         return result
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import hardware
 from ..convert import dot16, from_e8m0, swizzled
 from ..launch import aligned, vector
-from ..operands import RANK_STEP, Epilogue
+from ..operands import RANK_STEP, Epilogue, WeightScale
 from .tiles import Tile
 
 _RANK_STEP = tl.constexpr(RANK_STEP)
@@ -128,7 +128,7 @@ class PointerSpec:
     native_e4m3: bool
 
 
-def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue) -> Job:
+def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue) -> Job:
     bias, low, up, gate, out, residual = epilogue
     shape, rank = (len(a), len(b)), 0 if low is None else low.shape[1]
     if a.shape[1] != b.shape[1]:
@@ -141,6 +141,7 @@ def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch
             found = f"{tuple(matrix.shape)} of {matrix.dtype}, strides {matrix.stride()}"
             raise ValueError(f"`out` and `residual` must be {shape} of one dtype, with dense rows; one is {found}.")
     low, up = (None if factor is None else aligned(factor.bfloat16().contiguous()) for factor in (low, up))
-    operands = EpilogueArguments(a_scale.contiguous(), b_scale.contiguous(), vector(bias), low, up, rank, vector(gate))
-    scales = "mx" if b_scale.dtype == torch.uint8 else "tensor" if b_scale.numel() == 1 else "row"
-    return Job(aligned(a), aligned(b), out, residual, operands, scales)
+    operands = EpilogueArguments(
+        a_scale.contiguous(), b_scale.values.contiguous(), vector(bias), low, up, rank, vector(gate)
+    )
+    return Job(aligned(a), aligned(b), out, residual, operands, b_scale.kind)

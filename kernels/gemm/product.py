@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..operands import E4M3, NO_EPILOGUE, Epilogue
+from ..operands import E4M3, NO_EPILOGUE, Epilogue, WeightScale
 from .epilogue import prepare
 from .pointer import gemm_pointer
 from .tiles import Span, Tile, choose_tiles
@@ -14,7 +14,7 @@ def gemm(
     a: Tensor,
     a_scale: Tensor,
     b: Tensor,
-    b_scale: Tensor,
+    b_scale: WeightScale,
     dtype: torch.dtype,
     epilogue: Epilogue = NO_EPILOGUE,
     kernel: str = "tma",
@@ -22,7 +22,7 @@ def gemm(
 ) -> Tensor:
     """`epilogue(a @ b.T)` for int8 or e4m3 codes a [M, K] and b [N, K].
 
-    `b_scale` is one float32, one a row, or the swizzled bytes of folded MXFP8. `kernel` is the best one to use, of
+    MXFP8 must be folded, since only each row's first scale is read. `kernel` is the best one to use, of
     "hopper", "tma" and "pointer": a GPU or a shape that it cannot take gets the next. `tile` overrides the choice.
     """
     if a.dtype != b.dtype:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..convert import decode, dot16, from_e8m0, swizzled
 from ..launch import launch
-from ..operands import NO_EPILOGUE, Epilogue
+from ..operands import NO_EPILOGUE, Epilogue, WeightScale
 from .epilogue import finish, place_tile, prepare, store
 from .tiles import choose_weight_only_tile
 
@@ -75,12 +75,12 @@ def weight_only_gemm(
     a: Tensor,
     a_scale: Tensor,
     b: Tensor,
-    b_scale: Tensor,
+    b_scale: WeightScale,
     dtype: torch.dtype,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     """As `gemm`, for 16-bit codes a. MXFP8 weights need not be folded, but need bfloat16's range in a."""
-    if b_scale.dtype == torch.uint8 and a.dtype != torch.bfloat16:
+    if b_scale.kind == "mx" and a.dtype != torch.bfloat16:
         raise ValueError(f"MXFP8 weights need bfloat16 codes for the activations, not {a.dtype}.")
     job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
     m, n, _ = job.sizes

@@ -8,7 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..encoding import MX_BLOCK, decode, e8m0_exponent, e8m0_value, encode_e4m3, rotate, swizzle, unswizzle
-from ..operands import CODE_MAX, E4M3, NO_EPILOGUE, NO_PROLOGUE, SMALLEST_AMAX, Epilogue, HeadOps, Prologue, RowOp
+from ..operands import (
+    CODE_MAX,
+    E4M3,
+    NO_EPILOGUE,
+    NO_PROLOGUE,
+    SMALLEST_AMAX,
+    Epilogue,
+    HeadOps,
+    Prologue,
+    RowOp,
+    WeightScale,
+)
 
 _ROW_OPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "mul": torch.mul,
@@ -144,36 +155,35 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def gemm(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
     """`epilogue(a @ b.T)` for int8 or e4m3 codes a [M, K] and b [N, K].
 
-    `b_scale` is one float32, one a row, or the swizzled bytes of folded MXFP8.
+    MXFP8 must be folded, since only each row's first scale is read.
     """
-    if b_scale.dtype == torch.uint8:
-        b_scale = e8m0_value(unswizzle(b_scale)[: len(b), 0])
+    by_column = e8m0_value(unswizzle(b_scale.values)[: len(b), 0]) if b_scale.kind == "mx" else b_scale.values.flatten()
     out = a.new_empty((len(a), len(b)), dtype=dtype) if epilogue.out is None else epilogue.out
     step = _rows_per_chunk(max(b.shape))
     for start in range(0, len(a), step):
         rows = slice(start, start + step)
-        y = _product(a[rows], b).mul_(a_scale[rows, None]).mul_(b_scale.flatten())
+        y = _product(a[rows], b).mul_(a_scale[rows, None]).mul_(by_column)
         low, residual = (None if t is None else t[rows] for t in (epilogue.low, epilogue.residual))
         apply_epilogue(y, epilogue._replace(low=low, out=out[rows], residual=residual), dtype)
     return out
 
 
 def weight_only_gemm(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
     """As `gemm`, for 16-bit codes a. MXFP8 weights need not be folded."""
-    in_blocks = b_scale.dtype == torch.uint8
-    b_scale = unswizzle(b_scale) if in_blocks else b_scale.reshape(-1, 1).expand(len(b), 1)
+    in_blocks = b_scale.kind == "mx"
+    scales = unswizzle(b_scale.values) if in_blocks else b_scale.values.reshape(-1, 1).expand(len(b), 1)
     out = a.new_empty((len(a), len(b)), dtype=dtype) if epilogue.out is None else epilogue.out
     a = a.float() * a_scale[:, None]
     step = _rows_per_chunk(max(a.shape))
     for start in range(0, len(b), step):
         part = slice(start, start + step)
-        values = _scale_blocks(decode(b[part]), b_scale[part]) if in_blocks else decode(b[part]) * b_scale[part]
+        values = _scale_blocks(decode(b[part]), scales[part]) if in_blocks else decode(b[part]) * scales[part]
         bias, up, gate = (None if t is None else t[part] for t in (epilogue.bias, epilogue.up, epilogue.gate))
         residual = None if epilogue.residual is None else epilogue.residual[:, part]
         apply_epilogue(a @ values.T, Epilogue(bias, epilogue.low, up, gate, out[:, part], residual), dtype)

@@ -1,4 +1,4 @@
-"""The formats, and the precisions that users pick them by."""
+"""The weight formats, and the precisions that users pick them by. A new format is a file here and a `register`."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,11 @@ from ...errors import OctavoError, quoted
 from .base import NEEDS_OCTAVO, Format, Weight, quantize_smoothed
 from .fp8 import Fp8
 from .int8 import Int8
-from .mxfp8 import MxFp8, fold
+from .mxfp8 import MxFp8
 
 __all__ = [
     "AS_SAVED",
+    "BY_DISK_NAME",
     "NEEDS_OCTAVO",
     "PRECISIONS",
     "Format",
@@ -17,20 +18,29 @@ __all__ = [
     "Int8",
     "MxFp8",
     "Weight",
-    "fold",
     "format_for",
     "quantize_smoothed",
+    "register",
     "same_format",
 ]
 
 AS_SAVED = "as_saved"
+"""The precision that keeps each layer of a file in the format that it has."""
 
-_BY_PRECISION: dict[str, Callable[[int], Format]] = {
-    "int8": Int8.rotated,
-    "int8_per_row": lambda _: Int8(),
-    "int8_per_tensor": lambda _: Int8(per_tensor=True),
-    "mxfp8": lambda _: MxFp8(),
-}
+BY_DISK_NAME: dict[str, type[Format]] = {}
+_BY_PRECISION: dict[str, Callable[[int], Format]] = {}
+
+
+def register(kind: type[Format]) -> None:
+    """Offer a format's precisions, and read it from files and from ComfyUI's own layers."""
+    BY_DISK_NAME[kind.disk_name] = kind
+    _BY_PRECISION.update(kind.precisions())
+
+
+register(Int8)
+register(MxFp8)
+register(Fp8)
+
 PRECISIONS = tuple(_BY_PRECISION)
 
 

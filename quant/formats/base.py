@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ...kernels.encoding import decode, rotate
+from ...kernels.operands import ScaleKind
 
 NEEDS_OCTAVO = "octavo_"
 """Starts the format name of a layer that stock ComfyUI would misread, so that it refuses the file instead."""
@@ -15,13 +19,29 @@ NEEDS_OCTAVO = "octavo_"
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """One way to store a Linear's weight in eight bits. It owns its quantizer, reference and on-disk form."""
+    """One way to store a Linear's weight: its quantizer, its reference, its on-disk form and the back ends that run it.
+
+    The defaults suit 8-bit codes [N, K] with a float32 scale, [] or [N, 1]. Fields must be plain JSON values.
+    """
 
     disk_name: ClassVar[str]
-    """ComfyUI's name for it."""
+    """The name in a layer's metadata, which is ComfyUI's where ComfyUI has the format."""
     code_dtype: ClassVar[torch.dtype]
     """The dtype of its codes in memory: int8, or uint8 for e4m3."""
     disk_dtype: ClassVar[torch.dtype]
+    side_multiple: ClassVar[int] = 1
+    """Codes are padded to a multiple of this, in both directions."""
+    gains_from_smoothing: ClassVar[bool] = False
+    """A float format rounds the same at any scale, so smoothing gains it nothing."""
+    stock_scales_input: ClassVar[bool] = False
+    """Whether stock ComfyUI's kernel uses the file's `input_scale`, which a converted file must then keep."""
+
+    # What it is
+
+    @classmethod
+    def precisions(cls) -> dict[str, Callable[[int], Format]]:
+        """The precisions that it offers users, each as a function of a layer's input width."""
+        return {}
 
     @property
     @abstractmethod
@@ -29,39 +49,104 @@ class Format(ABC):
         """The name that users know it by."""
 
     @property
-    def rotation(self) -> int:
-        """The ConvRot group of weights and activations, or 0."""
-        return 0
+    @abstractmethod
+    def scale_kind(self) -> ScaleKind:
+        """What one scale covers."""
 
     @property
-    def stock(self) -> bool:
-        """Whether stock ComfyUI reads it correctly."""
-        return True
+    def rotation(self) -> int:
+        """The size of the groups of input channels that ConvRot rotates in weights and activations, or 0."""
+        return 0
 
     @property
     @abstractmethod
     def backends(self) -> tuple[str, ...]:
-        """The back ends that run it with quantized activations, best first (see `quant.backends`)."""
+        """The back ends that run it with quantized activations, best first: keys of `runtime.backends.BACKENDS`."""
+
+    @property
+    def weight_only_reason(self) -> str | None:
+        """Why none of those may suit a GPU that has 8-bit tensor cores, if that is due to the weight."""
+        return None
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether a weight of this shape needs no padding."""
+        return not (shape[0] % self.side_multiple or shape[1] % self.side_multiple)
+
+    # Its arithmetic
 
     @abstractmethod
     def quantize(self, weight: Tensor, seed: int | None = None) -> Weight:
         """Quantize a float [N, K] matrix on its device: to nearest, or stochastically if there is a seed."""
 
     @abstractmethod
+    def encode(self, values: Tensor) -> Tensor:
+        """The nearest codes to float32 values that are already divided by their scales."""
+
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
         """The float32 matrix that the codes stand for, rotated back, in the codes' shape."""
+        return rotate(decode(codes) * scale, self.rotation)
+
+    def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        """Codes times scales in `dtype`, on a GPU and with no float32 copy. The rotation is not undone."""
+        return codes.view(self.disk_dtype).to(dtype).mul_(scale.reshape(-1, 1))
+
+    def scales(self, weight: Weight, rows: slice = slice(None)) -> Tensor:
+        """Some rows' float32 scales: [rows, 1], or [rows, blocks] where each covers an equal run of columns."""
+        return weight.scale.reshape(-1, 1).expand(weight.shape[0], 1)[rows]
+
+    def estimated_error(self, weight: Weight) -> float:
+        """The power of the rounding error over the weight's, from the codes alone. This is for e4m3 codes.
+
+        Rounding to a step leaves a twelfth of its square, and e4m3's step is an eighth of the value's power of two.
+        """
+        values = decode(weight.codes)
+        steps = torch.exp2(values.abs().log2().floor().clamp(min=-6) - 3)
+        signal = values.square().sum()
+        return float(steps.square().sum() / 12 / signal) if signal else 0.0
+
+    def for_device(self, weight: Weight, device: torch.device) -> Weight:
+        """A weight from a file, in the form that runs best on a device. It stays where it is."""
+        return weight
+
+    # Its stored form
+
+    @property
+    def stock(self) -> bool:
+        """Whether stock ComfyUI reads it correctly."""
+        return True
 
     def metadata(self) -> dict[str, Any]:
         """Its part of the layer's `comfy_quant` JSON."""
         return {"format": self.disk_name}
 
+    @classmethod
+    @abstractmethod
+    def from_metadata(cls, metadata: Mapping[str, Any], one_scale: bool) -> Format | None:
+        """The format of a stored layer, or None if our kernels cannot run that variant."""
+
+    def adopt(self, codes: Tensor, scale: Tensor, shape: tuple[int, int]) -> Weight:
+        """A weight from the tensors of a file or of ComfyUI's own layer, sharing their memory."""
+        scale = scale.float().reshape(() if self.scale_kind == "tensor" else (-1, 1))
+        return Weight(self, codes.view(self.code_dtype), scale, shape)
+
+    def with_row_scales(self) -> Format:
+        """The format that holds the same values with scales for each row, so that rows can be moved about."""
+        return self
+
+    def join_rows(self, pieces: Sequence[tuple[Weight, slice]]) -> Weight:
+        """Some rows of each of several weights, as one. If this format has one scale, the pieces must share it."""
+        codes = torch.cat([weight.codes[rows] for weight, rows in pieces])
+        scale = torch.cat([weight.format.scales(weight, rows) for weight, rows in pieces])
+        scale = scale[0, 0].clone() if self.scale_kind == "tensor" else scale
+        return Weight(self, codes, scale, (len(codes), pieces[0][0].shape[1]))
+
 
 class Weight(NamedTuple):
-    """A quantized weight."""
+    """A quantized weight: codes and scales in a format, and perhaps smoothing factors."""
 
     format: Format
     codes: Tensor  # [N, K], perhaps padded
-    scale: Tensor
+    scale: Tensor  # laid out as `format.scale_kind` says
     shape: tuple[int, int]  # (N, K) without padding
     smooth: Tensor | None = None  # [K]: the input is multiplied by it, and the codes hold weight / smooth
 
@@ -76,7 +161,7 @@ class Weight(NamedTuple):
 
     @property
     def stock(self) -> bool:
-        """Whether stock ComfyUI reads its on-disk form correctly. If not, the tag makes stock refuse it."""
+        """Whether stock ComfyUI reads its on-disk form correctly. If not, its metadata makes stock refuse it."""
         return self.format.stock and self.smooth is None
 
     @property

@@ -1,12 +1,14 @@
 """Scaled e4m3, as files hold it. Octavo runs it but does not offer it: int8 is 10 dB better at the same size."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.encoding import decode, encode_e4m3
-from ...kernels.operands import E4M3, SMALLEST_AMAX
+from ...kernels.encoding import encode_e4m3
+from ...kernels.operands import E4M3, SMALLEST_AMAX, ScaleKind
 from .base import Format, Weight, round_randomly
 
 ROW_SCALED_BACKENDS = ("triton_fp8_hopper", "triton_fp8_tma", "triton_fp8", "scaled_mm_rows")
@@ -29,10 +31,15 @@ class Fp8(Format):
     disk_name = "float8_e4m3fn"
     code_dtype = E4M3
     disk_dtype = torch.float8_e4m3fn
+    stock_scales_input = True
 
     @property
     def precision(self) -> str:
         return "fp8_per_row" if self.per_row else "fp8"
+
+    @property
+    def scale_kind(self) -> ScaleKind:
+        return "row" if self.per_row else "tensor"
 
     @property
     def stock(self) -> bool:
@@ -48,5 +55,12 @@ class Fp8(Format):
         scale = amax.clamp(min=SMALLEST_AMAX) / 448
         return Weight(self, round_to_e4m3(values / scale, seed), scale, (weight.shape[0], weight.shape[1]))
 
-    def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
-        return decode(codes) * scale
+    def encode(self, values: Tensor) -> Tensor:
+        return encode_e4m3(values)
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any], one_scale: bool) -> Format | None:
+        return cls() if one_scale else None  # ComfyUI has no fp8 with a scale for each row
+
+    def with_row_scales(self) -> Format:
+        return Fp8(per_row=True)

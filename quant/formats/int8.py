@@ -1,6 +1,7 @@
 """int8, with one scale a row or a tensor, rotated by ConvRot or not."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import rotate
-from ...kernels.operands import SMALLEST_AMAX
+from ...kernels.operands import SMALLEST_AMAX, ScaleKind
 from .base import Format, Weight, round_randomly
 
 LARGEST_GROUP = 256
@@ -24,6 +25,11 @@ class Int8(Format):
     disk_name = "int8_tensorwise"
     code_dtype = torch.int8
     disk_dtype = torch.int8
+    gains_from_smoothing = True
+
+    @classmethod
+    def precisions(cls) -> dict[str, Callable[[int], Format]]:
+        return {"int8": cls.rotated, "int8_per_row": lambda _: cls(), "int8_per_tensor": lambda _: cls(per_tensor=True)}
 
     @classmethod
     def rotated(cls, in_features: int) -> "Int8":
@@ -33,6 +39,10 @@ class Int8(Format):
     @property
     def precision(self) -> str:
         return "int8" if self.group else "int8_per_tensor" if self.per_tensor else "int8_per_row"
+
+    @property
+    def scale_kind(self) -> ScaleKind:
+        return "tensor" if self.per_tensor else "row"
 
     @property
     def rotation(self) -> int:
@@ -56,8 +66,22 @@ class Int8(Format):
             scale = scale[:, None]
         return Weight(self, codes, scale, (weight.shape[0], weight.shape[1]))
 
-    def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
-        return rotate(codes.float() * scale, self.group)
+    def encode(self, values: Tensor) -> Tensor:
+        return values.round().clamp_(-127, 127).to(torch.int8)
+
+    def estimated_error(self, weight: Weight) -> float:
+        """Rounding to a step leaves a twelfth of its square."""
+        steps = self.scales(weight).double().flatten().square()
+        signal = (steps * weight.codes.float().square().sum(1)).sum()
+        return float(steps.sum() * weight.shape[1] / 12 / signal) if signal else 0.0
 
     def metadata(self) -> dict[str, Any]:
         return {**super().metadata(), **({"convrot": True, "convrot_groupsize": self.group} if self.group else {})}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any], one_scale: bool) -> Format | None:
+        group = metadata["convrot_groupsize"] if metadata.get("convrot") else 0
+        return cls(group, one_scale) if group <= LARGEST_GROUP else None
+
+    def with_row_scales(self) -> Format:
+        return replace(self, per_tensor=False)

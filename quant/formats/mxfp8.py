@@ -5,7 +5,9 @@ share the largest of their scales. Such a *folded* weight is still valid MXFP8, 
 row-scaled fp8 at full rate.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,8 @@ from torch import Tensor
 
 from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import MX_BLOCK, decode, e8m0_value, encode_e4m3, swizzle, unswizzle
-from ...kernels.operands import E4M3
+from ...kernels.hardware import gpu_of
+from ...kernels.operands import E4M3, ScaleKind
 from .base import Format, Weight
 from .fp8 import ROW_SCALED_BACKENDS, round_to_e4m3
 
@@ -32,6 +35,19 @@ class MxFp8(Format):
     disk_name = "mxfp8"
     code_dtype = E4M3
     disk_dtype = torch.float8_e4m3fn
+    side_multiple = MX_BLOCK
+
+    @classmethod
+    def precisions(cls) -> dict[str, Callable[[int], Format]]:
+        return {"mxfp8": lambda _: cls()}
+
+    @property
+    def scale_kind(self) -> ScaleKind:
+        return "mx"
+
+    @property
+    def weight_only_reason(self) -> str | None:
+        return None if self.folded else "this layer's MXFP8 scales do not fold to one a row"
 
     @property
     def precision(self) -> str:
@@ -50,8 +66,36 @@ class MxFp8(Format):
             codes = round_to_e4m3(values * inverse.repeat_interleave(MX_BLOCK, 1), seed)
         return fold(Weight(MxFp8(), codes, scale, (weight.shape[0], weight.shape[1])))
 
+    def encode(self, values: Tensor) -> Tensor:
+        return encode_e4m3(values)
+
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
-        return quantizer_ops(codes.device).dequantize_mx(codes, scale, torch.float32)
+        return self.decode(codes, scale, torch.float32)
+
+    def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+        return quantizer_ops(codes.device).dequantize_mx(codes, scale, dtype)
+
+    def scales(self, weight: Weight, rows: slice = slice(None)) -> Tensor:
+        exponents = _exponents(weight.codes, weight.scale)[: weight.shape[0]][rows]
+        return e8m0_value(exponents[:, :1] if self.folded else exponents)
+
+    def for_device(self, weight: Weight, device: torch.device) -> Weight:
+        """It is fast on Ada and Hopper only if folded. Anywhere else its values stay exact."""
+        gpu = gpu_of(device)
+        return fold(weight.to(device), exact=gpu.has_block_scales or not gpu.has_e4m3).to(weight.codes.device)
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any], one_scale: bool) -> Format | None:
+        return cls()
+
+    def adopt(self, codes: Tensor, scale: Tensor, shape: tuple[int, int]) -> Weight:
+        """It is folded if that changes no value, which takes a copy of the codes."""
+        return fold(Weight(self, codes.view(E4M3), scale.view(torch.uint8), shape), exact=True)
+
+    def join_rows(self, pieces: Sequence[tuple[Weight, slice]]) -> Weight:
+        codes = torch.cat([weight.codes[rows] for weight, rows in pieces])
+        scale = swizzle(torch.cat([unswizzle(weight.scale)[rows] for weight, rows in pieces]))
+        return Weight(self, codes, scale, (len(codes), pieces[0][0].shape[1]))
 
 
 def _exponents(codes: Tensor, scale: Tensor) -> Tensor:

@@ -126,15 +126,13 @@ def test_the_triton_kernels_inside_a_block_in_the_interpreter(own_fuser, monkeyp
     fused = accelerate(plain)
     models.random_models.sample(fused, *inputs, 1)  # the comparison with the host's block, at torch's speed
 
-    monkeypatch.setitem(
-        backends.BACKENDS, "torch_int8", backends.BACKENDS["triton_int8"]._replace(unsupported_reason=lambda _: None)
-    )
+    monkeypatch.setitem(backends.BACKENDS, "torch_int8", backends.BACKENDS["triton_int8"]._replace(needs=()))
     monkeypatch.setattr(steps, "quantizer_ops", lambda _: triton_ops)
     monkeypatch.setattr(launch, "_start", lambda kernel, *args: launched.add(kernel.__name__) or start(kernel, *args))
-    dispatch.replay.forget()
+    dispatch.dispatcher_for.cache_clear()
     assert snr(models.random_models.sample(fused, *inputs, 1), expected) > 35 and not unfused(fused)
     assert launched == {"octavo_rows", "octavo_gemm_pointer", "octavo_norm_rope"}
-    dispatch.replay.forget()
+    dispatch.dispatcher_for.cache_clear()
 
 
 def test_lora_smoothing_weight_only_and_float_layers_together():

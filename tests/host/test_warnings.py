@@ -1,6 +1,6 @@
 """A warning is told once for each model and each run, and stays with its model."""
 
-from support import models  # isort: skip  (starts ComfyUI)
+from support import DEVICE, models  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import collect_warnings, warn_once
 from comfyui_octavo.host.accelerate import accelerate
@@ -47,9 +47,12 @@ def test_each_run_is_told_once(caplog):
 def test_a_kernel_fallback_is_told_for_each_model_that_runs_on_it(monkeypatch):
     from comfyui_octavo.runtime import dispatch
 
-    best = dispatch._first_open
-    monkeypatch.setattr(dispatch, "_chosen", {})
-    monkeypatch.setattr(dispatch, "_first_open", lambda *args: (best(*args)[0], "the best kernel failed"))
+    best = dispatch.Dispatcher._pick
+    monkeypatch.setattr(dispatch.dispatcher_for(DEVICE), "_picks", {})
+    monkeypatch.setattr(dispatch.dispatcher_for(DEVICE), "generation", object())
+    monkeypatch.setattr(
+        dispatch.Dispatcher, "_pick", lambda *args: best(*args)._replace(fallback_reason="the best kernel failed")
+    )
     for _ in range(2):  # the second model's calls are replayed, and ask for no back end
         fused = accelerate(quantize_model(models.load("wan"), Options()))
         models.sample(fused, steps=1)

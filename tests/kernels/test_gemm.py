@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from comfyui_octavo.kernels.gemm.tiles import Tile, candidates
 from comfyui_octavo.kernels.hardware import Gpu, gpu_of
-from comfyui_octavo.kernels.operands import E4M3, Epilogue
+from comfyui_octavo.kernels.operands import E4M3, Epilogue, WeightScale
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8
 from support import DEVICE, snr, with_outliers
 from support.kernels import ON_GPU, both_ops, randn, torch_ops, triton_ops, values
@@ -28,7 +28,7 @@ def floor(dtype):
 def operands(m, n, k, format, dtype=None):
     a = torch_ops.quantize_rows(with_outliers(m, k, device=DEVICE), dtype or format.code_dtype)
     weight = format.quantize(torch.randn(n, k) / k**0.5).to(DEVICE)
-    b = weight.codes[:n, :k], weight.scale
+    b = weight.codes[:n, :k], WeightScale(weight.scale, format.scale_kind)
     return (*a, *b), values(*a) @ values(*b).T
 
 
@@ -83,7 +83,7 @@ def test_any_shape(m, n, k):
 def test_the_largest_sums_do_not_overflow_float16(ops):
     codes = torch.full((24, 3072), 127, dtype=torch.int8, device=DEVICE)
     scale = torch.full((24,), 1 / 127, device=DEVICE)
-    assert (ops.gemm(codes, scale, codes, scale, torch.float16) == 3072).all()
+    assert (ops.gemm(codes, scale, codes, WeightScale(scale, "row"), torch.float16) == 3072).all()
 
 
 def test_split_k_repeats_and_equals_the_whole():
@@ -115,6 +115,7 @@ def test_weight_only_takes_mxfp8_that_is_not_folded(m):
         torch_ops.quantize_rows(randn(m, 320) / spread, torch.bfloat16),
         torch_ops.quantize_mx(randn(160, 320) * spread),
     )
+    b = b[0], WeightScale(b[1], "mx")
     assert snr(triton_ops.weight_only_gemm(*a, *b, torch.float32), values(*a) @ values(*b).T) > 100
 
 
@@ -131,6 +132,7 @@ def test_an_output_of_more_than_two_billion_values(kernel):
     if torch.cuda.mem_get_info()[0] < 8 << 30:
         pytest.skip("needs 8 GiB of free VRAM")
     x, b = randn(74_901, 256), torch_ops.quantize_rows(randn(28_672, 256), torch.int8)
+    b = b[0], WeightScale(b[1], "row")
     a = triton_ops.quantize_rows(x, torch.float16 if kernel == "weight_only" else torch.int8)
     if kernel == "weight_only":
         out = triton_ops.weight_only_gemm(*a, *b, torch.float16)

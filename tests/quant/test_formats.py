@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from comfyui_octavo.quant.formats import PRECISIONS, Fp8, Int8, MxFp8, format_for
-from comfyui_octavo.runtime.linear import FEW_ROWS, linear
+from comfyui_octavo.runtime.dispatch import FEW_ROWS
+from comfyui_octavo.runtime.linear import linear
 from support import DEVICE, snr, with_outliers
 
 

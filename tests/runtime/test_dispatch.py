@@ -8,11 +8,11 @@ import torch
 from comfyui_octavo.cli import main
 from comfyui_octavo.cli.support import diagnosis
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.kernels import availability, hardware
+from comfyui_octavo.kernels import availability, hardware, launch
 from comfyui_octavo.kernels.operands import Epilogue, Prologue, RowOp
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
-from comfyui_octavo.runtime import backends, dispatch, replay
-from comfyui_octavo.runtime.backends import Call
+from comfyui_octavo.runtime import backends, dispatch
+from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense, linear, multiply
 from comfyui_octavo.runtime.lora import LoraBranch
 from support import DEVICE, snr
@@ -21,11 +21,14 @@ FOLDED = MxFp8(folded=True)
 
 
 @pytest.fixture(autouse=True)
-def _own_tables(monkeypatch):
-    monkeypatch.setattr(dispatch, "_failures", {})
-    monkeypatch.setattr(dispatch, "_chosen", {})
-    monkeypatch.setattr(dispatch, "_checked", set())
-    replay.forget()
+def _own_dispatcher():
+    dispatch.dispatcher_for.cache_clear()
+    yield
+    dispatch.dispatcher_for.cache_clear()
+
+
+def failures():
+    return dispatch.dispatcher_for(DEVICE).failures
 
 
 def on(monkeypatch, arch, kitchen=False):
@@ -36,7 +39,7 @@ def on(monkeypatch, arch, kitchen=False):
 
 
 def path(format):
-    return dispatch.describe(format, False, DEVICE)
+    return dispatch.dispatcher_for(DEVICE).describe(format, False)
 
 
 @pytest.mark.parametrize(
@@ -90,9 +93,10 @@ CASES = [
 
 @pytest.mark.parametrize("shape", [(96, 320), (75, 192)])
 @pytest.mark.parametrize(("format", "name"), CASES, ids=str)
-def test_every_backend_gives_the_same_answer(format, name, shape):
-    """Triton's back ends are interpreted without a GPU, where they all take the pointer kernel."""
+def test_every_backend_gives_the_same_answer(format, name, shape, monkeypatch):
     backend, here = backends.BACKENDS[name], hardware.gpu_of(DEVICE)
+    if backend.kernel in ("hopper", "tma") and not here.is_triton_target:
+        pytest.skip("without a GPU it would run the pointer kernel, which has a case of its own")
     if (
         here.is_triton_target and backend.unsupported_reason(here) and name != "scaled_mm_blocks"
     ):  # which the shim emulates
@@ -102,8 +106,15 @@ def test_every_backend_gives_the_same_answer(format, name, shape):
     (weight, lora), sizes = _layer(format, shape), ((40, shape[1]), shape[0], shape[0], (40, shape[0]))
     x, bias, gate, out = (torch.randn(size, device=DEVICE).half() for size in sizes)
     truth = out + (torch.nn.functional.silu(x.float()) @ dense(weight, lora).T + bias) * gate
+    launched, start = [], launch._start
+    monkeypatch.setattr(
+        launch, "_start", lambda kernel, *args: launched.append(kernel.__name__) or start(kernel, *args)
+    )
     backend.run(Call(x, weight, x.dtype, lora, Prologue((RowOp("silu"),)), Epilogue(bias, None, None, gate, out, out)))
     assert snr(out, truth) > (38 if format.code_dtype == torch.int8 else 29)
+    if backend.kernel:  # TMA needs rows that are multiples of 16 bytes, so the odd shape falls to the pointer kernel
+        fallen = shape[0] % 16 and backend.kernel != "weight_only"
+        assert launched[-1].endswith("pointer" if fallen else backend.kernel)
 
 
 def _break(monkeypatch, name, product):
@@ -137,7 +148,7 @@ def test_running_out_of_memory_is_not_held_against_a_backend(monkeypatch):
     _break(monkeypatch, "triton_int8_hopper", full)
     with pytest.raises(torch.OutOfMemoryError):
         linear(torch.randn(40, 320, device=DEVICE), _layer(Int8(64))[0])
-    assert not dispatch._failures
+    assert not failures()
 
 
 def test_backends_can_be_switched_off(monkeypatch):
@@ -198,7 +209,7 @@ def test_a_kernel_that_is_wrong_in_one_part_is_caught_after_the_bare_product_pas
     _break(monkeypatch, "triton_int8_hopper", lambda _, call: backends.BACKENDS["torch_int8"].run(lose(call)))
     x, (weight, lora) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
     linear(x, weight._replace(smooth=None))
-    assert not dispatch._failures
+    assert not failures()
     weight, lora = weight._replace(smooth=torch.ones_like(weight.smooth)), lora._replace(up=lora.up * 1e-4)
     prologue = Prologue((RowOp("silu"), RowOp("mul", operand=x.new_ones(1, 320))))
     epilogue = Epilogue(x.new_zeros(96), gate=x.new_ones(96), residual=x.new_zeros(40, 96))
@@ -211,11 +222,11 @@ def test_many_float_rows_go_through_a_decoded_weight(monkeypatch, format):
     monkeypatch.setitem(
         backends.BACKENDS,
         "triton_weight_only",
-        backends.DECODED._replace(unsupported_reason=lambda _: None, product=_raises),
+        backends.DECODED._replace(needs=(), product=_raises),
     )
     x, (weight, lora) = torch.randn(1024, 320, device=DEVICE).half(), _layer(format)
     assert snr(linear(x, weight, None, True, lora), x.float() @ dense(weight, lora).T) > 55
-    assert not dispatch._failures
+    assert not failures()
 
 
 def test_a_weight_of_zeros_does_not_let_a_wrong_backend_through(monkeypatch):

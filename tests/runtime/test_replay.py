@@ -6,6 +6,7 @@ import torch
 from comfyui_octavo.kernels import launch
 from comfyui_octavo.quant.formats import Int8, MxFp8
 from comfyui_octavo.runtime import replay
+from comfyui_octavo.runtime.dispatch import dispatcher_for
 from comfyui_octavo.runtime.linear import linear
 from comfyui_octavo.runtime.lora import LoraBranch
 from support.kernels import randn, triton_ops
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.gpu
 def launches(monkeypatch):
     """Those that go the ordinary way."""
     seen, start = [], launch._start
-    replay.forget()
+    dispatcher_for.cache_clear()
     monkeypatch.setattr(launch, "_start", lambda *args: seen.append(args[0]) or start(*args))
     return seen
 
@@ -34,7 +35,7 @@ def test_other_layers_and_inputs_replay_exactly(launches, mode, format, rows, wi
     with mode():
         calls, ordinary = [operands() for _ in range(5)], []
         for call in calls:
-            replay.forget()
+            dispatcher_for.cache_clear()
             ordinary.append(linear(*call))
         linear(*calls[0])
         launches.clear()
@@ -44,7 +45,9 @@ def test_other_layers_and_inputs_replay_exactly(launches, mode, format, rows, wi
 
 def test_work_that_torch_does_is_never_left_out(launches):
     def run(x):
-        return replay.replayed("test", (x,), lambda: triton_ops.quantize_rows(x, torch.float16)[0].neg_())
+        return dispatcher_for(x.device).replayed(
+            "test", (x,), lambda: triton_ops.quantize_rows(x, torch.float16)[0].neg_()
+        )
 
     for _ in range(4):
         x = randn(8, 256)

@@ -9,7 +9,7 @@ from offline import GPUS, compiling_for
 
 from comfyui_octavo.kernels import triton_ops as ops
 from comfyui_octavo.kernels.gemm import tiles
-from comfyui_octavo.kernels.operands import E4M3, Epilogue, HeadOps, Prologue, RowOp
+from comfyui_octavo.kernels.operands import E4M3, Epilogue, HeadOps, Prologue, RowOp, WeightScale
 
 INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_wmma)[\w.:]*")
 M, N, K = 4096, 3072, 3072
@@ -28,13 +28,15 @@ def calls(gpu, device):
         out = empty(M, N)
         parts = (empty(N), empty(M, 32), empty(N, 32), empty(N), out, out if in_place else empty(M, N))
         epilogue = Epilogue(*parts) if whole else Epilogue()
-        b = codes(N, dtype) if dtype == torch.int8 else mx
+        b = int8 if dtype == torch.int8 else mx
         return lambda: ops.gemm(*codes(M, dtype), *b, torch.bfloat16, epilogue, tile=tile)
 
     def weight_only(rows, dtype, b):
         return lambda: ops.weight_only_gemm(*codes(rows, dtype), *b, torch.bfloat16)
 
-    mx, x, vector = (empty(N, K, dtype=E4M3), empty(N, K // 32, dtype=E4M3)), empty(M, K), empty(K)
+    int8 = empty(N, K, dtype=torch.int8), WeightScale(empty(N, dtype=torch.float32), "row")
+    mx = empty(N, K, dtype=E4M3), WeightScale(empty(N, K // 32, dtype=E4M3), "mx")
+    x, vector = empty(M, K), empty(K)
     for kernel in ("hopper", "tma", "pointer")[0 if gpu.sm == 90 else 1 if gpu.has_tma else 2 :]:
         table = list(tiles.candidates(gpu, kernel))
         for tile in table[:1] if gpu.has_tma and kernel == "pointer" else table:
@@ -44,7 +46,7 @@ def calls(gpu, device):
         if gpu.has_e4m3:
             yield f"fp8 {kernel}", gemm(E4M3, table[0], False)
     yield "int8 split", gemm(torch.int8, tiles.choose_tiles(device, "pointer", 64, 256, 8192, 2)[0].tile, False)
-    yield "float weight-only", weight_only(M, torch.float16, codes(N, torch.int8))
+    yield "float weight-only", weight_only(M, torch.float16, int8)
     yield "float weight-only, few rows", weight_only(8, torch.bfloat16, mx)
     yield "no product: GEMV", weight_only(1, torch.bfloat16, mx)
     yield "float branch", lambda: ops.project_down(*codes(M, torch.int8), empty(32, K))

@@ -25,6 +25,7 @@ def randn(*shape, dtype=torch.float32):
 
 def values(codes, scale):
     """In float64, what codes stand for under any kind of scale."""
+    scale = scale.values if isinstance(scale, tuple) else scale
     if scale.dtype == torch.uint8:
         scale = e8m0_value(unswizzle(scale)).repeat_interleave(32, 1)[: codes.shape[0], : codes.shape[1]]
         return decode(codes).double() * scale

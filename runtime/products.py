@@ -1,0 +1,124 @@
+"""The matrix product of each back end. All take prepared activations [M, K] and a call, and return [M, N]."""
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.availability import quantizer_ops, triton_ops
+from ..kernels.encoding import MX_BLOCK
+from ..kernels.gemm.scaled_mm import scaled_mm
+from ..kernels.operands import E4M3, Prologue, RowOp, WeightScale
+from ..kernels.reference import torch_ops
+from ..quant.formats import Weight
+from .call import Activations, Call
+
+_HEADROOM = 256  # a LoRA's `down` has values up to 1, so its product could pass float16's largest
+
+
+def _unpadded(codes: Tensor, weight: Weight) -> Tensor:
+    return codes if codes.shape == weight.shape else codes[: weight.shape[0], : weight.shape[1]]
+
+
+# Our own GEMMs, which take codes and do the whole epilogue
+
+
+def _gemm_arguments(ops: ModuleType, activations: Activations, call: Call) -> tuple:
+    """What each of our GEMMs takes, with the first half of the LoRA branch already computed."""
+    weight, epilogue = call.weight, call.epilogue
+    if call.lora is not None:
+        epilogue = epilogue._replace(low=ops.project_down(*activations, call.lora.down), up=call.lora.up)
+    scale = WeightScale(weight.scale, weight.format.scale_kind)
+    return (*activations, _unpadded(weight.codes, weight), scale, call.dtype, epilogue)
+
+
+def hopper_gemm(activations: Activations, call: Call) -> Tensor:
+    return triton_ops().gemm(*_gemm_arguments(triton_ops(), activations, call), "hopper")
+
+
+def tma_gemm(activations: Activations, call: Call) -> Tensor:
+    return triton_ops().gemm(*_gemm_arguments(triton_ops(), activations, call), "tma")
+
+
+def pointer_gemm(activations: Activations, call: Call) -> Tensor:
+    return triton_ops().gemm(*_gemm_arguments(triton_ops(), activations, call), "pointer")
+
+
+def weight_only_gemm(activations: Activations, call: Call) -> Tensor:
+    return triton_ops().weight_only_gemm(*_gemm_arguments(triton_ops(), activations, call))
+
+
+def reference_gemm(activations: Activations, call: Call) -> Tensor:
+    return torch_ops.gemm(*_gemm_arguments(torch_ops, activations, call))
+
+
+def reference_weight_only_gemm(activations: Activations, call: Call) -> Tensor:
+    return torch_ops.weight_only_gemm(*_gemm_arguments(torch_ops, activations, call))
+
+
+# Libraries' GEMMs, which take floats and add only the bias
+
+
+def _around(linear: Callable[[Tensor, Weight, Tensor | None], Tensor], x: Tensor, call: Call) -> Tensor:
+    """A library's `x @ weight.T + bias`, with the smoothing before it and the rest of the epilogue after it."""
+    weight, (bias, _, _, gate, out, residual) = call.weight, call.epilogue
+    smoothed = x if weight.smooth is None else x * weight.smooth.to(x.dtype)
+    y = linear(smoothed, weight, None if bias is None else bias.to(x.dtype))
+    if call.lora is not None:
+        low = F.linear(x, (call.lora.plain_down(weight) / _HEADROOM).to(x.dtype))
+        y.addmm_(low, (call.lora.up * _HEADROOM).to(x.dtype).T)
+    ops = [] if gate is None else [RowOp("mul", operand=gate[None])]
+    ops += [] if residual is None else [RowOp("add", operand=residual)]
+    if not ops and out is None:
+        return y
+    return quantizer_ops(x.device).transform_rows(y, Prologue(tuple(ops)), y if out is None else out)
+
+
+def _block_scaled(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    codes, scale = quantizer_ops(x.device).quantize_mx(x)
+    if bias is not None and len(bias) % MX_BLOCK:
+        bias = F.pad(bias, (0, -len(bias) % MX_BLOCK))
+    y = scaled_mm(codes, weight.codes, scale, weight.scale, "block", x.dtype, bias)
+    return y[: len(x), : weight.shape[0]].contiguous()
+
+
+def _row_scaled(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    if weight.shape[0] % 16 or weight.shape[1] % 16:  # beyond torch's fp8 product
+        return _decoded(x, weight, bias)
+    codes, scale = quantizer_ops(x.device).quantize_rows(x, E4M3)
+    weight_codes, weight_scale = _unpadded(weight.codes, weight), weight.format.scales(weight).contiguous()
+    return scaled_mm(codes, weight_codes, scale, weight_scale, "row", x.dtype, bias, fast_accumulation=True)
+
+
+def _decoded(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return F.linear(x, _unpadded(weight.format.decode(weight.codes, weight.scale, x.dtype), weight), bias)
+
+
+def _kitchen_int8(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    import comfy_kitchen
+
+    group = weight.format.rotation
+    return comfy_kitchen.int8_linear(
+        x.contiguous(), weight.codes, weight.scale, bias, x.dtype, convrot=group > 0, convrot_groupsize=group or 256
+    )
+
+
+def block_scaled_mm(activations: Activations, call: Call) -> Tensor:
+    """MXFP8 on Blackwell's block-scaled tensor cores."""
+    return _around(_block_scaled, activations.values, call)
+
+
+def row_scaled_mm(activations: Activations, call: Call) -> Tensor:
+    """e4m3 with one scale a row, through torch."""
+    return _around(_row_scaled, activations.values, call)
+
+
+def decoded_gemm(activations: Activations, call: Call) -> Tensor:
+    """Decode an unrotated weight once, and use torch's float GEMM."""
+    return _around(_decoded, activations.values, call)
+
+
+def kitchen_int8_gemm(activations: Activations, call: Call) -> Tensor:
+    """comfy-kitchen's CUDA kernel, which quantizes and rotates the activations itself."""
+    return _around(_kitchen_int8, activations.values, call)
