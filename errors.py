@@ -28,6 +28,11 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says only that VRAM ran out, which is no fault of the kernel that raised it."""
+    return type(error).__name__ == "OutOfMemoryError" or "out of memory" in str(error)
+
+
 def warn_once(message: str) -> None:
     """Give a warning to every open `collect_warnings` block, and log it once for each node or sampling run."""
     for collected in _collectors:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import first_line, quoted
+from ..errors import first_line, is_out_of_memory, quoted
 from ..kernels.allocation import lasting_allocations
 from .arguments import Arguments, Vocabulary
 from .check import agrees
@@ -165,8 +165,8 @@ class Fuser:
                         lambda: plan.run(self._host, modules, tree.smoothing, values),
                     )
                 self._verdicts[key] = None if same else "its fused result differs from ComfyUI's"
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 self._verdicts[key] = f"its fused form failed ({first_line(error)})"
         return self._verdicts[key]

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.operands import Epilogue, Prologue
 from ..runtime.backends import Backend
 from ..runtime.call import Activations, Call
-from ..runtime.dispatch import dispatcher_for
+from ..runtime.dispatch import RUN_AGAIN, dispatcher_for
 from ..runtime.replay import Site
 from .graph import View
 from .host import Borrowed
@@ -27,6 +27,7 @@ class _Launches(NamedTuple):
     """How the step runs one kind of weight."""
 
     generation: object  # the dispatcher's, when the back end was chosen
+    name: str
     backend: Backend
     code_dtype: torch.dtype | None
     whole: Site  # the launches of both stages
@@ -74,11 +75,12 @@ class FusedLinear(Step):
         epilogues = [epilogue for _, epilogue in self.outputs] or [Epilogue()]
         pairs = [(source, epilogues[0]) for _, source in self.inputs] + [(self.inputs[0][1], e) for e in epilogues[1:]]
         calls = [self._call(frame, layer, *pair) for pair in pairs]
-        dispatcher, backends = dispatcher_for(self._device), set[Backend]()
+        dispatcher, backends = dispatcher_for(self._device), set[tuple[str, Backend]]()
         while len(backends) != 1:  # they differ if one was given up on the way
-            backends = {dispatcher.backend_for(call, layer.weight_only, self.result.rows)[1] for call in calls}
-        backend = backends.pop()
-        return _Launches(dispatcher.generation, backend, backend.code_dtype(layer.weight.format), Site(), Site())
+            backends = {dispatcher.backend_for(call, layer.weight_only, self.result.rows) for call in calls}
+        name, backend = backends.pop()
+        code_dtype = backend.code_dtype(layer.weight.format)
+        return _Launches(dispatcher.generation, name, backend, code_dtype, Site(), Site())
 
     def _empty(self, choice: _Launches, width: int) -> Activations:
         rows = self.result.rows
@@ -100,7 +102,16 @@ class FusedLinear(Step):
 
     def _run(self, frame: Frame, layer: Borrowed) -> Tensor | None:
         (format, codes, scale, shape, smooth), format_key, weight_only, bias, lora, _ = layer
-        key = (format_key, weight_only, codes.stride(), smooth is None, bias is None, lora and lora.up.shape)
+        # Replayed launches are compiled for these, and other models of the family share the step.
+        key: tuple = (
+            format_key,
+            weight_only,
+            codes.stride(),
+            scale.dtype,
+            bias is None,
+            smooth is None or smooth.dtype,
+        )
+        key += (lora.up.shape, lora.up.dtype, lora.down.dtype) if lora else ()
         choice = self._choices.get(key)
         if choice is None or choice.generation is not dispatcher_for(self._device).generation:
             choice = self._choices[key] = self._choose(frame, layer)
@@ -115,7 +126,15 @@ class FusedLinear(Step):
         operands = [codes, scale, smooth, bias, *(lora or ()), *(given or ())]
         operands += [frame.buffers[buffer] for buffer in self._operands]
         site = choice.product if filled else choice.whole
-        return site.run(operands, lambda: self._launch(frame, layer, choice, given, filled))
+        try:
+            return site.run(operands, lambda: self._launch(frame, layer, choice, given, filled))
+        except Exception as error:
+            dispatcher_for(self._device).step_down(choice.name, error)
+            if any(epilogue.out == epilogue.residual for _, epilogue in self.outputs):
+                raise RuntimeError(RUN_AGAIN) from error
+        if self.shared is not None:
+            frame.buffers[self.shared] = None
+        return self._run(frame, layer)
 
     def __call__(self, frame: Frame) -> None:
         layer = frame.host.borrow(frame.modules[self.part], self._like)

@@ -25,10 +25,13 @@ class Counts(NamedTuple):
     left: int  # torch operators on large tensors
 
     def __str__(self) -> str:
-        return (
-            f"{self.prologues} of {self.possible_prologues} prologues, {self.epilogues} epilogues, "
-            f"{self.passes} other passes, {self.left} operators left to torch"
-        )
+        parts = {
+            f"{self.prologues} of {self.possible_prologues} prologues": self.possible_prologues,
+            f"{self.epilogues} epilogues": self.epilogues,
+            f"{self.passes} other passes": self.passes,
+            f"{self.left} operators left to torch": self.left,
+        }
+        return ", ".join(text for text, count in parts.items() if count) or "nothing to merge"
 
 
 def _count(rewriter: Rewriter, choices: dict[int, Replacement]) -> Counts:

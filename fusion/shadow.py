@@ -97,18 +97,26 @@ class Tree:
         self._entries: list[tuple[dict[str, Any], str]] = []
         descriptions = (self._describe(index, module, vocabulary, host) for index, module in enumerate(modules))
         self.signature: Hashable = (*descriptions, tuple(self.quantized.items()))
-        sized = [hooks for module in modules for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        sized = [hooks for module in self.descendants for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         for index in self.quantized:
             state = vars(modules[index])
             self._entries += [(state, name) for name in host.patch_lists]
             sized += [state[name] for name in host.patch_lists if name in state]
-        self._snapshot = _Snapshot(self._entries, list(map(vars, modules)), sized)
+        self._snapshot = _Snapshot(self._entries, list(map(vars, self.descendants)), sized)
+        self._own = self._own_state(block)
         self._classes, self._known = list(map(type, modules)), len(vocabulary.attributes)
 
     def is_current(self, block: nn.Module, vocabulary: Vocabulary) -> bool:
         """Whether all that is said here still holds."""
         same_classes = [type(block), *map(type, self.descendants)] == self._classes
-        return same_classes and len(vocabulary.attributes) == self._known and self._snapshot.holds()
+        known = len(vocabulary.attributes) == self._known
+        return same_classes and known and self._snapshot.holds() and self._own_state(block) == self._own
+
+    def _own_state(self, block: nn.Module) -> tuple:
+        """What the snapshot has of the other modules. The block's own attributes may refer to it, so none is held."""
+        state = vars(block)
+        replaced = [not is_own_method(block, name) for name in self._own_methods]
+        return len(state), next(reversed(state)), [state.get(name) for name in self._own_constants], replaced
 
     def _describe(self, index: int, module: nn.Module, vocabulary: Vocabulary, host: Host) -> tuple:
         state, methods = vars(module), _methods(module)
@@ -119,8 +127,10 @@ class Tree:
             read = read.intersection(self.constants[-1]) - host.stand_in_attributes(lambda _, tensor: tensor).keys()
         fixed, variables = sorted(read.intersection(self.constants[-1])), sorted(read.difference(self.constants[-1]))
         self.variables += [(index, name) for name in variables]
-        own_methods = methods & state.keys() - ({"forward"} if index == 0 else set())  # the block's is the caller's
-        self._entries += [(state, name) for name in (*fixed, *own_methods)]
+        if index:
+            self._entries += [(state, name) for name in (*fixed, *(methods & state.keys()))]
+        else:  # the block's own `forward` is the caller's to look at
+            self._own_constants, self._own_methods = fixed, methods & state.keys() - {"forward"}
         self._entries += [(module._modules, name) for name in module._modules]
         children = tuple((name, self.numbers.get(id(child))) for name, child in module._modules.items())
         tensors = tuple((name, t is None or (t.shape, t.dtype)) for name, t in named_tensors(module).items())

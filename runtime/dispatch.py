@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import OctavoError, first_line, quoted, warn_once
+from ..errors import OctavoError, first_line, is_out_of_memory, quoted, warn_once
 from ..kernels import hardware
 from ..kernels.availability import triton_unsupported
 from ..quant.formats import Format
@@ -18,6 +18,9 @@ from .replay import Site, Tensors
 
 FEW_ROWS = 16
 """Up to here reading the weight is all the cost, so quantizing the activations would lose accuracy for nothing."""
+
+RUN_AGAIN = "One of Octavo's kernels failed, and is now switched off. Run again."
+"""For a call that cannot be repeated on the next back end, because it may have added some rows to its residual."""
 
 _MANY_ROWS = 1024  # from here on, torch's float GEMM gains more than decoding a whole weight costs
 _MOST_SITES = 512  # a model has a few dozen kinds of call
@@ -109,7 +112,7 @@ class Dispatcher:
 
     def step_down(self, name: str, error: Exception) -> None:
         """Stop using a back end. Errors that no other back end would escape are raised again."""
-        if name == _LAST_RESORT or isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+        if name == _LAST_RESORT or is_out_of_memory(error):
             raise error
         self.failures[name] = f"{BACKENDS[name].description} failed, {first_line(error)}"
         self._start_over()

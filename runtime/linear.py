@@ -6,7 +6,7 @@ from torch import Tensor
 from ..kernels.operands import Epilogue
 from ..quant.formats import Weight
 from .call import Call
-from .dispatch import dispatcher_for
+from .dispatch import RUN_AGAIN, dispatcher_for
 from .lora import LoraBranch
 
 
@@ -34,8 +34,8 @@ def multiply(call: Call, weight_only: bool = False) -> Tensor:
             except Exception:
                 dispatcher.restore(blamed)
                 raise
-            if epilogue.out is not None and epilogue.out is epilogue.residual:  # some rows may have been added already
-                raise RuntimeError("One of Octavo's kernels failed, and is now switched off. Run again.") from error
+            if epilogue.out is not None and epilogue.out is epilogue.residual:
+                raise RuntimeError(RUN_AGAIN) from error
             blamed.append(name)
 
 

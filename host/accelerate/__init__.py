@@ -60,7 +60,8 @@ class _Accelerator:
         if self.unfused:
             return [*lines, f"Fused blocks: none, because {self.unfused}"]
         stacks = defaultdict(list)
-        for name, block in self.blocks.items():
+        ran = {name: block for name, block in self.blocks.items() if block.has_run}  # others run outside the steps
+        for name, block in (ran or self.blocks).items():
             stack, _, number = name.removeprefix(DIFFUSION_MODEL).rpartition(".")
             stacks[stack, block.status].append(int(number))
         return lines + [f"{stack} {_ranges(numbers)}: {how}" for (stack, how), numbers in stacks.items()]

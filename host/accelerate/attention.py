@@ -8,7 +8,7 @@ import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
-from ...errors import first_line, log
+from ...errors import first_line, is_out_of_memory, log
 from ...kernels.allocation import lasting_allocations
 
 OVERRIDE = "optimized_attention_override"
@@ -121,7 +121,11 @@ class FastestAttention:
             return None
         queries, keys, split = shape[-2], key_shape[-2], options.get("skip_reshape")
         dim = shape[-1] if split else shape[-1] // options["heads"]
-        key = (q.device, q.dtype, dim, _KINDS[(queries > keys) - (queries < keys)])
+        grouped, kind = (
+            shape[-3 if split else -1] != key_shape[-3 if split else -1],
+            (queries > keys) - (queries < keys),
+        )
+        key = (q.device, q.dtype, dim, grouped, options.get("scale") is None, _KINDS[kind])
         verdict = self._verdicts.get(key)
         if max(queries, keys) < _FEWEST_TOKENS or (verdict is not None and not verdict[0]):
             return None
@@ -141,9 +145,9 @@ class FastestAttention:
             if verdict is None and not torch.cuda.is_current_stream_capturing():
                 self._race(key, ours, hosts)
             return ours() if self._verdicts.get(key, (False,))[0] else None
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             self._decide(key, False, f"ComfyUI's, because cuDNN failed ({first_line(error)})")
             return None
 

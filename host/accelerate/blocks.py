@@ -57,12 +57,18 @@ class Block:
 
     def __init__(self, is_part: bool = False) -> None:
         self._is_part = is_part
-        self._outcome: object = "not run yet"
+        self._outcome: object = None  # a plan's counts, or why there is no plan
         self._fused = False
         self._parts: dict[str, Block] | None = None
 
     @property
+    def has_run(self) -> bool:
+        return self._outcome is not None
+
+    @property
     def status(self) -> str:
+        if not self.has_run:
+            return "not run yet"
         if self._fused:
             return f"fused ({self._outcome})"
         parts = [name for name, part in (self._parts or {}).items() if part._fused]

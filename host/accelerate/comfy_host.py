@@ -18,6 +18,7 @@ from ..model.layouts import unwrap
 from ..model.linear import OctavoLinear
 from .attention import OVERRIDE, FastestAttention, attention_options, repeat_heads
 
+_STREAMED_PATCHES = ("weight_lowvram_function", "bias_lowvram_function")
 _OUR_FORWARD = OctavoLinear.forward
 _WRAPPER_CODE = host_attention.wrap_attn(lambda: None).__code__  # which every attention function starts with
 _CONTAINER: Any = getattr(host_attention, "AttentionTensorContainer", ())  # from ComfyUI 0.33 on
@@ -112,7 +113,10 @@ class ComfyHost:
 
     @contextlib.contextmanager
     def rehearsal(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> Iterator[None]:
-        """Another node's attention, and its patches on Linears, may count their calls."""
+        """Another node's attention, and its patches on Linears, may count their calls.
+
+        And a weight that ComfyUI has prefetched into a passing buffer is patched there, in place, at every fetch.
+        """
         hidden: list[tuple[dict[Any, Any], Any]] = []
         for options in values:
             if type(options) is dict and type(options.get(OVERRIDE)) not in (FastestAttention, type(None)):
@@ -120,6 +124,9 @@ class ComfyHost:
         for linear in filter(self.is_linear, modules):
             hidden += [(hooks, key) for hooks in (linear._forward_hooks, linear._forward_pre_hooks) for key in hooks]
             hidden += [(vars(linear), "forward")] if "forward" in vars(linear) else []
+        for state in map(vars, modules):
+            if "_prefetch" in state and state["_prefetch"].get("signature") is None:
+                hidden += [(state, name) for name in _STREAMED_PATCHES if name in state]
         kept = [entries.pop(key) for entries, key in hidden]
         try:
             yield

@@ -85,7 +85,11 @@ def _check_saveable(patcher: Any) -> None:
     if why := foreign_weights(patcher):
         raise OctavoError(f"The model cannot be saved, because {why}. Load a safetensors file of the model instead.")
     objects = patcher.object_patches.items()
-    modules = [key for key, value in objects if key.startswith(DIFFUSION_MODEL) and isinstance(value, nn.Module)]
+    own = set(patcher.model.modules())
+    replaced = ((key, getattr(value, "_orig_mod", value)) for key, value in objects if key.startswith(DIFFUSION_MODEL))
+    modules = [
+        key for key, value in replaced if isinstance(value, nn.Module) and value not in own
+    ]  # not torch.compile's
     if unsaved := [*patcher.injections, *patcher.weight_wrapper_patches, *modules]:
         raise OctavoError(
             f"The model has a patch that a file cannot hold ({quoted(unsaved[0])}). "

@@ -1,6 +1,7 @@
 """Putting a patcher's LoRAs and other weight patches on our layers, and taking them off again exactly."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import comfy.lora
@@ -43,6 +44,10 @@ def merge(name: str, weight: Tensor, patches: Sequence[Any]) -> Tensor:
     return merged
 
 
+def _merged_like(name: str, patches: Sequence[Any], weight: Tensor) -> Tensor:
+    return merge(name, weight, patches).to(weight.dtype)
+
+
 def rounded_again(
     name: str, layer: Layer, patches: Sequence[Any], state: ModelState, device: torch.device, stock: bool = False
 ) -> Layer:
@@ -74,6 +79,7 @@ class Adapters:
         self.layers = layers
         self.applied: object = None  # the patches' id
         self._originals: dict[str, Layer] = {}
+        self._in_float: dict[str, Callable[[Tensor], Tensor]] = {}  # by layer: a hook's weight function
         self._unhooked: dict[str, LoraBranch | None] = {}
         self._rounded: tuple[object, dict[str, Layer]] = (None, {})  # outlives an unload, so that we round once
 
@@ -114,6 +120,7 @@ class Adapters:
             self.layers[name].slot.lora = lora
 
     def take_off(self) -> None:
+        self.unhook()
         for name, layer in self._originals.items():
             self.layers[name].hold(layer)
         for module in self.layers.values():
@@ -130,22 +137,24 @@ class Adapters:
         return sum(lora.nbytes for lora in loras if lora is not None and lora.up.device == device)
 
     def hook(self, patches: Patches, device: torch.device) -> None:
-        """Add a hook's LoRAs to the branches, until `unhook`."""
+        """Apply a hook's patches until `unhook`: LoRAs as branches, and others to the dequantized weight."""
         for name, layer_patches in patches.items():
             module = self.layers[name]
             merged, factors = split_patches(name, layer_patches, module.layer().weight.shape, device)
             if merged:
-                raise OctavoError(
-                    f"A hook patches quantized layer {quoted(name)} with something other than a plain LoRA, which "
-                    "would mean rounding it again at every step. Load it with LoraLoader, or use a float model."
-                )
-            if factors is not None:
+                self._in_float[name] = functools.partial(_merged_like, name, layer_patches)
+                module.weight_function = [*module.weight_function, self._in_float[name]]
+            elif factors is not None:
                 own, added = module.slot.on(device), _lora(name, module, factors)
                 self._unhooked[name] = module.slot.lora
                 both = own and LoraBranch(torch.cat((own.down, added.down)), torch.cat((own.up, added.up), 1))
                 module.slot.lora = both or added
 
     def unhook(self) -> None:
+        while self._in_float:
+            name, function = self._in_float.popitem()
+            module = self.layers[name]
+            module.weight_function = [other for other in module.weight_function if other is not function]
         while self._unhooked:
             name, lora = self._unhooked.popitem()
             self.layers[name].slot.lora = lora

@@ -1,29 +1,38 @@
 """A block is replayed only where the replay does all that the block would."""
 
 import contextlib
+import gc
+import types
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from support import snr
+from support import DEVICE, snr
 
 from support.fusion import make_arguments, make_block  # isort: skip  (starts ComfyUI)
 
-from comfyui_octavo.fusion import record
+import comfy.memory_management
+import comfy.ops
+from comfy.model_patcher import LowVramPatch
+
+from comfyui_octavo.fusion import fuser, record, steps
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.kernels import allocation
-from comfyui_octavo.runtime.backends import Backend
+from comfyui_octavo.quant.formats import Int8
+from comfyui_octavo.runtime import dispatch
+from comfyui_octavo.runtime.backends import BACKENDS, Backend
 
 
 @pytest.fixture
 def run():
     """Runs a block's plan, under one fuser for the test."""
-    fuser = Fuser(ComfyHost())
+    own = Fuser(ComfyHost())
     with torch.inference_mode():
-        yield lambda block, arguments: fuser.prepare(block, arguments, {})[1]()
+        yield lambda block, arguments: own.prepare(block, arguments, {})[1]()
 
 
 @pytest.fixture
@@ -181,3 +190,75 @@ def test_the_check_runs_while_the_allocation_planner_is_paused(run, monkeypatch)
 def test_training_is_left_to_the_block():
     with pytest.raises(Unsupported, match="trained"):
         Fuser(ComfyHost()).prepare(make_block("geglu"), make_arguments(), {})
+
+
+def test_the_check_leaves_a_prefetched_weight_with_one_dose_of_its_lora(run, monkeypatch):
+    """ComfyUI patches a weight that does not fit in VRAM in its transfer buffer, in place, at every fetch."""
+    block = make_block("post_norm")
+    norm, delta = block.norm, torch.ones(128, device=DEVICE)
+    expected = block.b(F.layer_norm((x := make_arguments()[0]) + block.a(x), (128,), norm.weight + delta, norm.bias))
+    geometry = comfy.memory_management.tensors_to_geometries([norm.weight, norm.bias])
+    buffer = x.new_empty(comfy.memory_management.vram_aligned_size(geometry), dtype=torch.uint8)
+    for target, source in zip(comfy.memory_management.interpret_gathered_like(geometry, buffer), norm.parameters()):  # noqa: B905
+        target.copy_(source)
+    norm._prefetch = dict(signature=None, resident=False, xfer_dest=buffer, cast_geometry=geometry, needs_cast=False)
+    norm.weight_lowvram_function = LowVramPatch("key", {"key": [(1.0, (delta,), 1.0, None, None)]})
+
+    def prefetched(*_):
+        """Only ComfyUI's server has dynamic VRAM, whose way to fetch a weight this is."""
+        return comfy.ops.resolve_cast_module_with_vbar(norm, x.dtype, DEVICE, x.dtype, None, False)
+
+    def both_agree(plan, values, run_block, run_plan):
+        return snr(run_plan(), run_plan()) > 50
+
+    monkeypatch.setattr(ComfyHost, "fetch", prefetched)
+    monkeypatch.setattr(fuser, "agrees", both_agree)
+    assert snr(run(block, make_arguments()), expected) > 50
+
+
+def test_a_second_models_smoothing_may_have_another_dtype(run):
+    for dtype in (torch.bfloat16, torch.float32):
+        block = make_block("geglu", weight_only=False)
+        layer, smooth = block.wide.layer(), (torch.rand(128, device=DEVICE) + 0.5).to(dtype)
+        block.wide.hold(layer._replace(weight=layer.weight._replace(smooth=smooth)))
+        for _ in range(4):  # on a GPU the later ones are replayed
+            assert snr(run(block, make_arguments()), block(*make_arguments())) > 35
+
+
+def test_a_kernel_that_fails_after_the_check_is_stepped_down_from(run, monkeypatch, caplog):
+    def failing(*_):
+        raise RuntimeError("no such tile")
+
+    block = make_block("gated_norm", weight_only=False)
+    run(block, make_arguments())
+    monkeypatch.setattr(dispatch, "check", lambda *_: None)
+    best = Int8().backends[0]
+    monkeypatch.setitem(BACKENDS, best, BACKENDS["torch_int8"]._replace(product=failing))
+    monkeypatch.setattr(steps, "quantizer_ops", lambda _: types.SimpleNamespace(transform_rows=failing))
+    dispatch.dispatcher_for.cache_clear()
+    try:
+        assert snr(run(block, make_arguments(tokens=30)), block(*make_arguments(tokens=30))) > 35
+    finally:
+        dispatch.dispatcher_for.cache_clear()
+    assert caplog.text.count("no such tile") == 2
+
+
+def test_running_out_of_memory_in_the_check_is_not_held_against_a_block(run, monkeypatch):
+    def full(*_):
+        raise RuntimeError("CUDA error: out of memory")
+
+    with monkeypatch.context() as patched, pytest.raises(RuntimeError, match="out of memory"):
+        patched.setattr(fuser, "agrees", full)
+        run(make_block("geglu"), make_arguments())
+    assert run(make_block("geglu"), make_arguments()).isfinite().all()
+
+
+def test_the_fuser_does_not_keep_a_block_alive(run):
+    block = make_block("geglu")
+    block.forward, block.geglu = block.forward, block.geglu  # what removing an object patch leaves
+    run(block, make_arguments())
+    alive = weakref.ref(block.a)
+    del block
+    gc.collect()
+    gc.collect()  # the first frees the block, and with it the cache's entry
+    assert alive() is None

@@ -33,9 +33,9 @@ def sample(patcher, **options):
 
 def unfused(patcher):
     """The report's lines for blocks that ran and were not fused, or that missed a prologue."""
-    lines = [line for line in status(patcher)[1:] if not line.endswith("not run yet")]
+    lines = status(patcher)[1:]
     assert lines
-    return [line for line in lines if not re.search(r": fused \((\d+) of \1 prologues", line)]
+    return [line for line in lines if ": fused" not in line or re.search(r"\((\d+) of (?!\1 )", line)]
 
 
 @pytest.fixture

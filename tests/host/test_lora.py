@@ -170,10 +170,9 @@ def test_a_hook_lora_applies_to_its_own_prompt_and_restores_exactly(model, quant
     assert torch.equal(sample(patched, cfg=1.5), before)
 
 
-def test_a_hook_that_is_no_plain_lora_is_refused(quantized):
-    bare = sample(quantized)
-    with pytest.raises(OctavoError, match="LoraLoader"):
-        _hooked(quantized, _adapter("dora"))
+def test_a_hook_that_is_no_plain_lora_runs_its_layers_in_float(model, quantized):
+    bare, truth = sample(quantized), _hooked(model, _adapter("dora"))
+    assert snr(_hooked(quantized, _adapter("dora")), truth) > 38 > snr(sample(model, cfg=1.5), truth)
     assert torch.equal(sample(quantized), bare)
 
 

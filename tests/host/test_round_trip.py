@@ -93,3 +93,11 @@ def test_a_w4a8_file_loads_converts_and_saves(tmp_path):
     convert(path, tmp_path / "copy.safetensors", Options("as_saved"))
     copies = [comfy.sd.load_diffusion_model(str(p)) for p in (tmp_path / "copy.safetensors", save_model(loaded, "s"))]
     assert min(snr(models.sample(model), truth) for model in (loaded, *copies)) > 60
+
+
+def test_a_block_that_is_only_compiled_can_be_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path))
+    quantized, name = quantize_model(models.load(), Options()), "diffusion_model.single_blocks.0"
+    compiled = quantized.clone()
+    compiled.add_object_patch(name, torch.compile(compiled.get_model_object(name)))
+    assert save_model(compiled, "compiled").read_bytes() == save_model(quantized, "plain").read_bytes()

@@ -20,7 +20,7 @@ def _own_cache(monkeypatch, tmp_path):
 
 @pytest.fixture
 def choose(monkeypatch):
-    monkeypatch.setattr(hardware, "card_of", lambda _: H100)
+    monkeypatch.setattr(hardware, "gpu_of", lambda _: H100)
     return lambda m, n=3072, k=3072: tiles.choose_tiles(None, "hopper", m, n, k, 2)
 
 

@@ -34,7 +34,7 @@ def failures():
 def on(monkeypatch, arch, kitchen=False):
     from comfy_kitchen.registry import registry
 
-    monkeypatch.setattr(hardware, "card_of", lambda _: hardware.Gpu(arch))
+    monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.Gpu(arch))
     monkeypatch.setattr(registry, "is_available", lambda _: kitchen)
 
 
@@ -67,7 +67,7 @@ def test_without_triton_a_gpu_uses_libraries_and_doctor_gives_the_remedy(monkeyp
 
     on(monkeypatch, "sm_89", kitchen=True)
     monkeypatch.setattr(availability, "triton_ops", missing)
-    monkeypatch.setattr(diagnosis, "card_of", hardware.gpu_of)
+    monkeypatch.setattr(diagnosis, "gpu_of", hardware.gpu_of)
     assert path(Int8(256)).startswith("comfy-kitchen's CUDA int8 GEMM (Triton cannot be imported")
     assert path(FOLDED).startswith("fp8 through torch's scaled_mm (Triton cannot be imported")
     with monkeypatch.context() as windows:

@@ -51,5 +51,5 @@ def compiling_for(arch):
     def start(kernel, _device, _grid, args, options):
         compiled.append(_compile(kernel, args, options, gpu))
 
-    with mock.patch.object(hardware, "card_of", lambda _: gpu), mock.patch.object(launch, "_start", start):
+    with mock.patch.object(hardware, "gpu_of", lambda _: gpu), mock.patch.object(launch, "_start", start):
         yield torch.device("meta"), compiled
