@@ -34,11 +34,11 @@ def shipped(root):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_runs_the_demo_from_an_empty_folder(backend, tmp_path):
+def test_an_install_runs_the_demo_from_an_empty_folder(route, tmp_path):
     pytest.importorskip("setuptools", minversion="77")
     source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
     shutil.copytree(PACKAGE, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", *NOT_SHIPPED))
-    if backend == "wheel":
+    if route == "wheel":
         pip("wheel", "--wheel-dir", tmp_path, source)
         pip("install", "--target", site, *tmp_path.glob(f"comfyui_octavo-{__version__}-py3-none-any.whl"))
     else:
