@@ -34,6 +34,7 @@ import comfy.sd  # noqa: E402
 import random_models  # noqa: E402
 from comfy_api.torch_helpers import set_torch_compile_wrapper  # noqa: E402
 from families import FAMILIES, Family  # noqa: E402
+from held_out import HELD_OUT  # noqa: E402
 
 from comfyui_octavo.calibration.error import relative_error  # noqa: E402
 from comfyui_octavo.cli.benchmarks.contenders import stock_entries  # noqa: E402
@@ -219,7 +220,7 @@ def race(family: Family, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("families", nargs="+", choices=["all", *FAMILIES])
+    parser.add_argument("families", nargs="+", choices=["all", *FAMILIES, *HELD_OUT])
     parser.add_argument("--blocks", type=int, help="default: as in families.py, which cuts the largest models short")
     parser.add_argument("--steps", type=int, default=6, help="timed steps (default: 6)")
     parser.add_argument("--only", nargs="+", metavar="NAME", default=USUAL, help="these contenders, after bf16")
@@ -234,7 +235,8 @@ def main() -> None:
 
     record: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": versions(), "families": {}}
     for name in FAMILIES if "all" in args.families else args.families:
-        record["families"][FAMILIES[name].title] = race(FAMILIES[name], args)
+        family = (FAMILIES | HELD_OUT)[name]
+        record["families"][family.title] = race(family, args)
         (args.out / "steps.json").write_text(json.dumps(record, indent=1) + "\n")
         comfy.model_management.unload_all_models()
         gc.collect()
