@@ -91,7 +91,7 @@ from triton.backends.compiler import GPUTarget
 sys.path.insert(0, sys.argv[1])
 import conftest, os
 os.environ.pop("TRITON_INTERPRET", None)
-from comfyui_octavo.kernels.indexed_dot import octavo_indexed_dot as kernel
+from comfyui_octavo.kernels.gemm.indexed_dot import octavo_indexed_dot as kernel
 types = dict.fromkeys(kernel.arg_names, "i32") | dict(a="*fp32", b="*bf16", index="*i64", out="*fp32")
 fixed = dict(NEGATE=True, BLOCK_ROWS=8, BLOCK_K=256)
 for target, given, absent in (

@@ -31,7 +31,7 @@ FAMILY = {
     "octavo_wan22": "wan",
     "octavo_z_image": "z_image",
 }
-WITH_THE_DEMO_MODEL = {"octavo_benchmark", "octavo_calibrate", "octavo_compare", "octavo_demo"}  # test_server_demo.py
+WITH_THE_DEMO_MODEL = {"octavo_benchmark", "octavo_calibrate", "octavo_compare", "octavo_demo"}  # test_demo.py
 LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "OctavoLoadDiffusionModel", "OctavoLoadCheckpoint")
 SMALL = {"width": 128, "height": 128, "length": 9, "steps": 2, "sigmas": "1, 0.5, 0"}
 
