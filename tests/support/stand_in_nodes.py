@@ -15,7 +15,7 @@ sys.path.append(str(Path(__file__).with_name("comfyui-octavo").resolve() / "benc
 from families import FAMILIES
 
 
-@PromptServer.instance.backends.post("/stand_in/validate")
+@PromptServer.instance.routes.post("/stand_in/validate")
 async def validate(request):
     valid, _, _, errors = await execution.validate_prompt("validation", await request.json(), None)
     return web.json_response({"valid": valid, "errors": errors})
