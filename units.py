@@ -19,3 +19,8 @@ def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.{int(seconds < 0.1)}f} ms"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """A count with its noun: "1 layer", "2 layers"."""
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"

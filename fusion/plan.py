@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..runtime.dispatch import FEW_ROWS
+from ..units import counted
 from .choice import Replacement
 from .graph import Attention, Graph, Linear, Parameter, views_in
 from .host import Host
@@ -26,10 +27,10 @@ class Counts(NamedTuple):
 
     def __str__(self) -> str:
         parts = {
-            f"{self.prologues} of {self.possible_prologues} prologues": self.possible_prologues,
-            f"{self.epilogues} epilogues": self.epilogues,
-            f"{self.passes} other passes": self.passes,
-            f"{self.left} operators left to torch": self.left,
+            f"{self.prologues} of {counted(self.possible_prologues, 'prologue')}": self.possible_prologues,
+            counted(self.epilogues, "epilogue"): self.epilogues,
+            counted(self.passes, "other pass", "other passes"): self.passes,
+            f"{counted(self.left, 'operator')} left to torch": self.left,
         }
         return ", ".join(text for text, count in parts.items() if count) or "nothing to merge"
 

@@ -17,7 +17,7 @@ from ..host.model.state import ModelState, source_bytes, state_of
 from ..host.ui.monitor import acceleration, warnings_of
 from ..host.ui.progress import tracked
 from ..quant.formats import Weight
-from ..units import byte_size, decibels
+from ..units import byte_size, counted, decibels
 
 ACTIVATIONS, WEIGHTS, ESTIMATE = "activations", "weights", "estimate"
 BASES = {
@@ -84,12 +84,14 @@ class Report:
             lines.append(f"Output SNR of its file for stock ComfyUI: {found.stock_form.snr:.1f} dB")
         if promoted := [row for row in self.rows if row.promoted]:
             share = sum(row.weights for row in promoted) / sum(r.weights for r in self.rows if r.basis or r.promoted)
-            lines.append(f"Promoted to float or weight-only: {len(promoted)} layers, {share:.1%} of the weights")
+            layers = counted(len(promoted), "layer")
+            lines.append(f"Promoted to float or weight-only: {layers}, {share:.1%} of the weights")
         for basis, meaning in BASES.items():
             if values := [row.snr for row in self.rows if row.basis == basis]:
-                lines.append(f"Median SNR of {len(values)} layers: {median(values):.1f} dB, {meaning}")
+                lines.append(f"Median SNR of {counted(len(values), 'layer')}: {median(values):.1f} dB, {meaning}")
         if self.patched:
-            lines.append(f"{self.patched} quantized layers carry a LoRA or patch, which these SNRs leave out")
+            carry = counted(self.patched, "quantized layer carries", "quantized layers carry")
+            lines.append(f"{carry} a LoRA or patch, which these SNRs leave out")
         return lines
 
     def text(self) -> str:

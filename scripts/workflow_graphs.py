@@ -285,7 +285,10 @@ def sdxl() -> Graph:
     latent = g.add("EmptyLatentImage", width=1024, height=1024)
     settings = {"steps": 25, "cfg": 7, "sampler_name": "dpmpp_2m", "scheduler": "karras"}
     g.save(g.sample(model, latent_image=latent, **settings, **prompts), [checkpoint[0], 2])
-    g.describe("An all-in-one checkpoint. The UNet's Linear layers become int8; its convolutions stay as they are.")
+    g.describe(
+        "The UNet's Linear layers become int8. That saves memory, but on an H100 steps are slower than in bf16. "
+        "**Benchmark (Octavo)** times your GPU."
+    )
     return g
 
 

@@ -81,7 +81,10 @@ async function planFor(loader, prompt, readers) {
 
   const isQuantizer = (node) => QUANTIZERS.includes(node.type) && node.outputs[0].links?.length > 0;
   const last = later.filter((node) => isQuantizer(node) && !downstream(node, readers).some(isQuantizer));
-  if (last.length) return plan(`added Accelerate after ${last[0].title}`, last, [ACCELERATE]);
+  const on = last.filter(isOn);
+  const words = last.filter((node) => !isOn(node)).map((node) => `its ${node.title} node is switched off`);
+  if (on.length) words.unshift(`added Accelerate after ${on[0].title}`);
+  if (last.length) return plan(words.join("; "), on, [ACCELERATE]);
   const reader = later.find((node) => READS_WEIGHTS.test(node.type));
   if (reader) return plan(`left alone, as ${reader.title} needs its weights unchanged`);
 

@@ -146,5 +146,17 @@ def test_calibration_keeps_its_float_model_and_a_saved_model_is_left_alone(page)
     assert not ours(api_format(page))
 
 
+@pytest.mark.parametrize("mode", [2, 4], ids=["muted", "bypassed"])
+def test_a_quantizer_that_is_switched_off_is_named_and_nothing_is_added(page, mode):
+    prompt = demo_prompt(None, "sailboat")
+    inputs = {"model": [node_id(prompt, "UNETLoader"), 0]}
+    prompt[node_id(prompt, "KSampler")]["inputs"]["model"] = ["99", 0]
+    open_prompt(page, prompt | {"99": {"class_type": QUANTIZE, "inputs": inputs}})
+    page.evaluate("([type, mode]) => { app.graph.findNodesByType(type)[0].mode = mode; }", [QUANTIZE, mode])
+    said = accelerate(page)
+    assert "Octavo changed nothing" in said and "node is switched off" in said
+    assert page.evaluate("app.graph.nodes.length") == len(prompt) + 1
+
+
 def test_an_empty_workflow_is_told_that_it_has_no_loader(page):
     assert "no connected diffusion model loader" in accelerate(page)

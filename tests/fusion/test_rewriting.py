@@ -16,6 +16,7 @@ from support.fusion import future, make_arguments, make_block  # isort: skip  (s
 
 from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.plan import Counts
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.runtime import backends
 
@@ -128,3 +129,8 @@ def test_only_the_result_outlives_a_replay():
         assert len(made) > 2 and [alive().data_ptr() for alive in made if alive()] == [result.data_ptr()]
     finally:
         gc.enable()
+
+
+def test_a_count_of_one_is_singular():
+    assert str(Counts(1, 1, 1, 1, 1)) == "1 of 1 prologue, 1 epilogue, 1 other pass, 1 operator left to torch"
+    assert str(Counts(1, 2, 2, 2, 2)) == "1 of 2 prologues, 2 epilogues, 2 other passes, 2 operators left to torch"

@@ -20,7 +20,7 @@ from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.report.compare import compare, ssim
-from comfyui_octavo.report.layers import report_of
+from comfyui_octavo.report.layers import WEIGHTS, Report, Row, report_of
 from comfyui_octavo.report.layers_picture import draw_report
 from comfyui_octavo.units import byte_size
 from support import snr
@@ -117,3 +117,9 @@ def test_compare_takes_odd_images(shape):
 def test_compare_refuses_what_it_cannot_compare(image, message):
     with pytest.raises(OctavoError, match=message):
         compare(torch.zeros(2, 8, 8, 3), image, 8)
+
+
+def test_one_layer_is_singular():
+    row = Row("up", "int8", "torch int8", 64, 64, WEIGHTS, 40.0, promoted=True)
+    text = Report("Model", [row], 64, 128, None, 1, [], []).text()
+    assert "weight-only: 1 layer," in text and "SNR of 1 layer:" in text and "1 quantized layer carries" in text

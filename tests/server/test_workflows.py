@@ -175,3 +175,8 @@ def test_the_help_pages_match_the_schemas():
     script = PACKAGE / "scripts" / "build_node_docs.py"
     done = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_sdxl_note_says_that_steps_are_slower():
+    [note] = (node["widgets_values"][0] for node in template("octavo_sdxl")["nodes"] if node["type"] == "MarkdownNote")
+    assert "slower than in bf16" in note and "Benchmark (Octavo)" in note
