@@ -45,6 +45,14 @@ def _naming_the_file(model: ModelFile) -> Iterator[None]:
         ) from error
 
 
+def _host_metadata(weight: Weight) -> dict[str, Any]:
+    """The weight's metadata or, for a format that ComfyUI does not know, that of one with the same kind of codes."""
+    metadata = weight.format.metadata()
+    if metadata["format"] in comfy.quant_ops.QUANT_ALGOS:
+        return metadata
+    return {"format": "int8_tensorwise" if weight.codes.dtype == torch.int8 else "float8_e4m3fn"}
+
+
 class _Load:
     """The quantized layers of a file, and a state dict from which ComfyUI builds the model around them."""
 
@@ -81,7 +89,7 @@ class _Load:
             result = result.format.for_device(result, device)
         self.layers[DIFFUSION_MODEL + module] = Layer(result, step.weight_only)
         # ComfyUI's Linear only holds the place, over the same memory, until ours is swapped in.
-        return {**result._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(result.format.metadata())}
+        return {**result._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(_host_metadata(result))}
 
     @property
     def host_arguments(self) -> dict[str, Any]:
