@@ -33,11 +33,16 @@ def shipped(root):
     return {path for path in files if path.parts[0] not in (*NOT_SHIPPED, "README.md")}
 
 
+def left_behind(folder, names):
+    at_the_top = NOT_SHIPPED if os.path.samefile(folder, PACKAGE) else ()
+    return shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", *at_the_top)(folder, names)
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_install_runs_the_demo_from_an_empty_folder(route, tmp_path):
     pytest.importorskip("setuptools", minversion="77")
     source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
-    shutil.copytree(PACKAGE, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", *NOT_SHIPPED))
+    shutil.copytree(PACKAGE, source, ignore=left_behind)
     if route == "wheel":
         pip("wheel", "--wheel-dir", tmp_path, source)
         pip("install", "--target", site, *tmp_path.glob(f"comfyui_octavo-{__version__}-py3-none-any.whl"))

@@ -350,12 +350,12 @@ def test_a_mutated_header_gives_the_same_bytes_or_our_error(originals, name, dat
     st.dictionaries(st.sampled_from(METADATA_FIELDS), FORMATS | LIKELY | JSON, max_size=2),
     st.booleans(),
 )
-def test_a_mutated_tag_gives_the_right_weight_or_our_error(originals, name, changes, in_header):
+def test_mutated_metadata_gives_the_right_weight_or_our_error(originals, name, changes, in_header):
     state = load_file(originals / "float")
     dialect = DIALECTS[name]
     mutant = {**dialect.metadata, **changes}
     path = write(
-        originals / "mutant.safetensors", state, dialect._replace(**{"header" if in_header else "tag": mutant})
+        originals / "mutant.safetensors", state, dialect._replace(**{"header" if in_header else "metadata": mutant})
     )
     if (values := _open_or_refuse(path)) is not None:
         assert values[LAYER].isfinite().all()

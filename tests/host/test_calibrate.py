@@ -112,10 +112,11 @@ def test_the_default_file_is_for_stock_and_keeps_the_gain(family):
 def test_a_lora_is_baked_into_a_folded_file_rightly_and_one_put_on_the_file_is_warned_of(flux):
     model, ours = flux
     lora = models.lora(model, share=0.5)
-    truth = models.sample(models.with_lora(model, lora))
     saved = OctavoSaveModel.execute(models.with_lora(ours, lora), "baked").ui["text"]
     assert "rounded again to bake in a LoRA" in saved[2]
     baked = load_diffusion_model(str(models_folder() / saved[0]), Options("as_saved"))
+    model = models.load(dtype=baked.model.get_dtype_inference())  # on a GPU, the loader picks 16 bits
+    truth = models.sample(models.with_lora(model, lora))
     with collect_warnings() as warnings:
         assert snr(models.sample(baked), truth) > snr(models.sample(model), truth) + 10
         assert not warnings
