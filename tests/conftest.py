@@ -17,6 +17,12 @@ _spec = importlib.util.spec_from_file_location("comfyui_octavo", ROOT / "__init_
 sys.modules["comfyui_octavo"] = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(sys.modules["comfyui_octavo"])
 
+# Parallel workers share the cores, and so do the servers that they start.
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    threads = max(1, os.cpu_count() // int(workers))
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+
 # Without a GPU the kernels run in Triton's interpreter. Tests that compile them start a process of their own.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
