@@ -12,7 +12,7 @@ WEB_DIRECTORY = "./web"
 
 async def comfy_entrypoint() -> Any:
     """What ComfyUI calls to find the nodes."""
-    from .host.locate import check_comfyui
+    from .host.compat import check_comfyui
 
     check_comfyui()
     from .nodes import OctavoExtension

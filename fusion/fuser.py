@@ -157,7 +157,7 @@ class Fuser:
             if _share_memory(plan, values):
                 return "it writes to an argument that shares its memory with another"
             try:
-                with lasting_allocations(), self._host.rehearsal(modules, values):
+                with lasting_allocations(), self._host.without_side_effects(modules, values):
                     same = agrees(
                         plan,
                         values,

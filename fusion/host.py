@@ -61,5 +61,5 @@ class Host(Protocol):
     def attend(self, call: Attention, qkv: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """Repeat a recorded attention call. It may empty `qkv`, to free the tensors early."""
 
-    def rehearsal(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> AbstractContextManager[None]:
+    def without_side_effects(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> AbstractContextManager[None]:
         """Inside, running a block with these modules and argument values calls no third party's code."""

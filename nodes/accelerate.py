@@ -1,9 +1,8 @@
 """The node that fuses what surrounds the Linears."""
 
-from typing import Any
-
 from comfy_api.latest import io
 
+from ..host.protocols import Patcher
 from ..host.ui.monitor import accelerate_and_monitor
 from ..host.ui.screen import current_node
 from .inputs import CATEGORY, required
@@ -44,7 +43,7 @@ class OctavoAccelerate(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, fuse_blocks: bool = True, attention: str = "fastest") -> io.NodeOutput:
+    def execute(cls, model: Patcher, fuse_blocks: bool = True, attention: str = "fastest") -> io.NodeOutput:
         model = required(model, "model")
         return io.NodeOutput(accelerate_and_monitor(model, fuse_blocks, attention == "fastest", current_node()))
 

@@ -5,9 +5,10 @@ from typing import Any
 from comfy_api.latest import io, ui
 from comfy_execution.graph_utils import GraphBuilder
 
-from ..host.measure.benchmark import STEPS, benchmark
+from ..host.measure.benchmark import TIMED_STEPS, benchmark
 from ..host.measure.denoising import Scene
 from ..host.measure.stock_graph import without_octavo
+from ..host.protocols import Conditioning, Patcher
 from ..report.benchmark_picture import draw_benchmark
 from .inputs import CATEGORY, required
 
@@ -34,7 +35,7 @@ class OctavoBenchmark(io.ComfyNode):
                 ),
                 io.Int.Input(
                     "steps",
-                    default=STEPS,
+                    default=TIMED_STEPS,
                     min=2,
                     max=100,
                     optional=True,
@@ -56,13 +57,13 @@ class OctavoBenchmark(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: Any,
-        positive: Any,
-        negative: Any,
+        model: Patcher,
+        positive: Conditioning,
+        negative: Conditioning,
         latent_image: dict[str, Any],
         cfg: float = 1.0,
-        steps: int = STEPS,
-        stock_model: Any = None,
+        steps: int = TIMED_STEPS,
+        stock_model: Patcher | None = None,
     ) -> io.NodeOutput:
         model, scene = required(model, "model"), Scene(positive, negative, latent_image, cfg)
         if stock_model is not None:

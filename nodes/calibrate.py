@@ -7,7 +7,8 @@ from comfy_api.latest import io
 from ..calibration import Settings
 from ..errors import log, quoted
 from ..host.files.recipes import check_recipe_name, save_recipe
-from ..host.measure.calibrate import STEPS, calibrate_model, recipe_of
+from ..host.measure.calibrate import CALIBRATION_STEPS, calibrate_model, recipe_of
+from ..host.protocols import Conditioning, Patcher
 from ..host.ui.screen import notify
 from ..quant.plan import Options
 from .inputs import CATEGORY, quantize_inputs, required
@@ -42,7 +43,7 @@ class OctavoCalibrate(io.ComfyNode):
                 ),
                 io.Int.Input(
                     "steps",
-                    default=STEPS,
+                    default=CALIBRATION_STEPS,
                     min=1,
                     max=100,
                     optional=True,
@@ -70,16 +71,16 @@ class OctavoCalibrate(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: Any,
-        positive: Any,
-        negative: Any,
+        model: Patcher,
+        positive: Conditioning,
+        negative: Conditioning,
         latent_image: dict[str, Any],
         precision: str,
         activations: str = "quantized",
         keep_float: str = "",
         budget: float = Settings.budget,
         cfg: float = 1.0,
-        steps: int = STEPS,
+        steps: int = CALIBRATION_STEPS,
         smooth: bool = Settings.smooth,
         recipe_name: str = "",
     ) -> io.NodeOutput:

@@ -1,6 +1,6 @@
 """Inputs that several nodes share."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from comfy_api.latest import io
 
@@ -10,13 +10,15 @@ from ..quant.plan import ACTIVATIONS
 
 CATEGORY = "octavo"
 
+_T = TypeVar("_T")
+
 _PRECISION = (
     "Pick int8 for quality and speed. Pick mxfp8 for Blackwell cards and for files that already hold it. "
     "int8_per_row and int8_per_tensor skip the rotation, and lose more."
 )
 
 
-def required(value: Any, name: str) -> Any:
+def required(value: _T | None, name: str) -> _T:
     """A linked input's value. A checkpoint loader gives None for a part that its file lacks."""
     if value is None:
         raise OctavoError(

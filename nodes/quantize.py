@@ -1,10 +1,9 @@
 """Nodes that quantize what another node has loaded."""
 
-from typing import Any
-
 from comfy_api.latest import io
 
 from ..host.model.quantize import quantize_clip, quantize_model
+from ..host.protocols import Clip, Patcher
 from ..quant.plan import Options
 from .inputs import CATEGORY, quantize_inputs, required
 
@@ -25,7 +24,9 @@ class OctavoQuantizeModel(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, precision: str, activations: str = "quantized", keep_float: str = "") -> io.NodeOutput:
+    def execute(
+        cls, model: Patcher, precision: str, activations: str = "quantized", keep_float: str = ""
+    ) -> io.NodeOutput:
         return io.NodeOutput(quantize_model(required(model, "model"), Options(precision, activations, keep_float)))
 
 
@@ -42,7 +43,7 @@ class OctavoQuantizeCLIP(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, clip: Any, precision: str, activations: str = "float", keep_float: str = "") -> io.NodeOutput:
+    def execute(cls, clip: Clip, precision: str, activations: str = "float", keep_float: str = "") -> io.NodeOutput:
         return io.NodeOutput(quantize_clip(required(clip, "clip"), Options(precision, activations, keep_float)))
 
 

@@ -1,9 +1,8 @@
 """The node that says what quantizing did to a model."""
 
-from typing import Any
-
 from comfy_api.latest import io, ui
 
+from ..host.protocols import Patcher
 from ..host.ui.screen import after_other_nodes
 from ..report.layers import report_of
 from ..report.layers_picture import draw_report
@@ -33,7 +32,7 @@ class OctavoReport(io.ComfyNode):
         return float("nan")  # a new object, since math.nan in a tuple equals itself
 
     @classmethod
-    async def execute(cls, model: Any) -> io.NodeOutput:
+    async def execute(cls, model: Patcher) -> io.NodeOutput:
         await after_other_nodes()
         report = report_of(required(model, "model"))
         text, picture = report.text(), draw_report(report)[None]

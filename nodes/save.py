@@ -6,6 +6,7 @@ from ..errors import OctavoError
 from ..host.files.file_names import checked_prefix, models_folder
 from ..host.files.saving import save_model
 from ..host.files.stock_form import what_is_kept
+from ..host.protocols import Patcher
 from ..host.ui.screen import notify
 from ..units import byte_size
 from .inputs import CATEGORY, required
@@ -49,7 +50,7 @@ class OctavoSaveModel(io.ComfyNode):
             return str(error)
 
     @classmethod
-    def execute(cls, model: object, filename_prefix: str, readable_by: str = "stock") -> io.NodeOutput:
+    def execute(cls, model: Patcher, filename_prefix: str, readable_by: str = "stock") -> io.NodeOutput:
         stock = readable_by != "octavo"
         path = save_model(required(model, "model"), filename_prefix, stock)
         name, kept = path.relative_to(models_folder()).as_posix(), what_is_kept(model, stock)

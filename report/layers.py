@@ -14,6 +14,7 @@ from ..errors import OctavoError, quoted
 from ..host.model.linear import OctavoLinear
 from ..host.model.quantize import linears, short_name
 from ..host.model.state import ModelState, source_bytes, state_of
+from ..host.protocols import Patcher
 from ..host.ui.monitor import acceleration, warnings_of
 from ..host.ui.progress import tracked
 from ..quant.formats import Weight
@@ -110,7 +111,7 @@ class Report:
         return "\n".join([*lines, "", "All Linears", *_table([head, *map(cells, self.rows)], "<<>><><")])
 
 
-def _measure(patcher: Any, state: ModelState, name: str, weight: Weight) -> tuple[str, float]:
+def _measure(patcher: Patcher, state: ModelState, name: str, weight: Weight) -> tuple[str, float]:
     calibration = state.notes.get("calibration")
     if calibration and name in calibration.layer_snr:
         return ACTIVATIONS, calibration.layer_snr[name]
@@ -122,7 +123,7 @@ def _measure(patcher: Any, state: ModelState, name: str, weight: Weight) -> tupl
     )
 
 
-def _row(patcher: Any, state: ModelState, name: str, module: Any) -> Row:
+def _row(patcher: Patcher, state: ModelState, name: str, module: Any) -> Row:
     calibration = state.notes.get("calibration")
     harm = calibration.harm.get(name) if calibration else None
     promoted = calibration is not None and name in calibration.promoted
@@ -144,7 +145,7 @@ def _row(patcher: Any, state: ModelState, name: str, module: Any) -> Row:
 
 
 @torch.no_grad()
-def report_of(patcher: Any) -> Report:
+def report_of(patcher: Patcher) -> Report:
     accelerated = acceleration(patcher)
     if not (state_of(patcher) or accelerated):
         raise OctavoError(

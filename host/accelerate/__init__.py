@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from comfy.patcher_extension import WrappersMP
+from torch import nn
 
 from ...errors import collect_warnings, warn_once
 from ...kernels.availability import quantizer_ops
 from ...kernels.reference import torch_ops
+from .. import compat
 from ..model.state import DIFFUSION_MODEL
 from ..model.takeover import take_over
+from ..protocols import Executor, Patcher
 from .attention import OVERRIDE, FastestAttention
 from .blocks import Block, find_blocks, fusing
 
@@ -26,16 +29,15 @@ class _Accelerator:
         self.blocks = {name: Block() for name in names}
         self.unfused: str | None = None if fuse_blocks else "fuse_blocks is off"  # why no block is fused
         self.attention = FastestAttention() if attention else None
-        # In newer hosts a model file or a LoRA can choose these modules' attention.
-        self._choosers = [name for name, module in model.named_modules() if hasattr(module, "comfy_attention")]
+        self._choosers = [name for name, module in model.named_modules() if compat.can_choose_attention(module)]
 
-    def _with_attention(self, model: Any, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
-        choices = (_submodule(model, name).comfy_attention for name in self._choosers)
-        chosen = OVERRIDE in options or any(getattr(choice, "function", None) for choice in choices)
+    def _with_attention(self, model: nn.Module, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
+        choosers = (_submodule(model, name) for name in self._choosers)
+        chosen = OVERRIDE in options or any(map(compat.has_chosen_attention, choosers))
         wanted = self.attention is not None and self.attention.is_wanted(device, chosen)
         return {**options, OVERRIDE: self.attention} if wanted else options
 
-    def _why_not_fused(self, model: Any, device: torch.device, options: dict[str, Any]) -> str | None:
+    def _why_not_fused(self, model: nn.Module, device: torch.device, options: dict[str, Any]) -> str | None:
         if not self.blocks:
             return self.unfused or "the model has no repeated blocks"
         if not getattr(getattr(model, "octavo_adapters", None), "layers", None):
@@ -44,7 +46,7 @@ class _Accelerator:
             return "the model is compiled"
         return None if _has_kernels(device) else "Triton's kernels do not run on this device"
 
-    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         model, device = executor.class_obj, args[0].device
         options = self._with_attention(model, device, args[_OPTIONS_ARGUMENT])
         args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])
@@ -67,7 +69,7 @@ class _Accelerator:
         return lines + [f"{stack} {_ranges(numbers)}: {how}" for (stack, how), numbers in stacks.items()]
 
 
-def _submodule(module: Any, path: str) -> Any:
+def _submodule(module: Any, path: str) -> nn.Module:
     """As `get_submodule`, at a fifth of the cost: it is asked for every block at every step."""
     for name in path.split("."):
         module = module._modules[name]
@@ -87,7 +89,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 @collect_warnings()
-def accelerate(parent: Any, fuse_blocks: bool = True, attention: bool = True) -> Any:
+def accelerate(parent: Patcher, fuse_blocks: bool = True, attention: bool = True) -> Patcher:
     """A model that runs its 8-bit layers on our kernels, with fused blocks and the fastest exact attention."""
     patcher = (take_over(parent) if _has_kernels(parent.load_device) else parent).clone()
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, _KEY)
@@ -95,6 +97,6 @@ def accelerate(parent: Any, fuse_blocks: bool = True, attention: bool = True) ->
     return patcher
 
 
-def status(patcher: Any) -> list[str]:
-    """Lines for the report: the attention, and what each block did when it last ran. None if not accelerated."""
+def status(patcher: Patcher) -> list[str]:
+    """Lines for the report: the attention, and what each block did when it last ran. Empty if not accelerated."""
     return [line for wrapper in patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY) for line in wrapper.status()]

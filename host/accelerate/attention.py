@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...errors import first_line, is_out_of_memory, log
 from ...kernels.allocation import lasting_allocations
+from .. import compat
 
 OVERRIDE = "optimized_attention_override"
 """The entry of `transformer_options` through which ComfyUI lets a node replace attention."""
@@ -17,7 +18,7 @@ OVERRIDE = "optimized_attention_override"
 _HOST_DEFAULTS = ("attention_pytorch", "attention_xformers")  # any other is the user's own choice, by a flag
 _POSITIONAL = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _UNDERSTOOD = {"heads", "skip_reshape", "skip_output_reshape", "scale", "enable_gqa"}
-_UNDERSTOOD |= {"transformer_options", "_inside_attn_wrapper", "low_precision_attention", "preferred_attention"}
+_UNDERSTOOD |= {"transformer_options", "low_precision_attention", compat.INSIDE_WRAPPER, compat.PREFERRED_ATTENTION}
 _KINDS = {0: "self-attention", 1: "cross-attention", -1: "attention to more keys than queries"}
 _FEWEST_TOKENS = 1024  # below it, planning each new length costs cuDNN more than it saves
 _WORTH_IT = 0.9
@@ -121,10 +122,9 @@ class FastestAttention:
             return None
         queries, keys, split = shape[-2], key_shape[-2], options.get("skip_reshape")
         dim = shape[-1] if split else shape[-1] // options["heads"]
-        grouped, kind = (
-            shape[-3 if split else -1] != key_shape[-3 if split else -1],
-            (queries > keys) - (queries < keys),
-        )
+        head_axis = -3 if split else -1
+        grouped = shape[head_axis] != key_shape[head_axis]
+        kind = (queries > keys) - (queries < keys)
         key = (q.device, q.dtype, dim, grouped, options.get("scale") is None, _KINDS[kind])
         verdict = self._verdicts.get(key)
         if max(queries, keys) < _FEWEST_TOKENS or (verdict is not None and not verdict[0]):
@@ -139,7 +139,7 @@ class FastestAttention:
 
         def hosts() -> Tensor:
             repeated = (repeat_heads(x, repeat, dim) for x in (k, v))
-            return host(q, *repeated, **{**options, "_inside_attn_wrapper": True})
+            return host(q, *repeated, **{**options, compat.INSIDE_WRAPPER: True})
 
         try:
             if verdict is None and not torch.cuda.is_current_stream_capturing():

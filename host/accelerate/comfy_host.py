@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-import comfy.ldm.modules.attention as host_attention
 import comfy.ops
 import torch
 from torch import Tensor, nn
@@ -14,19 +13,12 @@ from torch import Tensor, nn
 from ...fusion.graph import Attention
 from ...fusion.host import Borrowed, RecordAttention
 from ...quant.formats import Weight
+from .. import compat
 from ..model.layouts import unwrap
 from ..model.linear import OctavoLinear
 from .attention import OVERRIDE, FastestAttention, attention_options, repeat_heads
 
-_STREAMED_PATCHES = ("weight_lowvram_function", "bias_lowvram_function")
 _OUR_FORWARD = OctavoLinear.forward
-_WRAPPER_CODE = host_attention.wrap_attn(lambda: None).__code__  # which every attention function starts with
-_CONTAINER: Any = getattr(host_attention, "AttentionTensorContainer", ())  # from ComfyUI 0.33 on
-
-
-@functools.cache
-def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return host_attention.wrap_attn(function)
 
 
 def _nothing() -> None:
@@ -34,6 +26,8 @@ def _nothing() -> None:
 
 
 class ComfyHost:
+    """See `fusion.host.Host` for what each member means."""
+
     package = "comfy"
     libraries = frozenset({"comfy_kitchen", "einops", "numpy"})
     patch_lists: tuple[str, ...] = ("weight_function",)
@@ -57,19 +51,20 @@ class ComfyHost:
         return Borrowed(unwrap(weight), params.format_key, params.weight_only, bias, lora, give_back)
 
     def manages(self, module: nn.Module) -> bool:
-        return hasattr(type(module), "comfy_cast_weights")
+        return compat.is_managed(module)
 
     def stand_in_attributes(self, fetched: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
         return {
             "comfy_cast_weights": True,
-            "comfy_force_forward": True,  # or newer releases go around a Linear's `forward`
+            **compat.FORCE_FORWARD,
             "weight_function": [functools.partial(fetched, "weight")],
             "bias_function": [functools.partial(fetched, "bias")],
         }
 
     def fetch(self, module: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
         weight, bias = module._parameters["weight"], module._parameters.get("bias")
-        if weight.device == device and not (module.weight_function or module.bias_function or "_v" in vars(module)):
+        is_patched = module.weight_function or module.bias_function
+        if weight.device == device and not is_patched and not compat.is_streamed(module):
             return weight, bias
         weight, bias, token = comfy.ops.cast_bias_weight(module, None, dtype, device, dtype, offloadable=True)
         try:
@@ -82,11 +77,11 @@ class ComfyHost:
 
         That catches calls that were given no options too, and keeps the call as it was made, with its containers.
         """
-        if frame.f_code is not _WRAPPER_CODE:
+        call = compat.attention_call(frame)
+        if call is None:
             return
-        variables = frame.f_locals
-        live, function = variables["kwargs"], variables.get("wrapper") or _wrapped(variables["func"])
-        kwargs, containers = dict(live), isinstance(variables["args"][0], _CONTAINER)
+        function, (q, *_), live = call
+        kwargs, containers = dict(live), isinstance(q, compat.attention_container())
 
         def describe(args: tuple) -> Attention:
             options = attention_options(args[3:], kwargs)
@@ -96,7 +91,7 @@ class ComfyHost:
         def override(_: Any, *args: Any, **__: Any) -> Tensor:
             return record(lambda: describe(args), args, kwargs)
 
-        live.pop("preferred_attention", None)
+        live.pop(compat.PREFERRED_ATTENTION, None)
         live["transformer_options"] = {OVERRIDE: override}
 
     def attend(self, call: Attention, qkv: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -108,14 +103,15 @@ class ComfyHost:
         dim = qkv[0].shape[-1] if call.split_input else qkv[0].shape[-1] // call.heads
         qkv[1:] = [repeat_heads(x, call.repeat, dim) for x in qkv[1:]]
         if call.containers:
-            qkv[:] = map(_CONTAINER, qkv)
+            qkv[:] = map(compat.attention_container(), qkv)
         return call.function(*qkv, *args, **kwargs)
 
     @contextlib.contextmanager
-    def rehearsal(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> Iterator[None]:
-        """Another node's attention, and its patches on Linears, may count their calls.
+    def without_side_effects(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> Iterator[None]:
+        """Take off, for the duration, what must not run more often than the model does.
 
-        And a weight that ComfyUI has prefetched into a passing buffer is patched there, in place, at every fetch.
+        That is another node's attention override and its hooks on Linears, which may count their calls, and the
+        patches that dynamic VRAM would add to a prefetched weight a second time.
         """
         hidden: list[tuple[dict[Any, Any], Any]] = []
         for options in values:
@@ -124,9 +120,7 @@ class ComfyHost:
         for linear in filter(self.is_linear, modules):
             hidden += [(hooks, key) for hooks in (linear._forward_hooks, linear._forward_pre_hooks) for key in hooks]
             hidden += [(vars(linear), "forward")] if "forward" in vars(linear) else []
-        for state in map(vars, modules):
-            if "_prefetch" in state and state["_prefetch"].get("signature") is None:
-                hidden += [(state, name) for name in _STREAMED_PATCHES if name in state]
+        hidden += [(vars(module), name) for module in modules for name in compat.repeated_patches(module)]
         kept = [entries.pop(key) for entries, key in hidden]
         try:
             yield

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import comfy.lora
 import comfy.utils
@@ -15,9 +14,10 @@ from ...quant.formats import Int8, quantize_smoothed
 from ...runtime.lora import LoraBranch
 from ..model.linear import Layer, OctavoLinear
 from ..model.state import ModelState
+from ..protocols import WeightPatch
 from .factors import Factors, split_patches
 
-Patches = Mapping[str, Sequence[Any]]
+Patches = Mapping[str, Sequence[WeightPatch]]
 """ComfyUI's patch lists, by layer name."""
 
 
@@ -30,7 +30,7 @@ def check_finite(name: str, *tensors: Tensor) -> None:
         )
 
 
-def merge(name: str, weight: Tensor, patches: Sequence[Any]) -> Tensor:
+def merge(name: str, weight: Tensor, patches: Sequence[WeightPatch]) -> Tensor:
     """A float weight with patches merged, in float32 if there are any. The weight itself is not changed."""
     if not patches:
         return weight
@@ -44,12 +44,17 @@ def merge(name: str, weight: Tensor, patches: Sequence[Any]) -> Tensor:
     return merged
 
 
-def _merged_like(name: str, patches: Sequence[Any], weight: Tensor) -> Tensor:
+def _merged_like(name: str, patches: Sequence[WeightPatch], weight: Tensor) -> Tensor:
     return merge(name, weight, patches).to(weight.dtype)
 
 
 def rounded_again(
-    name: str, layer: Layer, patches: Sequence[Any], state: ModelState, device: torch.device, stock: bool = False
+    name: str,
+    layer: Layer,
+    patches: Sequence[WeightPatch],
+    state: ModelState,
+    device: torch.device,
+    stock: bool = False,
 ) -> Layer:
     """A layer with patches merged: from the float source, or else stochastically, since nearest erases small ones."""
     weight, source = layer.weight, state.source(name)
@@ -92,7 +97,7 @@ class Adapters:
         return bool(self._originals)
 
     def prepare(self, key: object, patches: Patches, state: ModelState, device: torch.device) -> dict[str, LoraBranch]:
-        """Work out the branches and the merged weights. Nothing is changed yet, so an error leaves all as it was."""
+        """Work out the LoRA factors and merged weights. Nothing changes yet, so an error leaves all as it was."""
         known = self._rounded[1] if self._rounded[0] == key else {}
         self._rounded, rounded, loras = (None, {}), {}, {}
         for name, layer_patches in patches.items():
@@ -128,7 +133,7 @@ class Adapters:
         self.applied, self._originals, self._unhooked = None, {}, {}
 
     def place(self, device: torch.device | None) -> None:
-        """Move the branches to a device, or each to where its weight is."""
+        """Move the LoRA factors to a device, or each pair to where its weight is."""
         for module in self.layers.values():
             module.slot.lora = module.slot.on(device or module.weight.device)
 
@@ -137,7 +142,7 @@ class Adapters:
         return sum(lora.nbytes for lora in loras if lora is not None and lora.up.device == device)
 
     def hook(self, patches: Patches, device: torch.device) -> None:
-        """Apply a hook's patches until `unhook`: LoRAs as branches, and others to the dequantized weight."""
+        """Apply a hook's patches until `unhook`: LoRAs unmerged, and others to the dequantized weight."""
         for name, layer_patches in patches.items():
             module = self.layers[name]
             merged, factors = split_patches(name, layer_patches, module.layer().weight.shape, device)

@@ -8,8 +8,10 @@ from comfy.weight_adapter import LoHaAdapter, LoKrAdapter, LoRAAdapter
 from torch import Tensor
 
 from ...errors import OctavoError, quoted
+from .. import compat
+from ..protocols import WeightPatch
 
-_HIGHEST_EXPANDED_RANK = 256  # beyond it a LoHa or LoKr branch would cost a sixth of the layer's time
+_HIGHEST_EXPANDED_RANK = 256  # beyond it a LoHa's or LoKr's factors would cost a sixth of the layer's time
 
 
 class Factors(NamedTuple):
@@ -67,7 +69,7 @@ def _lokr(weights: Sequence[Any], device: torch.device) -> Factors | None:
 _EXPANDERS = {LoRAAdapter: _lora, LoHaAdapter: _loha, LoKrAdapter: _lokr}
 
 
-def _factors(name: str, patch: Sequence[Any], shape: tuple[int, int], device: torch.device) -> Factors | None:
+def _factors(name: str, patch: WeightPatch, shape: tuple[int, int], device: torch.device) -> Factors | None:
     strength, adapter, model_strength, offset, function = patch[:5]
     expand = _EXPANDERS.get(type(adapter))
     factors = expand(adapter.weights, device) if expand and model_strength == 1 and function is None else None
@@ -76,8 +78,8 @@ def _factors(name: str, patch: Sequence[Any], shape: tuple[int, int], device: to
     axis, start, length = offset or (0, 0, shape[0])  # q, k and v come as slices of one layer
     expected = (length, shape[1]) if axis == 0 else (shape[0], length)
     found = (len(factors.up), factors.down.shape[1])
-    if hasattr(adapter, "row_offset") and found[0] > expected[0] and found[1] == expected[1]:
-        return None  # made for q, k and v together: a host that has the attribute knows which rows to merge
+    if compat.picks_its_rows(adapter) and found[0] > expected[0] and found[1] == expected[1]:
+        return None
     if found != expected or start + length > shape[axis] or factors.up.shape[1] != len(factors.down):
         raise OctavoError(
             f"A LoRA for layer {quoted(name)} is {found[0]} x {found[1]}, but the layer is {expected[0]} x "
@@ -90,8 +92,8 @@ def _factors(name: str, patch: Sequence[Any], shape: tuple[int, int], device: to
 
 
 def split_patches(
-    name: str, patches: Sequence[Any], shape: tuple[int, int], device: torch.device
-) -> tuple[list[Any], Factors | None]:
+    name: str, patches: Sequence[WeightPatch], shape: tuple[int, int], device: torch.device
+) -> tuple[list[WeightPatch], Factors | None]:
     """A layer's patches as those that must be merged, in order, and one pair of factors for all that follow them.
 
     A LoRA that comes before a DoRA or a merge changes what that one sees, so it is merged with it.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import comfy.model_management
 import torch
@@ -21,11 +21,12 @@ from ...units import byte_size, decibels, duration
 from ..model.linear import is_quantized
 from ..model.quantize import linears, quantize_model
 from ..model.state import layers_of, state_of
+from ..protocols import Patcher
 from ..ui.monitor import warnings_of
 from ..ui.progress import share_reporter
 from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
 
-STEPS = 4
+TIMED_STEPS = 4
 
 _WARM_UP = 3  # untimed steps, for loading, compiling and Accelerate's first checks
 _SEED = 0x0C7A72
@@ -111,7 +112,7 @@ class _Race:
         seconds = time.perf_counter() - start
         return output.cpu(), seconds
 
-    def run(self, model: Any) -> tuple[Timing, list[Tensor]]:
+    def run(self, model: Patcher) -> tuple[Timing, list[Tensor]]:
         comfy.model_management.unload_all_models()
         comfy.model_management.soft_empty_cache()
         device = model.load_device
@@ -136,7 +137,7 @@ class _Race:
         return while_loaded(without_wrappers(model, CACHES), self.scene, self.steps, _SEED, work)
 
 
-def _is_quantized(model: Any) -> bool:
+def _is_quantized(model: Patcher) -> bool:
     """Whether the model holds 8-bit or narrower Linears, which quantizing would round a second time."""
     return any(is_quantized(module) or module.weight.element_size() == 1 for module in linears(model).values())
 
@@ -148,7 +149,7 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
-def _setup(model: Any, scene: Scene, steps: int) -> list[str]:
+def _setup(model: Patcher, scene: Scene, steps: int) -> list[str]:
     samples = scene.latent["samples"]
     shapes = " + ".join(
         "x".join(map(str, part.shape)) for part in (samples.unbind() if samples.is_nested else [samples])
@@ -168,7 +169,7 @@ def _setup(model: Any, scene: Scene, steps: int) -> list[str]:
 
 
 @torch.no_grad()
-def benchmark(stock: Any, octavo: Any, scene: Scene, steps: int = STEPS) -> Benchmark:
+def benchmark(stock: Patcher, octavo: Patcher | None, scene: Scene, steps: int = TIMED_STEPS) -> Benchmark:
     """Time both models. If `octavo` is None, it is made from `stock` as "Accelerate this workflow" would make it."""
     from ..accelerate import accelerate, status  # it imports the host's model code, which must not stop the other nodes
 

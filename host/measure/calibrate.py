@@ -20,11 +20,12 @@ from ..model.linear import Layer
 from ..model.quantize import float_weight, linears, parent_source, short_name
 from ..model.state import ModelState, source_metadata, state_of
 from ..model.swap import swap_layers
+from ..protocols import Conditioning, Patcher
 from ..ui.monitor import ACCELERATE_KEY
 from ..ui.progress import share_reporter
 from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
 
-STEPS = 8
+CALIBRATION_STEPS = 8
 PROMOTED = "promoted to float by calibration"
 
 _HELD_OUT_STEPS = 4
@@ -34,7 +35,7 @@ _SPARE_BYTES = 8 << 30  # of free device memory, beyond what we would keep there
 _SKIPS_LAYERS = (ACCELERATE_KEY, "torch.compile", *CACHES)
 
 
-def _runner(model: Any) -> Any:
+def _runner(model: Patcher) -> Patcher:
     """A clone whose Linears all run, and compute only what their weights say. The result keeps what is taken off."""
     runner = without_wrappers(model, _SKIPS_LAYERS)
     runner.remove_injections("bypass_lora")
@@ -42,14 +43,14 @@ def _runner(model: Any) -> Any:
     return runner
 
 
-def _without_hooks(conditioning: Any) -> Any:
+def _without_hooks(conditioning: Conditioning) -> Conditioning:
     """A hook's LoRA is patched into the weights while they run, and would be quantized into them for good."""
     return [
         [tensor, {key: value for key, value in extras.items() if key != "hooks"}] for tensor, extras in conditioning
     ]
 
 
-def _subject(runner: Any) -> Subject:
+def _subject(runner: Patcher) -> Subject:
     modules, device = linears(runner), runner.load_device
 
     @functools.cache
@@ -61,7 +62,7 @@ def _subject(runner: Any) -> Subject:
     return Subject(runner.model, modules, lambda name: float_weight(runner, name, device), bias)
 
 
-def _plan(model: Any, options: Options) -> tuple[dict[str, Choice], dict[str, tuple[int, int]]]:
+def _plan(model: Patcher, options: Options) -> tuple[dict[str, Choice], dict[str, tuple[int, int]]]:
     if why := foreign_weights(model):
         raise OctavoError(f"The model cannot be calibrated, because {why}. Load a bf16 or fp16 safetensors file.")
     modules = linears(model)
@@ -107,15 +108,15 @@ def _tell(result: Calibration) -> None:
 @torch.no_grad()
 @collect_warnings()
 def calibrate_model(
-    model: Any,
-    positive: Any,
-    negative: Any,
+    model: Patcher,
+    positive: Conditioning,
+    negative: Conditioning,
     latent: Mapping[str, Any],
     options: Options = Options(),  # noqa: B008 (frozen)
     settings: Settings = Settings(),  # noqa: B008
-    steps: int = STEPS,
+    steps: int = CALIBRATION_STEPS,
     cfg: float = 1.0,
-) -> Any:
+) -> Patcher:
     """A new, quantized model, fitted to this conditioning. LoRAs that are on `model` are merged."""
     if steps < 1 or not math.isfinite(cfg):
         raise OctavoError(f"Cannot calibrate with {steps} steps at cfg {cfg}. Give at least 1 step and a finite cfg.")
@@ -141,6 +142,6 @@ def calibrate_model(
     return swap_layers(model, layers, state, merged=layers)
 
 
-def recipe_of(calibrated: Any) -> Recipe:
+def recipe_of(calibrated: Patcher) -> Recipe:
     """The plan of a model that `calibrate_model` returned."""
     return (state_of(calibrated) or ModelState()).notes["recipe"]

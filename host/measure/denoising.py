@@ -12,6 +12,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
+from ..protocols import Conditioning, Patcher
 from ..ui import monitor
 
 CACHES = ("easycache", "lazycache")
@@ -23,13 +24,13 @@ _T = TypeVar("_T")
 class Scene(NamedTuple):
     """What a KSampler is given, apart from the model."""
 
-    positive: Any
-    negative: Any
+    positive: Conditioning
+    negative: Conditioning
     latent: Mapping[str, Any]
     cfg: float = 1.0
 
 
-def without_wrappers(model: Any, keys: tuple[str, ...]) -> Any:
+def without_wrappers(model: Patcher, keys: tuple[str, ...]) -> Patcher:
     """A clone without these wrappers, whose runs do not show on an Accelerate node."""
     clone = model.clone()
     clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, monitor.KEY)
@@ -43,7 +44,7 @@ def without_wrappers(model: Any, keys: tuple[str, ...]) -> Any:
 class Denoiser:
     """A loaded model with its conditioning."""
 
-    model: Any
+    model: Any  # what a k-diffusion sampler is given to call
     extra_args: Mapping[str, Any]
     sampling: Any
 
@@ -68,7 +69,7 @@ class Denoiser:
             yield functools.partial(self.slope, x, sigmas[step])
 
 
-def while_loaded(model: Any, scene: Scene, steps: int, seed: int, work: Callable[[Denoiser], _T]) -> _T:
+def while_loaded(model: Patcher, scene: Scene, steps: int, seed: int, work: Callable[[Denoiser], _T]) -> _T:
     """Have ComfyUI prepare to sample for `steps` steps, and do `work` in place of the sampler."""
     sampling, results = model.get_model_object("model_sampling"), []
 

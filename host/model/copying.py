@@ -1,7 +1,6 @@
 """A second model over the same weights: a copy of the module tree without its load state, and a patcher for it."""
 
 import copy
-import re
 import uuid
 from types import MethodType
 from typing import Any
@@ -15,24 +14,20 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ...errors import quoted, warn_once
+from .. import compat
+from ..protocols import Patcher
 from .linear import COMPUTE_DTYPES, OctavoLinear, is_quantized, is_stock_linear
 
-# What the host hangs on modules, and on the model, while it is loaded.
-_LOAD_STATE = re.compile(
-    r"_v$|_v_|_pin|_prefetch|_comfy_graph|dynamic_(vbars|pins|patchers)|(weight|bias)_lowvram_function|comfy_patched_"
-    r"|prev_comfy_|model_(loaded_weight_memory|lowvram|offload_buffer_memory)|lowvram_patch_counter|current_weight_pa"
-    r"|_combined_linear|octavo_adapters"
-)
 _BYPASS = "bypass_lora"
 
 
-def unload(patcher: Any) -> None:
+def unload(patcher: Patcher) -> None:
     """Bring a model's weights back to their unpatched, offloaded state."""
     comfy.model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
     patcher.detach()
 
 
-def foreign_weights(patcher: Any) -> str | None:
+def foreign_weights(patcher: Patcher) -> str | None:
     """Words for a model's weights if they are of another extension's tensor class, as ComfyUI-GGUF's are.
 
     Such a tensor holds packed bytes and its own patches, so it can be neither read nor shared with a second model.
@@ -47,11 +42,9 @@ def _rebound(value: Any, copies: dict[int, Any]) -> Any:
     """A value that points into the old tree, pointing into the new one."""
     if isinstance(value, MethodType) and id(value.__self__) in copies:
         duplicate = copies[id(value.__self__)]
-        return (
-            MethodType(value.__func__, duplicate)
-            if type(duplicate) is type(value.__self__)
-            else getattr(duplicate, value.__name__)
-        )
+        if type(duplicate) is type(value.__self__):
+            return MethodType(value.__func__, duplicate)
+        return getattr(duplicate, value.__name__)
     if type(value) in (list, set, tuple):
         return type(value)(_rebound(item, copies) for item in value)
     if isinstance(value, dict):
@@ -61,22 +54,9 @@ def _rebound(value: Any, copies: dict[int, Any]) -> Any:
     return copies.get(id(value), value)
 
 
-def _idle_groups(root: nn.Module, copies: dict[int, Any]) -> dict[int, Any]:
-    """Newer hosts join Linears into one product, which would run the parent's weights, or ours with one LoRA for all.
-
-    A group that its members do not point back to is never joined, so the model calls each of them.
-    """
-    duplicates = {}
-    for module in root.modules():
-        if (group := vars(module).get("_combined_linear")) is not None:
-            duplicate = duplicates[id(group)] = copy.copy(group)
-            duplicate.linears, duplicate._v_weight = _rebound(group.linears, copies), None
-    return duplicates
-
-
 def _class_of_copy(module: nn.Module) -> type:
     """ComfyUI builds a quantized file's float layers from its mixed-precision Linear, which cannot take a hook."""
-    mixed_float = is_stock_linear(module) and hasattr(module, "set_weight") and not is_quantized(module)
+    mixed_float = is_stock_linear(module) and compat.is_mixed_precision(module) and not is_quantized(module)
     return comfy.ops.manual_cast.Linear if mixed_float else type(module)
 
 
@@ -94,11 +74,12 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
             copies.update({id(part): nn.Parameter(part, False) for part in module.parameters(recurse=False)})
             plain.append(module)
             continue
-        if getattr(module, "bias_comfy_model_dtype", None) in COMPUTE_DTYPES:
-            copies[id(module)].bias_comfy_model_dtype = module.bias_comfy_model_dtype
-    copies |= _idle_groups(root, copies)
+        if (dtype := compat.declared_dtype(module, "bias")) in COMPUTE_DTYPES:
+            compat.declare_dtype(copies[id(module)], "bias", dtype)
+    copies |= compat.unjoined_groups(root.modules(), lambda value: _rebound(value, copies))
     for module in plain:
-        kept = {name: value for name, value in vars(module).items() if not _LOAD_STATE.match(name)}
+        kept = {name: value for name, value in vars(module).items() if not compat.is_load_state(module, name)}
+        kept.pop("octavo_adapters", None)  # they hold the original's layers
         vars(copies[id(module)]).update(_rebound(kept, copies))
     return copies
 
@@ -109,7 +90,7 @@ def _bypass_hooks(forward: Any) -> list[Any]:
     return [*_bypass_hooks(hook.original_forward), hook] if isinstance(hook, BypassForwardHook) else []
 
 
-def _carry_injections(parent: Any, child: Any) -> None:
+def _carry_injections(parent: Patcher, child: Patcher) -> None:
     """A bypass LoRA's hooks hold the parent's modules. See what they do there, and do the same to the child."""
     for key in parent.injections.keys() - {_BYPASS}:
         warn_once(f"another node's injection {quoted(key)} comes before ours, and may not reach the quantized model.")
@@ -119,15 +100,14 @@ def _carry_injections(parent: Any, child: Any) -> None:
         try:
             for name, module in parent.model.named_modules():
                 for hook in _bypass_hooks(vars(module).get("forward")):
-                    rows = {"offset": hook.offset} if hasattr(hook, "offset") else {}
-                    manager.add_adapter(name, hook.adapter, hook.multiplier, **rows)
+                    manager.add_adapter(name, hook.adapter, hook.multiplier, **compat.bypass_options(hook))
         finally:
             injection.eject(parent)
     if manager.adapters:
         child.set_injections(_BYPASS, manager.create_injections(child.model))
 
 
-def _carry_compilation(child: Any) -> None:
+def _carry_compilation(child: Patcher) -> None:
     """TorchCompileModel's wrapper holds the parent's modules, and would run those."""
     if child.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
         from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS, set_torch_compile_wrapper
@@ -135,12 +115,11 @@ def _carry_compilation(child: Any) -> None:
         set_torch_compile_wrapper(child, **child.model_options[TORCH_COMPILE_KWARGS])
 
 
-def copy_patcher(parent: Any, replacements: dict[str, nn.Module], disable_dynamic: bool = False) -> Any:
+def copy_patcher(parent: Patcher, replacements: dict[str, nn.Module], disable_dynamic: bool = False) -> Patcher:
     """A patcher like the parent, which must be unloaded, for a copy of its model with some modules replaced."""
     copies = _copy_tree(parent.model, replacements)
-    child = parent.clone(
-        disable_dynamic=disable_dynamic, model_override=(copies[id(parent.model)], ({}, {}, {}, set()))
-    )
+    no_backups: tuple = ({}, {}, {}, set())  # of weights, buffers and objects; and no pinned weights
+    child = parent.clone(disable_dynamic=disable_dynamic, model_override=(copies[id(parent.model)], no_backups))
     child.size, child.parent, child.is_injected = 0, None, False
     child.hook_backup, child.cached_hook_patches = {}, {}
     child.patches_uuid, child.clone_base_uuid = uuid.uuid4(), uuid.uuid4()

@@ -38,7 +38,7 @@ class LoraSlot:
         return LoraSlot, ()
 
     def __repr__(self) -> str:
-        return "BranchSlot()"
+        return "LoraSlot()"
 
     def on(self, device: torch.device) -> LoraBranch | None:
         return None if self.lora is None else self.lora.to(device)

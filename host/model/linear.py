@@ -11,6 +11,7 @@ from ...checkpoint.pipeline import on_disk
 from ...errors import OctavoError, quoted
 from ...quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Fp8, Weight
 from ...runtime.dispatch import dispatcher_for
+from .. import compat
 from .dense_view import DenseView
 from .layouts import LoraSlot, apply_linear, is_ours, unwrap, wrap
 
@@ -82,7 +83,7 @@ class OctavoLinear(_StockLinear):
         """The weight and bias on x's device, and a token for `release`. Another node's patch makes the weight float."""
         weight, bias = self._parameters["weight"], self._parameters["bias"]
         in_place = weight._qdata.device == x.device and not (self.weight_function or self.bias_function)
-        if in_place and (bias is None or bias.dtype == x.dtype) and "_v" not in self.__dict__:
+        if in_place and (bias is None or bias.dtype == x.dtype) and not compat.is_streamed(self):
             return weight, bias, None
         return comfy.ops.cast_bias_weight(
             self,
@@ -133,7 +134,7 @@ def stored_layer(module: nn.Module) -> Layer | None:
     if isinstance(module, OctavoLinear):
         return module.layer()
     tensor: Any = getattr(module, "weight", None)
-    if tensor is None or not is_stock_linear(module) or hasattr(module, "pre_quant_scale"):
+    if tensor is None or not is_stock_linear(module) or compat.scales_its_input(module):
         return None
     if not is_quantized(module):
         return _unscaled_fp8(module)
@@ -144,4 +145,4 @@ def stored_layer(module: nn.Module) -> Layer | None:
     format = kind.from_metadata(vars(params), scale.numel() == 1) if kind else None
     if format is None:
         return None
-    return Layer(format.adopt(codes, scale, shape), getattr(module, "_full_precision_mm_config", False))
+    return Layer(format.adopt(codes, scale, shape), compat.is_weight_only(module))

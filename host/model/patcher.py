@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
 from ...runtime.dispatch import dispatcher_for
+from .. import compat
 from ..lora.adapters import Adapters, check_finite, merge, rounded_again
+from ..protocols import Executor, Patcher
 from ..ui.screen import show_warning
 from .layouts import wrap
 from .linear import Layer, is_quantized
@@ -94,7 +96,7 @@ class _OctavoPatcher(_Base):
         return super().unpatch_model(device_to, unpatch_weights)
 
     def _patch_bytes(self) -> int:
-        """What our layers' branches take; before they are built, what the adapters would in 16 bits."""
+        """The size of our layers' LoRA factors; before those are built, that of the LoRAs' tensors in 16 bits."""
         if self._adapters.applied == self.patches_uuid:
             return sum(module.slot.lora.nbytes for module in self._adapters.layers.values() if module.slot.lora)
         adapters = (patch[1] for patches in self._ours(self.patches).values() for patch in patches)
@@ -130,7 +132,7 @@ class _OctavoPatcher(_Base):
         patches = self._theirs(super().get_combined_hook_patches(hooks))
         for name in (key.removesuffix(_SUFFIX) for key in patches if key.endswith(_SUFFIX)):
             module = self.model.get_submodule(name)
-            if is_quantized(module) or hasattr(module, "set_weight"):
+            if is_quantized(module) or compat.is_mixed_precision(module):
                 raise OctavoError(
                     f"A hook patches layer {quoted(name)}, which ComfyUI holds in a form that it cannot put hooks on. "
                     "Load the LoRA with LoraLoader, or start from the float file."
@@ -147,13 +149,14 @@ class _OctavoPatcher(_Base):
         super().unpatch_hooks(*args, **kwargs)
 
     def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Without stock layers' scales and tags, on which merge nodes and hooks fail: they are no attributes."""
+        """Without stock layers' scales and metadata, on which merge nodes and hooks fail: they are no attributes."""
         modules = dict(self.model.named_modules())
-        entries = super().model_state_dict(*args, **kwargs).items()
-        places = ((key, value, *key.rpartition(".")[::2]) for key, value in entries)
-        return {
-            key: value for key, value, owner, part in places if owner not in modules or hasattr(modules[owner], part)
-        }
+
+        def is_attribute(key: str) -> bool:
+            owner, _, name = key.rpartition(".")
+            return owner not in modules or hasattr(modules[owner], name)
+
+        return {key: value for key, value in super().model_state_dict(*args, **kwargs).items() if is_attribute(key)}
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         found = super().get_key_patches(*args, **kwargs)
@@ -185,14 +188,14 @@ def _mixed(host_class: type) -> type:
     return type(host_class.__name__, (_OctavoPatcher, host_class), {"__module__": host_class.__module__})
 
 
-def _adopt_clone(parent: Any, clone: Any) -> None:
+def _adopt_clone(parent: Patcher, clone: Patcher) -> None:
     """Some clones change class, and each is told its parent's size, which counts the parent's adapters."""
     if not isinstance(clone, _OctavoPatcher):
         clone.__class__ = _mixed(clone.__class__)
     clone.size = parent.size
 
 
-def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(executor: Executor, *args: Any, **kwargs: Any) -> Any:
     """Wraps a sampling run, to keep its warnings with the model, and to show again those from making the model."""
     patcher = executor.class_obj.model_patcher
     state = patcher.model.octavo_state
@@ -211,7 +214,7 @@ def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
         return result
 
 
-def adopt(patcher: Any) -> None:
+def adopt(patcher: Patcher) -> None:
     """Make a new patcher of a new model ours, and its clones after it."""
     patcher.model.octavo_adapters = Adapters(layers_of(patcher))
     _adopt_clone(patcher, patcher)
@@ -221,7 +224,7 @@ def adopt(patcher: Any) -> None:
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "octavo_warnings", _sample)
 
 
-def baked_layer(patcher: Any, name: str, stock: bool) -> Layer:
+def baked_layer(patcher: Patcher, name: str, stock: bool) -> Layer:
     """A layer with the patcher's LoRAs merged in. With `stock`, in a form that stock ComfyUI reads."""
     layer, patches = patcher.model.octavo_adapters.original(name), patcher.patches.get(name + _SUFFIX, ())
     if not patches and (layer.weight.stock or not stock):

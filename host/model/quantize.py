@@ -13,6 +13,7 @@ from ...errors import collect_warnings, warn_once
 from ...quant.formats import Format, same_format
 from ...quant.plan import KEEP_FLOAT, Choice, Options, count_reasons, leave_floats, plan_layers
 from ..lora.adapters import check_finite, merge
+from ..protocols import Clip, Patcher
 from ..ui.progress import tracked
 from .copying import foreign_weights, unload
 from .linear import Layer, OctavoLinear, is_quantized, is_stock_linear, stored_layer
@@ -27,7 +28,7 @@ def short_name(name: str) -> str:
     return name.removeprefix(DIFFUSION_MODEL)
 
 
-def linears(patcher: Any) -> dict[str, Any]:
+def linears(patcher: Patcher) -> dict[str, Any]:
     """ComfyUI's own Linears and ours."""
 
     def wanted(module: nn.Module) -> bool:
@@ -38,7 +39,7 @@ def linears(patcher: Any) -> dict[str, Any]:
     return {name: module for name, module in modules if wanted(module) and getattr(module, "weight", None) is not None}
 
 
-def _unpatched(patcher: Any, name: str) -> Any:
+def _unpatched(patcher: Patcher, name: str) -> Any:
     """A layer's weight as it was before the host or we put patches on it: a tensor, or our Layer."""
     module = patcher.model.get_submodule(name)
     if isinstance(module, OctavoLinear):
@@ -47,7 +48,7 @@ def _unpatched(patcher: Any, name: str) -> Any:
     return module.weight if backup is None else backup.weight
 
 
-def _true_float(patcher: Any, name: str, device: torch.device) -> Tensor | None:
+def _true_float(patcher: Patcher, name: str, device: torch.device) -> Tensor | None:
     """The weight with the patcher's LoRAs merged, unless it would have to come from quantized values."""
     weight, state = _unpatched(patcher, name), state_of(patcher)
     if isinstance(weight, Layer | QuantizedTensor):
@@ -55,7 +56,7 @@ def _true_float(patcher: Any, name: str, device: torch.device) -> Tensor | None:
     return None if weight is None else merge(name, weight.to(device), patcher.patches.get(name + ".weight", ()))
 
 
-def _best_float(patcher: Any, name: str, device: torch.device) -> Tensor:
+def _best_float(patcher: Patcher, name: str, device: torch.device) -> Tensor:
     weight = _true_float(patcher, name, device)
     if weight is not None:
         return weight
@@ -65,12 +66,12 @@ def _best_float(patcher: Any, name: str, device: torch.device) -> Tensor:
     return merge(name, weight, patcher.patches.get(name + ".weight", ()))
 
 
-def float_weight(patcher: Any, name: str, device: torch.device) -> Tensor:
+def float_weight(patcher: Patcher, name: str, device: torch.device) -> Tensor:
     """A layer's float32 weight with the patcher's LoRAs merged. Do not write to it."""
     return _best_float(patcher, name, device).float()
 
 
-def parent_source(patcher: Any) -> Callable[[str], Tensor | None]:
+def parent_source(patcher: Patcher) -> Callable[[str], Tensor | None]:
     """Reads float weights from a patcher for as long as something else keeps it in memory."""
     reference = weakref.ref(patcher)
 
@@ -87,7 +88,7 @@ def make_room(shapes: Iterable[tuple[int, int]], device: torch.device) -> None:
     comfy.model_management.free_memory(largest * _WORKING_BYTES, device)
 
 
-def _quantized(patcher: Any, name: str, format: Format, weight_only: bool) -> Layer:
+def _quantized(patcher: Patcher, name: str, format: Format, weight_only: bool) -> Layer:
     values = _best_float(patcher, name, patcher.load_device)
     values = values if values.element_size() > 1 else values.to(torch.bfloat16)  # which holds any float8
     check_finite(name, values)
@@ -108,7 +109,7 @@ def _plan(modules: dict[str, Any], options: Options) -> dict[str, Choice]:
     return plan
 
 
-def _is_calibrated(patcher: Any) -> bool:
+def _is_calibrated(patcher: Patcher) -> bool:
     """Whether it comes from Calibrate, or has the smoothing of a recipe or a file that did."""
     state = state_of(patcher) or ModelState()
     smoothed = any(module.layer().weight.smooth is not None for module in layers_of(patcher).values())
@@ -116,7 +117,7 @@ def _is_calibrated(patcher: Any) -> bool:
 
 
 @collect_warnings()
-def quantize_model(parent: Any, options: Options) -> Any:
+def quantize_model(parent: Patcher, options: Options) -> Patcher:
     """A new model. LoRAs that are on the parent are merged into the float weights, which are then rounded once."""
     if why := foreign_weights(parent):
         return unchanged(parent, f"{why}. To quantize it, load a safetensors file of the model")
@@ -135,7 +136,7 @@ def quantize_model(parent: Any, options: Options) -> Any:
         if held is not None and same_format(held.weight.format, wanted[name]):
             if held.weight_only and not options.weight_only:
                 warn_once("layers that already had float activations keep them. Start from the float model to change.")
-            layers[name] = Layer(held.weight, held.weight_only or options.weight_only)  # its LoRAs become a branch
+            layers[name] = Layer(held.weight, held.weight_only or options.weight_only)  # its LoRAs stay unmerged
         else:
             layers[name] = _quantized(parent, name, wanted[name], options.weight_only)
             merged.add(name)
@@ -155,7 +156,8 @@ def quantize_model(parent: Any, options: Options) -> Any:
     return swap_layers(parent, layers, state, merged)
 
 
-def quantize_clip(clip: Any, options: Options) -> Any:
+def quantize_clip(clip: Clip, options: Options) -> Clip:
+    """As `quantize_model`, for a text encoder."""
     quantized = clip.clone()
     quantized.patcher = quantize_model(clip.patcher, options)
     quantized.cond_stage_model = quantized.patcher.model

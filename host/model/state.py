@@ -9,6 +9,8 @@ from torch import Tensor
 from ...checkpoint.header import Entry
 from ...checkpoint.reader import TensorFile
 from ...errors import OctavoError
+from .. import compat
+from ..protocols import Patcher
 from .linear import OctavoLinear
 
 DIFFUSION_MODEL = "diffusion_model."
@@ -38,24 +40,24 @@ class ModelState:
     """The model's size in the file that was loaded or, if that cannot be read, in memory before Octavo's nodes."""
 
 
-def state_of(patcher: Any) -> ModelState | None:
+def state_of(patcher: Patcher) -> ModelState | None:
     return getattr(patcher.model, "octavo_state", None)
 
 
-def layers_of(patcher: Any) -> dict[str, OctavoLinear]:
+def layers_of(patcher: Patcher) -> dict[str, OctavoLinear]:
     return {name: module for name, module in patcher.model.named_modules() if isinstance(module, OctavoLinear)}
 
 
-def _source_file(patcher: Any) -> TensorFile | None:
+def _source_file(patcher: Patcher) -> TensorFile | None:
     """The file that one of ComfyUI's own loaders read."""
-    arguments = (getattr(patcher, "cached_patcher_init", None) or (None, ()))[1]  # how a stock loader would load again
+    path = compat.source_path(patcher)
     try:
-        return TensorFile(arguments[0]) if arguments and isinstance(arguments[0], str) else None
+        return TensorFile(path) if path else None
     except OctavoError:  # a pickle, a GGUF, or a file that has gone
         return None
 
 
-def source_metadata(patcher: Any) -> dict[str, str]:
+def source_metadata(patcher: Patcher) -> dict[str, str]:
     """The metadata of the file that a model came from. Some families, LTX for one, keep their configuration there."""
     if state := state_of(patcher):
         return state.metadata
@@ -68,7 +70,7 @@ def model_entries(file: TensorFile) -> list[Entry]:
     return inside or list(file.entries.values())
 
 
-def source_bytes(patcher: Any) -> int:
+def source_bytes(patcher: Patcher) -> int:
     """See `ModelState.source_bytes`."""
     if state := state_of(patcher):
         return state.source_bytes

@@ -5,20 +5,23 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch import nn
 
 from ...errors import collected_warnings, log, warn_once
 from ...units import byte_size
+from .. import compat
+from ..protocols import Patcher
 from .copying import copy_patcher, foreign_weights, unload
 from .linear import COMPUTE_DTYPES, Layer, OctavoLinear
 from .patcher import adopt
 from .state import ModelState, layers_of, source_bytes, source_metadata, state_of
 
 
-def _replacement(model: Any, name: str, layer: Layer) -> OctavoLinear:
-    old = model.get_submodule(name)
+def _replacement(model: nn.Module, name: str, layer: Layer) -> OctavoLinear:
+    old: Any = model.get_submodule(name)
     dtypes = (
         getattr(model, "manual_cast_dtype", None),
-        getattr(old, "weight_comfy_model_dtype", None),
+        compat.declared_dtype(old, "weight"),
         old.weight.dtype,
     )
     dtype = next((dtype for dtype in dtypes if dtype in COMPUTE_DTYPES), torch.bfloat16)
@@ -26,7 +29,7 @@ def _replacement(model: Any, name: str, layer: Layer) -> OctavoLinear:
     return OctavoLinear(layer, old.bias.to(dtype) if is_fp8 else old.bias, dtype)
 
 
-def _deep_clone(base: Any, disable_dynamic: bool = False) -> Any:
+def _deep_clone(base: Patcher, disable_dynamic: bool = False) -> Patcher:
     """For torch.compile, hooks and second GPUs. The parent's own way would load it again, unquantized."""
     unload(base)
     duplicate = copy_patcher(base, {}, disable_dynamic)
@@ -34,7 +37,7 @@ def _deep_clone(base: Any, disable_dynamic: bool = False) -> Any:
     return duplicate
 
 
-def _summary(patcher: Any) -> str:
+def _summary(patcher: Patcher) -> str:
     modules = layers_of(patcher).values()
     if not modules:
         return "no layer of this model could be quantized, so it runs as before"
@@ -46,13 +49,13 @@ def _summary(patcher: Any) -> str:
     return f"{layers}, {byte_size(before)} as loaded -> {byte_size(after)}, on {'; '.join(paths)}"
 
 
-def unchanged(parent: Any, why: str) -> Any:
+def unchanged(parent: Patcher, why: str) -> Patcher:
     """What a node returns for a model that it cannot quantize: a plain clone, and a warning."""
     warn_once(f"no layer was quantized and the model runs as before, because {why}.")
     return parent.clone()
 
 
-def swap_layers(parent: Any, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Any:
+def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Patcher:
     """A new model with these layers. The parent's weight patches for the `merged` names are already in them.
 
     A model with `foreign_weights` comes back as a plain clone.

@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_kitchen.tensor import QuantizedTensor
 
+from ..protocols import Patcher
 from .copying import unload
 from .linear import OctavoLinear, stored_layer
 from .quantize import linears
@@ -16,10 +17,10 @@ def _may_be_stored(module: Any) -> bool:
     return quantized and not isinstance(module, OctavoLinear)
 
 
-def take_over(parent: Any) -> Any:
+def take_over(parent: Patcher) -> Patcher:
     """A model whose 8-bit layers run our kernels on the very same weights; the parent itself if it has none.
 
-    The parent's LoRAs become exact branches, and layers in float or in a format that we lack stay as they are.
+    The parent's LoRAs run unmerged, beside the weights, and other layers stay as they are.
     """
     if state_of(parent) is not None or not any(map(_may_be_stored, linears(parent).values())):
         return parent

@@ -11,6 +11,7 @@ from comfy.patcher_extension import WrappersMP
 from ...errors import collect_warnings
 from ...units import duration
 from ..model.state import state_of
+from ..protocols import Executor, Patcher
 from .screen import show_text, show_warning
 
 KEY, ACCELERATE_KEY = "octavo_monitor", "octavo_accelerate"
@@ -33,7 +34,7 @@ class _Monitor:
         self.run_warnings: list[str] = []
         self.seconds: list[float] = []  # of each step of the latest run, without its preview
 
-    def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         by_position = len(args) > _CALLBACK_ARGUMENT  # as ComfyUI passes it; another node's wrapper may name it
         callback = args[_CALLBACK_ARGUMENT] if by_position else kwargs.get("callback")
         seconds, start = [], time.perf_counter()
@@ -62,7 +63,7 @@ class _Monitor:
         return result
 
 
-def accelerate_and_monitor(parent: Any, fuse_blocks: bool, attention: bool, node: str | None) -> Any:
+def accelerate_and_monitor(parent: Patcher, fuse_blocks: bool, attention: bool, node: str | None) -> Patcher:
     """What the Accelerate node with this id returns."""
     from ..accelerate import accelerate  # it imports the host's model code, which must not stop the other nodes
 
@@ -73,11 +74,11 @@ def accelerate_and_monitor(parent: Any, fuse_blocks: bool, attention: bool, node
     return patcher
 
 
-def _monitor_of(patcher: Any) -> _Monitor | None:
+def _monitor_of(patcher: Patcher) -> _Monitor | None:
     return next(iter(patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)), None)
 
 
-def acceleration(patcher: Any) -> list[str]:
+def acceleration(patcher: Patcher) -> list[str]:
     """Lines on the latest sampling run: the time a step, and what Accelerate did. Empty if it is not on the model."""
     if not patcher.get_wrappers(WrappersMP.APPLY_MODEL, ACCELERATE_KEY):
         return []
@@ -88,7 +89,7 @@ def acceleration(patcher: Any) -> list[str]:
     return [_timing(monitor.seconds), *status(patcher)] if monitor.seconds else ["No sampler has run this model yet."]
 
 
-def warnings_of(patcher: Any) -> list[str]:
+def warnings_of(patcher: Patcher) -> list[str]:
     """The warnings from making this model, and from its latest sampling run."""
     sources: list[Any] = [source for source in (state_of(patcher), _monitor_of(patcher)) if source]
     return list(dict.fromkeys(text for source in sources for text in (*source.warnings, *source.run_warnings)))

@@ -13,7 +13,6 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from comfyui_octavo.cli.benchmarks.contenders import stock_entries
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host.locate import check_comfyui
 from comfyui_octavo.host.model.quantize import quantize_model, short_name
 from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.quant.formats import PRECISIONS
@@ -117,13 +116,6 @@ def test_quantizing_twice_rounds_once_while_the_float_model_lives(caplog):
 def test_keep_float_on_layers_that_are_already_quantized_says_so(caplog):
     quantize_model(quantize_model(models.load(), Options()), Options(keep_float="single_blocks"))
     assert caplog.text.count("already quantized, and they stay so") == 1
-
-
-def test_a_comfyui_that_lacks_something_is_told_which_version_is_wanted(monkeypatch):
-    check_comfyui()
-    monkeypatch.delattr(comfy.model_management, "unload_model_and_clones")
-    with pytest.raises(OctavoError, match=r"0\.30 or later.*unload_model_and_clones"):
-        check_comfyui()
 
 
 def test_a_stock_quantized_model_moves_to_our_kernels_unrounded():

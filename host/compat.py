@@ -1,0 +1,256 @@
+"""What differs between ComfyUI's releases, and each private attribute of ComfyUI's that Octavo touches.
+
+Features are probed, never inferred from a version. Each entry names the first release that has it: "0.30" is the
+oldest that Octavo supports, and "after 0.33" is known only from reading later source. Nothing of ComfyUI's is imported
+until it is asked for, so that this module loads with any release.
+"""
+
+import ast
+import copy
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import OctavoError
+from .protocols import Patcher
+
+# What every supported release has
+
+_REQUIRED = (
+    "comfy_api.latest:ComfyExtension",
+    "comfy_kitchen.tensor:TensorWiseINT8Layout",
+    "comfy.ops:mixed_precision_ops",
+    "comfy.model_management:unload_model_and_clones",
+    "comfy.model_patcher:ModelPatcher.get_clone_model_override",
+    "comfy.model_patcher:ModelPatcher.model_state_dict_for_saving",
+    "comfy.weight_adapter:BypassInjectionManager",
+)
+
+
+def check_comfyui() -> None:
+    """Refuse a ComfyUI that lacks something we build on."""
+    for name in _REQUIRED:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            raise OctavoError(
+                f"Octavo needs ComfyUI 0.30 or later, and this one has no {name.replace(':', '.')}. "
+                "Update ComfyUI, then install its requirements.txt again."
+            ) from error
+
+
+# Load state: what ComfyUI hangs on a model's modules while it has loaded them, and leaves there afterwards
+
+_LOAD_STATE_PREFIXES = (
+    # 0.30, the static loader
+    "comfy_patched_",
+    "prev_comfy_",
+    "current_weight_patches_uuid",
+    "lowvram_patch_counter",
+    "model_loaded_weight_memory",
+    "model_lowvram",
+    "model_offload_buffer_memory",
+    # 0.30, dynamic VRAM
+    "_v_",
+    "_pin",
+    "_prefetch",
+    "dynamic_vbars",
+    "dynamic_pins",
+    "dynamic_patchers",
+    "weight_lowvram_function",
+    "bias_lowvram_function",
+    # 0.33, CUDA graphs
+    "_comfy_graph",
+    # after 0.33, Linears joined into one product
+    "_combined_linear",
+)
+_TORCH_STATE = frozenset(vars(nn.Module()))
+_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether a value is only settings: no tensor, handle or other object, however deep in containers."""
+    if isinstance(value, dict):
+        return all(map(_is_plain, value.values()))
+    if isinstance(value, list | tuple | set | frozenset):
+        return all(map(_is_plain, value))
+    return isinstance(value, _PLAIN_TYPES)
+
+
+@functools.cache
+def _assigned_from_outside(pattern: str) -> frozenset[str]:
+    """The attributes that these files of the `comfy` package set on other objects, and never on `self`."""
+    folder = Path(importlib.import_module("comfy.model_patcher").__file__ or "").parent
+    nodes = (node for path in folder.glob(pattern) for node in ast.walk(ast.parse(path.read_bytes())))
+    stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    on_self = {node.attr for node in stores if getattr(node.value, "id", None) == "self"}
+    return frozenset(node.attr for node in stores) - on_self
+
+
+@functools.cache
+def _named_in_constructors(kind: Any) -> frozenset[str]:
+    codes = (getattr(base.__init__, "__code__", None) for base in kind.__mro__)
+    return frozenset(name for code in codes if code for name in code.co_names)
+
+
+def is_load_state(module: nn.Module, name: str) -> bool:
+    """Whether a module's attribute belongs to one loading of it, so that a copy of the module must not have it.
+
+    A release may add such state under any name. It would hold the original's streamed weights or captured graphs, and
+    the copy would run those. So beside the known names, this takes any object that the patcher hangs on a module, and
+    any private one that the rest of ComfyUI's core does. A model's own attributes and other extensions' are not it.
+    """
+    if name == "_v" or name.startswith(_LOAD_STATE_PREFIXES):
+        return True
+    if name in _TORCH_STATE or name in _named_in_constructors(module.__class__) or _is_plain(vars(module)[name]):
+        return False
+    return name in _assigned_from_outside("*.py" if name.startswith("_") else "model_patcher.py")
+
+
+def is_streamed(module: nn.Module) -> bool:
+    """Whether dynamic VRAM supplies the module's weights, wherever its parameters are (0.30)."""
+    return "_v" in module.__dict__
+
+
+def repeated_patches(module: nn.Module) -> list[str]:
+    """The attributes with the patches that dynamic VRAM applies again, in place, at each fetch of the weights (0.30).
+
+    It does so for a module that it has prefetched into a temporary buffer.
+    """
+    state = vars(module)
+    if "_prefetch" not in state or state["_prefetch"].get("signature") is not None:
+        return []
+    return [name for name in ("weight_lowvram_function", "bias_lowvram_function") if name in state]
+
+
+def unjoined_groups(modules: Iterable[nn.Module], rebind: Callable[[Any], Any]) -> dict[int, object]:
+    """Copies of the groups in which ComfyUI joins Linears into one product (after 0.33), by the originals' ids.
+
+    A group would run the parent's weights, or ours with one LoRA for all. ComfyUI never joins a group that its members
+    do not point back to, so a model with these copies calls each Linear. `rebind` gives the members' copies.
+    """
+    copies = {}
+    for module in modules:
+        if (group := vars(module).get("_combined_linear")) is not None:
+            duplicate = copies[id(group)] = copy.copy(group)
+            duplicate.linears = rebind(group.linears)
+            duplicate._v_weight = None
+    return copies
+
+
+# Linears
+
+FORCE_FORWARD = {"comfy_force_forward": True}
+"""Attributes without which ComfyUI may take a Linear's weight and go around its `forward` (after 0.33)."""
+
+
+def is_managed(module: nn.Module) -> bool:
+    """Whether it is one of ComfyUI's layers, whose weight and bias ComfyUI streams and patches (0.30)."""
+    return hasattr(type(module), "comfy_cast_weights")
+
+
+def is_mixed_precision(module: nn.Module) -> bool:
+    """Whether it is of the class that ComfyUI uses for each Linear of a quantized file, float or not (0.30)."""
+    return hasattr(module, "set_weight")
+
+
+def scales_its_input(module: nn.Module) -> bool:
+    """Whether a stock quantized Linear has an AWQ-style factor for each input channel (0.30)."""
+    return hasattr(module, "pre_quant_scale")
+
+
+def is_weight_only(module: nn.Module) -> bool:
+    """Whether a stock quantized Linear's file asks for float activations (0.30)."""
+    return getattr(module, "_full_precision_mm_config", False)
+
+
+def declared_dtype(module: nn.Module, parameter: str) -> torch.dtype | None:
+    """The dtype that a parameter was built with. Under dynamic VRAM the parameter itself has the file's (0.30)."""
+    return getattr(module, f"{parameter}_comfy_model_dtype", None)
+
+
+def declare_dtype(module: nn.Module, parameter: str, dtype: torch.dtype) -> None:
+    """Set what `declared_dtype` gives."""
+    setattr(module, f"{parameter}_comfy_model_dtype", dtype)
+
+
+# Patchers and LoRAs
+
+
+def loaded_keys(patcher: Any) -> set[str]:
+    """The names of the parameters that ComfyUI loads and patches (0.30)."""
+    return {f"{name}.{part}" for *_, name, _module, parts in patcher._load_list() for part in parts}
+
+
+def source_path(patcher: Patcher) -> str | None:
+    """The file that one of ComfyUI's own loaders made this model from, and would read again for a deep clone (0.30)."""
+    arguments = patcher.cached_patcher_init[1] if patcher.cached_patcher_init else ()
+    return arguments[0] if arguments and isinstance(arguments[0], str) else None
+
+
+def bypass_options(hook: object) -> dict[str, object]:
+    """The rows of the layer that a bypass LoRA's hook covers (after 0.33), as arguments for `add_adapter`."""
+    return {"offset": hook.offset} if hasattr(hook, "offset") else {}
+
+
+def picks_its_rows(adapter: object) -> bool:
+    """Whether ComfyUI can merge a part of this LoRA, made for q, k and v together, into one of them (after 0.33)."""
+    return hasattr(adapter, "row_offset")
+
+
+# Attention
+
+INSIDE_WRAPPER = "_inside_attn_wrapper"
+"""The keyword argument that makes ComfyUI's attention wrapper pass over overrides (0.30)."""
+
+PREFERRED_ATTENTION = "preferred_attention"
+"""The keyword argument with a module's own choice of attention (after 0.33)."""
+
+
+def _attention() -> Any:
+    return importlib.import_module("comfy.ldm.modules.attention")
+
+
+@functools.cache
+def attention_container() -> Any:
+    """The class in which a model hands over q, k and v, so that they can be freed early (0.33); else ()."""
+    return getattr(_attention(), "AttentionTensorContainer", ())
+
+
+@functools.cache
+def _wrapper_code() -> CodeType:
+    return _attention().wrap_attn(lambda: None).__code__
+
+
+@functools.cache
+def _wrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _attention().wrap_attn(function)
+
+
+def attention_call(frame: FrameType) -> tuple[Callable[..., Any], tuple, dict[str, Any]] | None:
+    """For a frame of the wrapper that each attention function starts with: that function and its arguments (0.30).
+
+    The dict is the frame's own, so a change to it reaches the wrapper. From 0.33 on the wrapper refers to itself.
+    """
+    if frame.f_code is not _wrapper_code():
+        return None
+    variables = frame.f_locals
+    function = variables.get("wrapper") or _wrapped(variables["func"])
+    return function, variables["args"], variables["kwargs"]
+
+
+def can_choose_attention(module: nn.Module) -> bool:
+    """Whether a model file or a LoRA can choose this module's attention (after 0.33)."""
+    return hasattr(module, "comfy_attention")
+
+
+def has_chosen_attention(module: nn.Module) -> bool:
+    """Whether one has."""
+    return bool(getattr(module.comfy_attention, "function", None))
