@@ -13,7 +13,7 @@ CATEGORY = "octavo"
 _T = TypeVar("_T")
 
 _PRECISION = (
-    "Pick int8 for quality and speed. Pick mxfp8 for Blackwell cards and for files that already hold it. "
+    "Pick int8: it is the most accurate, and mxfp8 is not known to be faster on any GPU. "
     "int8_per_row and int8_per_tensor skip the rotation, and lose more."
 )
 
@@ -44,8 +44,8 @@ def quantize_inputs(loader: bool = False, activations: str = "quantized") -> lis
             default=activations,
             optional=True,
             advanced=True,
-            tooltip="quantized is the fast path. float quantizes only the weights: closer to the original, "
-            "the same memory, no speed-up.",
+            tooltip="quantized is the fast path. float quantizes only the weights: closer to the original and "
+            "the same memory, but slower than the bf16 model.",
         ),
         io.String.Input(
             "keep_float",

@@ -12,6 +12,7 @@ from ...calibration.error import relative_error
 from ...errors import first_line
 from ...kernels.availability import quantizer_ops, triton_ops, triton_unsupported
 from ...kernels.hardware import Gpu, gpu_of
+from ...kernels.windows import setup_problems
 from ...quant.formats import PRECISIONS, format_for
 from ...runtime.dispatch import dispatcher_for
 from ...runtime.linear import linear
@@ -63,24 +64,24 @@ def trials(device: torch.device) -> Iterator[tuple[str, bool, str]]:
 
 def _triton_remedy(gpu: Gpu) -> str:
     if not gpu.has_int8_dot:
-        return "The memory is still halved. The speed needs an RTX 30, an RX 7000 or a later card."
+        return "The memory is still halved. The speed needs an RTX 30, an RX 7000 or a later GPU."
     if sys.platform == "win32":
-        return (
-            "Install the triton-windows release that matches your torch, with ComfyUI's own Python. The portable build "
-            "also needs the `include` and `libs` folders of the same Python version in python_embeded."
-        )
+        return "Install triton-windows again with install.py, and delete the folder .triton in your user folder."
     return "Install the triton release that your torch asks for (3.6 or later), a C compiler and Python's headers."
 
 
 def remedies(device: torch.device) -> Iterator[str]:
+    """What would make Octavo faster on this device."""
     gpu = gpu_of(device)
-    if not gpu.is_triton_target:
+    if problems := setup_problems(device):
+        yield from problems
+    elif not gpu.is_triton_target:
         if device.type == "cpu":
             yield "torch sees no GPU. If this machine has one, install the CUDA or ROCm build of torch, and its driver."
-        yield "Here Octavo halves the memory through torch, and gives no speed-up."
+        yield "Here Octavo halves the memory through torch, and may be slower than float."
     elif reason := triton_unsupported(gpu):
         yield f"{reason}. {_triton_remedy(gpu)}"
     elif quantizer_ops(device) is not triton_ops():
         yield f"Triton imports, but its kernels fail. {_triton_remedy(gpu)}"
     elif not gpu.has_e4m3:
-        yield f"{gpu.arch} has no fp8 tensor cores, so mxfp8 saves memory but not time. Pick int8."
+        yield f"{gpu.arch} has no fp8 tensor cores, so fp8 and mxfp8 run no faster than bf16. Pick int8."

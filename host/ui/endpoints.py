@@ -1,13 +1,15 @@
-"""What the browser asks the server: how wide a model file's weights are."""
+"""What the browser asks the server: how wide a model file's weights are, and what the install lacks."""
 
 import asyncio
 from collections import Counter
 
+import comfy.model_management
 import folder_paths
 from aiohttp import web
 
 from ...checkpoint.reader import TensorFile
-from ...errors import OctavoError
+from ...errors import OctavoError, log
+from ...kernels.windows import setup_problems
 from ..model.state import model_entries
 from .screen import prompt_server
 
@@ -36,5 +38,14 @@ async def _weights(request: web.Request) -> web.Response:
 
 
 def add_routes() -> None:
+    """Also log what the install lacks, for those who run without a browser."""
+    problems = setup_problems(comfy.model_management.get_torch_device())
+    for problem in problems:
+        log.warning("Octavo: %s", problem)
+
+    async def setup(_: web.Request) -> web.Response:
+        return web.json_response({"problems": problems})
+
     if server := prompt_server():
+        server.routes.get("/octavo/setup")(setup)
         server.routes.get("/octavo/weights")(_weights)

@@ -58,6 +58,17 @@ def test_a_warning_is_a_toast_and_in_the_report_at_every_sampling(page):
         assert "Warning: keep_float pattern '<b>nothing</b>'" in text_on(page, "OctavoReport")
 
 
+def test_what_the_install_lacks_is_a_toast_when_the_page_opens(page):
+    assert page.evaluate("app.api.fetchApi('/octavo/setup').then(reply => reply.json())") == {"problems": []}
+    problem = 'Run: "C:\\Comfy <b>UI</b>\\python.exe" -m pip'
+    second = page.context.browser.new_page()
+    second.route(lambda url: not url.startswith(shared_server().url + "/"), lambda route: route.abort())
+    second.route("**/octavo/setup", lambda route: route.fulfill(json={"problems": [problem]}))
+    second.goto(shared_server().url)
+    toasts(second).filter(has_text=problem).wait_for(timeout=180_000)
+    second.close()
+
+
 def test_benchmark_shows_a_chart_and_text_to_paste(page):
     open_template(page, "octavo_benchmark")
     for _ in range(2):  # the second run is cached
