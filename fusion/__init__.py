@@ -5,5 +5,6 @@
    `patterns` follows rows back through views and in-place writes with `dataflow`, and knows operators by `semantics`.
 3. `steps` replay the result, and `check` compares each distinct plan once with the block itself.
 
+A block that cannot be fused raises `graph.Unsupported` with the reason, which the report shows.
 `fuser` ties these together and keeps the caches. What is particular to ComfyUI comes in through `host.Host`.
 """

@@ -73,6 +73,7 @@ class _Position:
         self.inside = np.ones(len(grid.rows), bool)  # rows that lie wholly in the view
         self.outside = np.zeros(len(grid.rows), bool)  # rows that lie wholly apart from it
         self._indices: dict[int, tuple[Offsets, Offsets]] = {}
+        # From the smallest stride up, peel one digit off each address, and compare it with the view's extent.
         axes = sorted((axis for axis, size in enumerate(view.shape) if size > 1), key=view.stride.__getitem__)
         places = [(axis, view.stride[axis], view.shape[axis]) for axis in axes]
         if not places or places[0][1] != 1:
@@ -155,6 +156,7 @@ class Dataflow:
                     yield time, write, position
 
     def writers_of(self, buffer: int) -> list[int]:
+        """The times at which any part of a buffer is written."""
         return [time for time, _ in self._writers[buffer]]
 
     def last_writer(self, value: Value) -> int | None:

@@ -126,6 +126,7 @@ class Fuser:
         return plan, lambda: plan.run(self._host, modules, tree.smoothing, arguments.values)
 
     def _plan(self, tree: Tree, modules: tuple[nn.Module, ...], arguments: Arguments) -> Plan:
+        """Record this call, and rewrite the recording unless an equal one has been."""
         tensors = [value for value in arguments.values if isinstance(value, torch.Tensor)]
         if not tensors:
             raise Unsupported("it is given no tensor")
@@ -150,7 +151,7 @@ class Fuser:
     def _verdict(
         self, plan: Plan, tree: Tree, modules: tuple[nn.Module, ...], values: list[Any], args: tuple, kwargs: Any
     ) -> str | None:
-        """Why a plan must not be used. Plans that differ only in sizes are checked once."""
+        """Why a plan must not be used, from running it beside the block. Plans of one structure share a verdict."""
         block, weights = modules[0], (self._host.stored_weight(modules[index]) for index in tree.quantized)
         key = (type(block), plan.structure, tuple(weight and (weight.format, weight.shape) for weight in weights))
         if key not in self._verdicts:

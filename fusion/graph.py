@@ -2,6 +2,8 @@
 
 Operators that only make a view are not kept. What a reshape, a slice or a transpose did shows in the views that the
 later operators use, so patterns need not know the many ways of writing one layout.
+
+Throughout this package, an operator's `time` is its index in `Graph.ops`.
 """
 
 import math
@@ -36,7 +38,7 @@ class View:
 
     @property
     def rows(self) -> int:
-        """All its axes but the last."""
+        """The product of all its sizes but the last."""
         return math.prod(self.shape[:-1])
 
     def laid_out(self, shape: tuple[int, ...], stride: tuple[int, ...], skip: int = 0) -> "View":
@@ -104,6 +106,8 @@ class Attention:
 
 
 class Op(NamedTuple):
+    """One recorded call. Its arguments have a `View` in place of each tensor."""
+
     target: Any  # a torch operator, or a Linear, Parameter or Attention
     args: tuple
     kwargs: tuple[tuple[str, Any], ...] = ()
@@ -116,6 +120,8 @@ class Op(NamedTuple):
 
 
 class Graph(NamedTuple):
+    """One recorded call of a block. It is hashable, so equal recordings share a plan."""
+
     device: torch.device
     inputs: tuple[tuple[int, int], ...]  # each argument tensor that is used: its buffer, and its slot
     buffers: tuple[View, ...]  # each buffer, as the tensor that it came as

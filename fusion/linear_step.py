@@ -88,12 +88,14 @@ class FusedLinear(Step):
         return Activations(values, None if choice.code_dtype is None else values.new_empty(rows, dtype=torch.float32))
 
     def _launch(self, frame: Frame, layer: Borrowed, choice: _Launches, given: Activations | None, filled: bool) -> Any:
+        """Quantize the input, into `given` if there is one and it is not `filled` already, and then multiply."""
         calls = [self._call(frame, layer, source, Epilogue()) for _, source in self.inputs]
         if given is None and len(calls) == 1:
             given, filled = choice.backend.prepare(calls[0]), True
         activations = given or self._empty(choice, layer.weight.shape[1])
-        for (rows, _), call in zip(() if filled else self.inputs, calls, strict=False):
-            choice.backend.prepare(call, activations.rows(rows))
+        if not filled:
+            for (rows, _), call in zip(self.inputs, calls, strict=True):
+                choice.backend.prepare(call, activations.rows(rows))
         if not self.outputs:
             return choice.backend.product(activations, calls[0]).view(self.result.shape)
         for rows, epilogue in self.outputs:
@@ -101,16 +103,11 @@ class FusedLinear(Step):
         return None
 
     def _run(self, frame: Frame, layer: Borrowed) -> Tensor | None:
+        """The Linear's output, or None if epilogues have written it. A back end that fails gives way to the next."""
         (format, codes, scale, shape, smooth), format_key, weight_only, bias, lora, _ = layer
         # Replayed launches are compiled for these, and other models of the family share the step.
-        key: tuple = (
-            format_key,
-            weight_only,
-            codes.stride(),
-            scale.dtype,
-            bias is None,
-            smooth is None or smooth.dtype,
-        )
+        key: tuple = (format_key, weight_only, codes.stride(), scale.dtype)
+        key += (bias is None, smooth is None or smooth.dtype)
         key += (lora.up.shape, lora.up.dtype, lora.down.dtype) if lora else ()
         choice = self._choices.get(key)
         if choice is None or choice.generation is not dispatcher_for(self._device).generation:

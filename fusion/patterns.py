@@ -2,6 +2,9 @@
 
 Each matcher walks back from the matrix as far as operators are known, and keeps the longest chain that its kernel can
 run. The result is the kernel's own description of the work, with views in place of tensors.
+
+A prologue is the element-wise work and norm before a Linear, which its quantizer does. An epilogue is the gate and the
+residual after it, which its GEMM does. A segment is a run of rows that one launch covers, such as a batch entry.
 """
 
 from collections.abc import Callable
@@ -27,9 +30,11 @@ Node = Value | Term
 
 @dataclass(frozen=True)
 class Match(Generic[_T]):
+    """A kernel's arguments, the stored values that it reads, and the recorded operators that it makes unnecessary."""
+
     work: _T
     reads: tuple[Value, ...]
-    absorbed: frozenset[int]  # the operators whose work it does
+    absorbed: frozenset[int]
 
 
 class _Link(NamedTuple):
@@ -86,6 +91,7 @@ def _spans_whole_rows(term: Term) -> bool:
 
 
 def _leaf(node: Node) -> Value:
+    """The stored value at the end of a node's first arguments."""
     return node if isinstance(node, Value) else _leaf(node.args[0])
 
 
@@ -102,13 +108,19 @@ class Patterns:
     # Walking back
 
     def _expand(self, value: Value, names: frozenset[str]) -> Term | None:
+        """How a value was computed, if only from these operations and it need not be stored anyway."""
+
         def wanted(write: Write) -> bool:
             return names.issuperset(write.expression.names()) and not self.flow.is_stream(write)  # type: ignore[union-attr]
 
         return self.flow.expand(value, wanted)
 
     def _promise(self, node: Node) -> tuple[int, int]:
-        """How much is to be gained by following this argument, and not the other one."""
+        """Ranks the arguments of a sum or product, to tell the activations from the operand that is applied to them.
+
+        A norm ranks highest, then a combination of tensors, then a stored matrix, then a broadcast vector. The later
+        operator breaks a tie.
+        """
         if isinstance(node, Term):
             if node.name in NORMS:
                 return 3, node.time
@@ -181,6 +193,7 @@ class Patterns:
         return None
 
     def _row_ops(self, chain: _Chain, now: int, operand_names: frozenset[str]) -> Match[tuple[View, Prologue]] | None:
+        """A chain as a prologue, if the kernel can run it: dense columns, and at most one norm, over whole rows."""
         norms = [link.term for link in chain.links if link.term.name in NORMS]
         columns = chain.root.grid.columns
         if not _is_dense(columns) or len(norms) > 1 or not self._usable(chain, now):
@@ -227,21 +240,24 @@ class Patterns:
         """`out = linear * gate + residual`: the Linear's time, the rows of its output, and the epilogue."""
         chains = self._chains(term, _ON_ROWS)
         writer = self.flow.last_writer(chains[0].root) if chains else None
-        op = None if writer is None else self.flow.graph.ops[writer]
-        if writer is None or op is None or not isinstance(op.target, Linear) or not op.target.quantized:
+        if writer is None:
+            return None
+        linear = self.flow.graph.ops[writer]
+        if not isinstance(linear.target, Linear) or not linear.target.quantized:
             return None
         match = self._row_ops(chains[0], now, frozenset({"copy"}))
         if match is None:
             return None
-        (y, (ops, _)), whole, gate, residual = match.work, op.written[0], None, None
-        width, names = whole.shape[-1], [op.name for op in ops]
-        if names not in (["mul"], ["add"], ["mul", "add"]) or y.shape[1] != width or y.stride[0] != width:
+        y, (ops, _) = match.work
+        width, names = linear.written[0].shape[-1], [op.name for op in ops]
+        whole_rows = y.shape[1] == y.stride[0] == width and y.offset % width == 0
+        plain_operands = all(op.operand is not None and not op.through and op.operand.shape[1] == width for op in ops)
+        if names not in (["mul"], ["add"], ["mul", "add"]) or not whole_rows or not plain_operands:
             return None
-        if y.offset % width or any(op.operand is None or op.through or op.operand.shape[1] != width for op in ops):
-            return None
+        gate = residual = None
         operands: list[Any] = [op.operand for op in ops]
         if names[0] == "mul":
-            if operands[0].shape[0] > 1:
+            if operands[0].shape[0] > 1:  # a GEMM takes one gate, so each group of rows gets a launch
                 raise Split(ops[0].period)
             gate = operands[0].laid_out((width,), (1,))
         if names[-1] == "add":
@@ -250,9 +266,8 @@ class Patterns:
         if any(view.dtype != y.dtype or view.shape != y.shape for view in (target, residual or target)):
             return None
         rows = slice(y.offset // width, y.offset // width + y.shape[0])
-        return Match(
-            (writer, rows, Epilogue(gate=gate, out=target, residual=residual)), match.reads[1:], match.absorbed
-        )
+        epilogue = Epilogue(gate=gate, out=target, residual=residual)
+        return Match((writer, rows, epilogue), match.reads[1:], match.absorbed)
 
     # Queries, keys and values
 
@@ -272,6 +287,7 @@ class Patterns:
         return value._replace(grid=value.grid._replace(columns=heads[::length].ravel())), length
 
     def _gain(self, node: Node, dim: int, now: int) -> Match[tuple[Any, float]] | None:
+        """An RMS norm's weight, for one head or for all, and a constant that is added to it, as in `1 + weight`."""
         for chain in self._chains(node, frozenset({"copy", "add"})):
             _, rows, columns = grid = chain.root.grid
             width = int(columns.max()) + 1
@@ -282,8 +298,10 @@ class Patterns:
         return None
 
     def _rope(self, link: _Link, dim: int) -> Match[Any] | None:
+        """RoPE's rotation matrices, as a view [tokens, heads or 1, pairs, 2, 2]."""
         table: Any = link.other
-        rows, starts, (pairs, stride, _) = table.grid.rows, table.grid.columns[::dim], link.term.value
+        rows, starts = table.grid.rows, table.grid.columns[::dim]
+        pairs, stride, _ = link.term.value
         step = int(starts[1]) if len(starts) > 1 else 0
         if link.term.width != dim or not _spans_whole_rows(link.term):
             return None
@@ -294,29 +312,34 @@ class Patterns:
         return Match(matrices, (Value(Grid.of(matrices, 4), table.time),), frozenset())
 
     def _head_ops(self, chain: _Chain, dim: int, now: int) -> Match[tuple[View, HeadOps]] | None:
+        """A chain as `norm_rope` runs it: an RMS norm, its weight, and RoPE, each optional but in that order."""
         links, columns = list(chain.links), chain.root.grid.columns
         if not _is_dense(columns) or not self._usable(chain, now):
             return None
-        ops, parts = HeadOps(dim), list[Match[Any] | None]()
+        ops, parts = HeadOps(dim), list[Match[Any]]()
         if links and links[0].term.name == "rms_norm":
             norm = links.pop(0).term
             if norm.width not in (dim, len(columns)) or not _spans_whole_rows(norm):
                 return None
             ops = ops._replace(norm_width=norm.width, eps=norm.value)
         if links and links[0].term.name == "mul" and links[0].other is not None:
-            parts.append(gain := self._gain(links.pop(0).other, dim, now))  # type: ignore[arg-type]
-            ops = ops._replace(gain=gain.work[0], gain_offset=gain.work[1]) if gain else ops
+            gain = self._gain(links.pop(0).other, dim, now)  # type: ignore[arg-type]
+            if gain is None:
+                return None
+            parts.append(gain)
+            ops = ops._replace(gain=gain.work[0], gain_offset=gain.work[1])
         if links and links[0].term.name == "rope":
             split_half = links[0].term.value.split_half
-            parts.append(rope := self._rope(links.pop(0), dim))
-            ops = ops._replace(rope=rope.work, split_half=split_half) if rope else ops
-        found = list(filter(None, parts))
-        if links or len(found) < len(parts):
+            rope = self._rope(links.pop(0), dim)
+            if rope is None:
+                return None
+            parts.append(rope)
+            ops = ops._replace(rope=rope.work, split_half=split_half)
+        if links:
             return None
-        reads = (chain.root, *(value for part in found for value in part.reads))
-        return Match(
-            (self.matrix(chain.root.grid), ops), reads, chain.absorbed.union(*(part.absorbed for part in found))
-        )
+        reads = (chain.root, *(value for part in parts for value in part.reads))
+        absorbed = chain.absorbed.union(*(part.absorbed for part in parts))
+        return Match((self.matrix(chain.root.grid), ops), reads, absorbed)
 
     def heads(self, value: Value, dim: int, now: int) -> Match[tuple[View, HeadOps]] | None:
         """Queries, keys or values [tokens, heads * dim] as a stored matrix, and the norm and RoPE on it."""

@@ -35,22 +35,26 @@ class Counts(NamedTuple):
         return ", ".join(text for text, count in parts.items() if count) or "nothing to merge"
 
 
+def _prologue_source(rewriter: Rewriter, time: int, by_torch: set[int]) -> int | None:
+    """The operator that computes a Linear's input, unless that input is a residual stream, which is stored anyway."""
+    flow, x = rewriter.flow, rewriter.graph.ops[time].args[0]
+    writers = [writer for writer in flow.writers_of(x.buffer) if writer < time and writer in by_torch]
+    if not writers or any(flow.is_stream(write) for write in flow.writes[max(writers)]):
+        return None
+    return max(writers)
+
+
 def _count(rewriter: Rewriter, choices: dict[int, Replacement]) -> Counts:
-    ops, flow = rewriter.graph.ops, rewriter.flow
+    ops = rewriter.graph.ops
     large = {time for time, op in enumerate(ops) if any(view.rows > FEW_ROWS for view in op.written)}
     by_torch = {time for time in large if not isinstance(ops[time].target, Linear | Attention | Parameter)}
     by_linear = {choice.linear: choice for choice in choices.values() if choice.linear in large}
     possible = fused = 0
-    for time in large:
-        if (
-            isinstance(ops[time].target, Linear)
-            and ops[time].target.quantized
-            and (time in choices or time in by_linear)
-        ):
-            writers = {writer for writer in flow.writers_of(ops[time].args[0].buffer) if writer < time} & by_torch
-            if writers and not any(flow.is_stream(write) for write in flow.writes[max(writers)]):
-                possible += 1
-                fused += time in by_linear and max(writers) in by_linear[time].absorbed
+    for time in large.intersection([*choices, *by_linear]):
+        is_quantized = isinstance(ops[time].target, Linear) and ops[time].target.quantized
+        if is_quantized and (source := _prologue_source(rewriter, time, by_torch)) is not None:
+            possible += 1
+            fused += time in by_linear and source in by_linear[time].absorbed
     epilogues = len({choice.linear for time, choice in choices.items() if choice.linear in large - {time}})
     passes = sum(isinstance(step, Pass) for choice in choices.values() for step in choice.steps)
     left = sum(not choices[time].absorbed for time in by_torch & choices.keys())
@@ -75,7 +79,8 @@ def _share_inputs(rewriter: Rewriter, steps: list[tuple[Any, int | None]]) -> in
     for step, time in steps:
         if time is not None:
             x = rewriter.graph.ops[time].args[0]
-            siblings[x, sum(writer < time for writer in rewriter.flow.writers_of(x.buffer))].append(step)
+            version = sum(writer < time for writer in rewriter.flow.writers_of(x.buffer))
+            siblings[x, version].append(step)
     groups = [group for group in siblings.values() if len(group) > 1]
     for buffer, group in enumerate(groups, len(rewriter.buffers)):
         for step in group:
@@ -84,8 +89,9 @@ def _share_inputs(rewriter: Rewriter, steps: list[tuple[Any, int | None]]) -> in
 
 
 def _with_allocations(rewriter: Rewriter, steps: list[Step]) -> list[Step]:
-    """Our kernels write into buffers that an absorbed operator would have made."""
-    present, whole = {buffer for buffer, _ in rewriter.graph.inputs}, []
+    """The steps, with an allocation of each buffer that a fused-away operator would have made."""
+    present = {buffer for buffer, _ in rewriter.graph.inputs}
+    whole: list[Step] = []
     for step in steps:
         present.update(step.creates)
         missing = [buffer for buffer in step.uses if buffer not in present and buffer < len(rewriter.buffers)]
@@ -95,6 +101,8 @@ def _with_allocations(rewriter: Rewriter, steps: list[Step]) -> list[Step]:
 
 
 class Plan:
+    """The steps that do a recorded block's work. `structure` is equal for plans that differ only in sizes."""
+
     def __init__(self, graph: Graph) -> None:
         rewriter = Rewriter(graph)
         choices = rewriter.choose()

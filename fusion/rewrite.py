@@ -5,6 +5,7 @@ matches, and stays as recorded if none does. Either way it names the values that
 needed in turn. So the operators that a kernel absorbed drop out, unless something else needs them too.
 """
 
+from functools import partial
 from typing import Any
 
 from ..runtime.dispatch import FEW_ROWS
@@ -20,6 +21,8 @@ _MOST_GEMMS = 6  # for one output; with more segments, one GEMM and a pass for t
 
 
 class Rewriter:
+    """Picks fused kernels for one graph. `choose` gives the result."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.flow = graph, Dataflow(graph)
         self._patterns = Patterns(self.flow)
@@ -52,19 +55,19 @@ class Rewriter:
             choice = None if time in self._as_recorded else self._fused(time)
             if choice is None:
                 choice = Replacement([self._recorded(ops[time])], [])
-                needed.update(
-                    t for view in views_in((ops[time].args, ops[time].kwargs)) for t in self._sources(view, time)
-                )
+                for view in views_in((ops[time].args, ops[time].kwargs)):
+                    needed.update(self._sources(view, time))
             needed.update(source for value in choice.reads for source in self.flow.sources(value))
             choices[time] = choice
         return choices
 
     def _sources(self, view: View, time: int) -> list[int]:
+        """The operators before `time` that may have written a view's content."""
         writers = [writer for writer in self.flow.writers_of(view.buffer) if writer < time]
         return writers if len(writers) < 2 or not view.numel else list(self.flow.sources(value_of(view, time)))
 
     def _has_effects(self, op: Op, inputs: set[int]) -> bool:
-        """Other nodes may count or watch the calls of attention, and of Linears that they have patched."""
+        """Whether it must run even if its result is unused: it changes an argument, or another node may watch it."""
         watched = isinstance(op.target, Attention) or (isinstance(op.target, Linear) and not op.target.quantized)
         return watched or any(view.buffer in inputs for view in op.mutated)
 
@@ -76,6 +79,7 @@ class Rewriter:
         return Recorded(op, self.buffers)
 
     def _fused(self, time: int) -> Replacement | None:
+        """Our kernel for one operator and what feeds it, if a pattern matches."""
         target = self.graph.ops[time].target
         if isinstance(target, Attention):
             return rewrite_attention(self.graph.ops[time], time, self._patterns, self.buffers)
@@ -87,10 +91,12 @@ class Rewriter:
         out = writes[0].view
         if not out.numel or out.stride[-1:] != (1,):
             return None
-        grid, large = Grid.of(out), self.graph.buffers[out.buffer].rows > FEW_ROWS  # else a pass is not worth compiling
+        grid = Grid.of(out)
+        large = self.graph.buffers[out.buffer].rows > FEW_ROWS  # else a pass is not worth compiling
         return self._epilogue(time, grid) or (self._row_pass(time, grid) if large else None)
 
     def _linear(self, time: int, now: int, outputs: list[tuple[slice, Any]]) -> Replacement | None:
+        """The Linear recorded at `time`, with its prologue. It runs at `now`, which is later if it has an epilogue."""
         op = self.graph.ops[time]
         if not op.args[0].numel:
             return None
@@ -116,9 +122,8 @@ class Rewriter:
         return in_segments(len(out.rows), safely, **limit)
 
     def _epilogue(self, time: int, out: Grid) -> Replacement | None:
-        matches = self._on_output(
-            time, out, lambda term, part: self._patterns.epilogue(term, part, time), most=_MOST_GEMMS
-        )
+        """An element-wise operator as the epilogue of the one Linear that feeds it."""
+        matches = self._on_output(time, out, partial(self._patterns.epilogue, now=time), most=_MOST_GEMMS)
         if matches is None or len(linears := {match.work[0] for _, match in matches}) != 1:
             return None
         choice = self._linear(linears.pop(), time, [match.work[1:] for _, match in matches])
@@ -128,6 +133,8 @@ class Rewriter:
         return choice._replace(reads=choice.reads + reads, absorbed=choice.absorbed | absorbed)
 
     def _row_pass(self, time: int, out: Grid) -> Replacement | None:
+        """Several element-wise operators that touch no quantized Linear, as one kernel."""
+
         def match(term: Any, part: Grid) -> Match[Any] | None:
             found = self._patterns.rows(term, time)
             return found and Match((*found.work, self._patterns.matrix(part)), found.reads, found.absorbed)

@@ -1,4 +1,4 @@
-"""A block's module tree: what about it a recording depends on, and a stand-in for it without weights."""
+"""A block's module tree: what about it a recording depends on, and its shadow, a weightless copy to record with."""
 
 import functools
 import operator
@@ -86,9 +86,8 @@ class Tree:
         }
         """For each Linear, whether our kernels take the place of its `forward`. Any other is simply called."""
         patched = (self.paths[i] for i in range(1, len(modules)) if i not in self.quantized and _is_patched(modules[i]))
-        self.patched = next(patched, None) or next(
-            (name for name in _replaced_methods(block) if name != "forward"), None
-        )
+        replaced = (name for name in _replaced_methods(block) if name != "forward")
+        self.patched = next(patched, None) or next(replaced, None)
         """The name of a part, other than a Linear, or of a method that another party has hooked or replaced."""
         self.constants: list[list[str]] = []  # for each module, the attributes that its shadow copies
         self.variables: list[tuple[int, str]] = []  # attributes that are described afresh at each call
@@ -119,6 +118,7 @@ class Tree:
         return len(state), next(reversed(state)), [state.get(name) for name in self._own_constants], replaced
 
     def _describe(self, index: int, module: nn.Module, vocabulary: Vocabulary, host: Host) -> tuple:
+        """One module's part of the signature. It also notes what `is_current` must watch of that module."""
         state, methods = vars(module), _methods(module)
         attributes = state.keys() - _TORCH_STATE - methods
         self.constants.append([name for name in attributes if _is_constant(state[name])])
