@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..errors import OctavoError, quoted
+from ..units import counted
 
 _SUFFIXES = (".safetensors", ".sft")  # ComfyUI would unpickle a file of any other name
 
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     options = Options(args.precision, args.activations, ",".join(args.keep_float))
     recipe = Recipe.read(args.recipe) if args.recipe else None
     done = convert(args.source, args.target, options, recipe, args.readable_by == "stock", args.force)
-    layers = ", ".join(f"{count} layers in {precision}" for precision, count in done.layers.items())
+    layers = ", ".join(f"{counted(count, 'layer')} in {precision}" for precision, count in done.layers.items())
     sizes = f"{done.bytes_before / 1e6:,.1f} MB to {done.bytes_after / 1e6:,.1f} MB"
     print(f"Wrote {quoted(args.target)}: {layers or 'every layer as saved'}; {sizes}.")
     return 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import quoted
+from ..units import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         return
     yield "\nStock ComfyUI would not read it correctly:"
     for problem in summary["stock_problems"]:
-        yield f"- {len(problem['layers'])} layers, such as {quoted(problem['layers'][0])}: {problem['reason']}."
+        layers = problem["layers"]
+        yield f"- {counted(len(layers), 'layer')}, such as {quoted(layers[0])}: {problem['reason']}."
     if summary["float_only"]:
         yield "`octavo convert --precision as_saved` repairs it, as a float file."
     else:

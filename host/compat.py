@@ -95,8 +95,8 @@ def _assigned_from_outside(pattern: str) -> frozenset[str]:
 
 
 @functools.cache
-def _named_in_constructors(kind: Any) -> frozenset[str]:
-    codes = (getattr(base.__init__, "__code__", None) for base in kind.__mro__)
+def _named_in_constructors(kind: type) -> frozenset[str]:
+    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
     return frozenset(name for code in codes if code for name in code.co_names)
 
 
@@ -109,7 +109,8 @@ def is_load_state(module: nn.Module, name: str) -> bool:
     """
     if name == "_v" or name.startswith(_LOAD_STATE_PREFIXES):
         return True
-    if name in _TORCH_STATE or name in _named_in_constructors(module.__class__) or _is_plain(vars(module)[name]):
+    kind: type = type(module)
+    if name in _TORCH_STATE or name in _named_in_constructors(kind) or _is_plain(vars(module)[name]):
         return False
     return name in _assigned_from_outside("*.py" if name.startswith("_") else "model_patcher.py")
 

@@ -31,11 +31,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+SLOW = (
+    "browser/",
+    "server/",
+    "test_package.py",
+    "kernels/test_compile.py",
+    "host/test_calibrate.py",
+    "host/test_graph.py",
+    "host/test_quantize_model.py",
+    "host/test_saving.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` picks tests by their markers
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if "gpu" in item.keywords:
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for item in items:
+        if item.path.resolve().relative_to(ROOT / "tests").as_posix().startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...errors import collected_warnings, log, warn_once
-from ...units import byte_size
+from ...units import byte_size, counted
 from .. import compat
 from ..protocols import Patcher
 from .copying import copy_patcher, foreign_weights, unload
@@ -45,7 +45,7 @@ def _summary(patcher: Patcher) -> str:
     counts = Counter(weight.format.precision for weight in weights)
     before, after = source_bytes(patcher), patcher.model_size()
     paths = dict.fromkeys(module.path(patcher.load_device) for module in modules)
-    layers = " and ".join(f"{count} layers in {precision}" for precision, count in counts.items())
+    layers = " and ".join(f"{counted(count, 'layer')} in {precision}" for precision, count in counts.items())
     return f"{layers}, {byte_size(before)} as loaded -> {byte_size(after)}, on {'; '.join(paths)}"
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
 from comfyui_octavo.cli.support.server import api_workflow
 from support import snr
-from support.browser import api_format, clear_toasts, open_workflow, run, toasts
+from support.browser import api_format, clear_toasts, open_workflow, record_toasts, run, toasts
 from support.server import draw_demo, official_template, pixels, shared_server
 
 ACCELERATE, QUANTIZE = "OctavoAccelerate", "OctavoQuantizeModel"
@@ -97,8 +97,9 @@ def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page)
     assert api_format(page) == after
 
     page.evaluate("app.graph.findNodesByType('KSampler')[0].widgets[1].value = 'fixed'")
+    record_toasts(page)
     run(page)
-    toasts(page).filter(has_text="ms a step").wait_for()  # since the node itself is out of sight
+    page.wait_for_function("[...seenToasts].some(text => text.includes('s a step'))")  # the node is out of sight
     shown = page.evaluate("id => app.nodeOutputs[id]", node_id(after, "SaveImage"))
     assert 25 < snr(pixels(shared_server().pictures(shown)[0]), draw_demo(shared_server(), None)) < 80
 

@@ -71,6 +71,17 @@ def toasts(page):
     return page.locator(".p-toast-message")
 
 
+def record_toasts(page):
+    """From now on keep each toast's text in `window.seenToasts`, since a toast may go before a test looks."""
+    page.evaluate(
+        """() => {
+          window.seenToasts = new Set();
+          const note = () => document.querySelectorAll(".p-toast-message").forEach(t => seenToasts.add(t.innerText));
+          new MutationObserver(note).observe(document.body, {childList: true, subtree: true});
+        }"""
+    )
+
+
 def clear_toasts(page):
     page.evaluate("app.extensionManager.toast.removeAll()")
     page.wait_for_function("!document.querySelector('.p-toast-message')")
