@@ -79,22 +79,29 @@ def _find_prefix(keys: Collection[str]) -> str:
 class ModelFile:
     """Opening one checks all that can be checked without reading the weights.
 
-    Names are inside the model, without its prefix; keys are as in the file.
+    Names are inside the model, without its prefix; keys are as in the file. With `whole`, as for a text encoder,
+    everything in the file is the model, and names are keys.
     """
 
-    def __init__(self, path: str | os.PathLike[str], foreign_formats: Collection[str] = FOREIGN_FORMATS) -> None:
-        self.file = TensorFile(path)
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | TensorFile,
+        foreign_formats: Collection[str] = FOREIGN_FORMATS,
+        whole: bool = False,
+    ) -> None:
+        self.file = source if isinstance(source, TensorFile) else TensorFile(source)
         self.stamp = self._read_stamp()
         self.float_only = float_only_kind(self.file.entries)
         """Words for its kind, if that is one whose quantized layers ComfyUI misreads."""
-        self.prefix = "" if self.float_only else _find_prefix(self.file.entries)
+        self.prefix = "" if self.float_only or whole else _find_prefix(self.file.entries)
+        self._other_parts = () if whole else _OTHER_PARTS
         own = {
             key.removeprefix(self.prefix): entry
             for key, entry in self.file.entries.items()
-            if key.startswith(self.prefix) and not key.startswith(_OTHER_PARTS)
+            if key.startswith(self.prefix) and not key.startswith(self._other_parts)
         }
         self.others = [
-            key for key in self.file.entries if not key.startswith(self.prefix) or key.startswith(_OTHER_PARTS)
+            key for key in self.file.entries if not key.startswith(self.prefix) or key.startswith(self._other_parts)
         ]
         """The keys of the VAE, the text encoders and anything else outside the model."""
         self.diffusers_names = any(all(mark in own for mark in marks) for marks in _DIFFUSERS_MARKS)
@@ -203,7 +210,7 @@ class ModelFile:
         for listed_as, metadata in metadata_in_header(self.file).items():
             if f"{listed_as}.weight" in others:
                 self.other_layer_metadata[listed_as] = metadata
-            elif listed_as.startswith(_OTHER_PARTS):
+            elif listed_as.startswith(self._other_parts):
                 continue
             elif (name := match_name(listed_as, names)) is None:
                 strays.append(listed_as)

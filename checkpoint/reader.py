@@ -40,6 +40,9 @@ class TensorFile:
         self.shard_metadata: list[dict[str, str]] = []
         self.quirks: list[str] = []
         self._stamps: dict[Path, tuple[int, int, int]] = {}
+        self._read_headers()
+
+    def _read_headers(self) -> None:
         if index := index_of(self.path):
             self._add_shards(index)
         else:

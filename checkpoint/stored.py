@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..errors import quoted
+from ..errors import OctavoError, quoted
 from ..kernels.encoding import decode, rotate
 from ..quant.formats import Format, Weight
 from .layer_metadata import METADATA_PART, RawMetadata, metadata_tensor
@@ -82,6 +82,14 @@ class Stored:
     def for_host(self) -> dict[str, Tensor]:
         """The native tensors, by what follows the layer's name, if it has a `host_metadata`."""
         raise NotImplementedError
+
+
+def read_again(stored: Stored | None) -> Tensor | None:
+    """A layer's values, or None if its file has gone or changed."""
+    try:
+        return None if stored is None else stored.values(CPU)
+    except OctavoError:
+        return None
 
 
 @dataclass(kw_only=True)

@@ -36,7 +36,7 @@ def _recipe(name: str) -> Recipe | None:
     return None if path is None else Recipe.read(path)
 
 
-def _fingerprint(folder: str, name: str | None, recipe: str | None) -> str:
+def fingerprint(folder: str, name: str | None, recipe: str | None = None) -> str:
     """Files get replaced and recipes edited under the same name. An input that is linked comes as None."""
     paths = (name and folder_paths.get_full_path(folder, name), recipe in recipe_names() and recipe_path(str(recipe)))
     return str([os.stat(path).st_mtime_ns for path in paths if path])
@@ -56,7 +56,7 @@ class OctavoLoadDiffusionModel(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, recipe: str | None = None, **_: object) -> str:
-        return _fingerprint("diffusion_models", unet_name, recipe)
+        return fingerprint("diffusion_models", unet_name, recipe)
 
     @classmethod
     def execute(
@@ -91,7 +91,7 @@ class OctavoLoadCheckpoint(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, ckpt_name: str | None = None, recipe: str | None = None, **_: object) -> str:
-        return _fingerprint("checkpoints", ckpt_name, recipe)
+        return fingerprint("checkpoints", ckpt_name, recipe)
 
     @classmethod
     def execute(

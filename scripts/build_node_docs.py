@@ -13,7 +13,7 @@ from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.host.locate import start_comfyui
 
 BEGIN, END = "<!-- From the schemas, by scripts/build_node_docs.py. -->", "<!-- End. -->"
-FILE_LISTS = ("unet_name", "ckpt_name", "recipe")  # their options are whatever the user's folders hold
+USERS_LISTS = ("unet_name", "ckpt_name", "clip_name", "type", "recipe")  # from the user's folders and ComfyUI
 
 
 def escaped(text: str | None) -> str:
@@ -21,7 +21,7 @@ def escaped(text: str | None) -> str:
 
 
 def input_item(entry: Any) -> str:
-    listed = entry.id not in FILE_LISTS
+    listed = entry.id not in USERS_LISTS
     default, options = getattr(entry, "default", None), getattr(entry, "options", None)
     facts = [", ".join(f"`{option}`" for option in options)] if listed and options else []
     facts += [f"default `{default}`"] if default not in (None, "") else []

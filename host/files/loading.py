@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from ...checkpoint.layer_metadata import HEADER_METADATA, METADATA_PART, metadata_tensor
 from ...checkpoint.model import ModelFile
 from ...checkpoint.pipeline import Action, LayerJob, plan_steps
-from ...checkpoint.reader import CPU
-from ...checkpoint.stored import Stored
+from ...checkpoint.stored import read_again
 from ...errors import OctavoError, collect_warnings, quoted
 from ...quant.formats import Weight
 from ...quant.plan import Options
@@ -112,7 +111,7 @@ class _Load:
         others = set(self.model.others)
         originals = {name: step.stored for name, step in self.steps.items() if not step.stored.rounded}
         state = ModelState(
-            source=lambda name: _read_again(originals.get(name)),
+            source=lambda name: read_again(originals.get(name)),
             metadata=self.host_arguments["metadata"],
             reasons={name: step.reason for name, step in self.steps.items() if name not in self.layers},
             source_bytes=sum(entry.nbytes for key, entry in self.model.file.entries.items() if key not in others),
@@ -147,13 +146,6 @@ class _Load:
     def _take_state(self, prefix: str) -> dict[str, Tensor]:
         """Handed over, so that ComfyUI can free what it copies."""
         return {prefix + name: self.state.pop(name) for name in list(self.state)}
-
-
-def _read_again(stored: Stored | None) -> Tensor | None:
-    try:
-        return None if stored is None else stored.values(CPU)
-    except OctavoError:  # the file has gone, or changed
-        return None
 
 
 @collect_warnings()

@@ -115,7 +115,7 @@ def _dtypes(config: Any, layers: Mapping[str, Stored], parameters: int) -> tuple
     return dtype, cast or dtype
 
 
-def _check_fit(layer: Stored, shape: tuple[int, int]) -> None:
+def check_fit(layer: Stored, shape: tuple[int, int]) -> None:
     """ComfyUI's quantized Linear takes a weight of any shape, and fails only when it samples."""
     if isinstance(layer, BlockScaled) and layer.stored_shape == tuple(round_up(side, MX_BLOCK) for side in shape):
         layer.shape = shape
@@ -170,7 +170,7 @@ def outline(model: ModelFile) -> Outline:
     for name, layer in layers.items():
         module = renamed.get(id(state[f"{name}.weight"]), "").removesuffix(".weight")
         if module in linears:
-            _check_fit(layer, linears[module])
+            check_fit(layer, linears[module])
             modules[name] = module
     needed = [f"{name}.weight" for name in linears]
     needed += [name for name, _ in skeleton.named_parameters() if _IN_A_BLOCK.search(name)]

@@ -182,7 +182,7 @@ def block_linears(state):
     names = (
         key.removesuffix(".weight") for key, tensor in state.items() if tensor.ndim == 2 and key.endswith(".weight")
     )
-    return [name for name in names if "blocks." in name]
+    return [name for name in names if "blocks." in name or ".layers." in name]
 
 
 def write(path, state, *dialects, extra=None, metadata=None):
