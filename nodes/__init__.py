@@ -11,7 +11,7 @@ from ..errors import log
 from ..host.ui.endpoints import add_routes
 from ..host.ui.screen import forward_warnings
 
-_MODULE_NAMES = ("load", "quantize", "save", "calibrate", "report", "compare", "accelerate", "benchmark")
+_MODULE_NAMES = ("load", "load_clip", "quantize", "save", "calibrate", "report", "compare", "accelerate", "benchmark")
 """Each is a module of this package with a list `NODES`."""
 
 _ADVICE = "Its other nodes still work. Update Octavo and ComfyUI."
