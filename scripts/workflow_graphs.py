@@ -44,7 +44,9 @@ class Graph:
     def accelerate(self, model: Link) -> Link:
         return self.add("OctavoAccelerate", model=model)
 
-    def encoder(self, name: str, kind: str) -> Link:
+    def encoder(self, name: str, kind: str, quantize: bool = False) -> Link:
+        if quantize:
+            return self.add("OctavoLoadCLIP", clip_name=name, type=kind, precision="int8")
         return self.add("CLIPLoader", clip_name=name, type=kind)
 
     def vae(self, name: str, title: str = "") -> Link:
@@ -201,9 +203,9 @@ def wan22() -> Graph:
     return g
 
 
-def _z_image(g: Graph, model: Link, encoder: str, decoder: str = "VAEDecode") -> None:
+def _z_image(g: Graph, model: Link, encoder: str, decoder: str = "VAEDecode", quantize: bool = False) -> None:
     model = g.add("ModelSamplingAuraFlow", model=model, shift=3)
-    prompts = g.prompts(g.encoder(encoder, "lumina2"), negative=False)
+    prompts = g.prompts(g.encoder(encoder, "lumina2", quantize), negative=False)
     latent = g.add("EmptySD3LatentImage", width=1024, height=1024)
     samples = g.sample(model, latent_image=latent, steps=8, sampler_name="res_multistep", **prompts)
     g.save(samples, g.vae("ae.safetensors"), decoder)
@@ -211,8 +213,8 @@ def _z_image(g: Graph, model: Link, encoder: str, decoder: str = "VAEDecode") ->
 
 def z_image() -> Graph:
     g = Graph("Z-Image")
-    _z_image(g, g.load("z_image_turbo_bf16.safetensors"), "qwen_3_4b.safetensors")
-    g.describe("Z-Image Turbo, quantized to int8 while it is read.")
+    _z_image(g, g.load("z_image_turbo_bf16.safetensors"), "qwen_3_4b.safetensors", quantize=True)
+    g.describe("Z-Image Turbo and its text encoder, quantized to int8 while they are read.")
     return g
 
 
