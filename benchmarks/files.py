@@ -9,7 +9,6 @@ twice the file. The source has just been written, so as much of it as fits is in
 import argparse
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -56,20 +55,27 @@ def generate(path: str, gb: str) -> None:
     write_file(Path(path), shapes, tensors, {})
 
 
-def load(path: str, precision: str) -> None:
+def load(path: str, precision: str, label: str) -> None:
+    """`precision` may be "stock", for ComfyUI's own loader. RAM is the peak rise, as a share of the file's size."""
+    from ram import measured
+
     from comfyui_octavo.host.locate import start_comfyui
 
     start_comfyui()
+    import comfy.sd
     from comfy.cli_args import args
 
     from comfyui_octavo.host.files.loading import load_diffusion_model
     from comfyui_octavo.quant.plan import Options
 
     args.bf16_unet = True
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    size = load_diffusion_model(path, Options(precision)).model_size()
-    rise = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * RSS_UNIT
-    report("load", time.perf_counter() - start, model_gib=size / 2**30, peak_rise_gib=rise / 2**30)
+    with measured() as usage:
+        if precision == "stock":
+            model = comfy.sd.load_diffusion_model(path)
+        else:
+            model = load_diffusion_model(path, Options(precision))
+    sizes = {"model": model.model_size(), "peak_private": usage.private, "peak_resident": usage.resident}
+    report(label, usage.seconds, **{name: size / os.path.getsize(path) for name, size in sizes.items()})
 
 
 def report(step: str, seconds: float, **figures: float) -> None:
@@ -92,7 +98,7 @@ def main() -> None:
     parser.add_argument("--gb", type=float, default=1.1, help="the file's size; Flux.1 is 23.8")
     parser.add_argument("--folder", help="where the files go; they are deleted afterwards")
     parser.add_argument("--precision", default="int8")
-    parser.add_argument("--load", action="store_true", help="also load the file in ComfyUI")
+    parser.add_argument("--load", action="store_true", help="also load both files in ComfyUI; Linux only")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         source, target = Path(folder, "source.safetensors"), Path(folder, "target.safetensors")
@@ -100,6 +106,9 @@ def main() -> None:
         command = ("-m", "comfyui_octavo", "convert", source, target, "--precision", args.precision)
         converting, peak = in_a_process(*command)
         report("convert", converting, peak_gib=peak, gb=target.stat().st_size / 1e9)
+        if args.load:
+            in_a_process(__file__, "load", target, "stock", "load the converted file with ComfyUI")
+            in_a_process(__file__, "load", target, "as_saved", "load the converted file")
         target.unlink()
         start = time.perf_counter()
         shutil.copyfile(source, target)
@@ -110,7 +119,7 @@ def main() -> None:
         report("copy", copying, seconds_before_fsync=unsynced, convert_over_copy=converting / copying)
         target.unlink()
         if args.load:
-            in_a_process(__file__, "load", source, args.precision)
+            in_a_process(__file__, "load", source, args.precision, "load the source")
 
 
 if __name__ == "__main__":

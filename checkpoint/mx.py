@@ -47,11 +47,19 @@ class BlockScaled(Stored):
         return swizzle(used).to(device)
 
     def weight(self, device: torch.device) -> Weight:
-        codes = self.read("weight", dtype=torch.float8_e4m3fn).view(torch.uint8)
+        codes = self.share("weight", torch.float8_e4m3fn).view(torch.uint8)
         if codes.shape[0] % MX_BLOCK or codes.shape[1] % MX_BLOCK:
             codes = F.pad(codes, (0, -codes.shape[1] % MX_BLOCK, 0, -codes.shape[0] % MX_BLOCK))
         shape = (self.shape[0], self.shape[1])
         return Weight(MxFp8(), codes.to(device), self.scale(device), shape, self.smooth(device))
+
+    def for_device(self, weight: Weight, device: torch.device) -> Weight:
+        """Folding is tried on a copy. Mapped codes are kept if it changes nothing, and are otherwise never touched."""
+        key = f"{self.key}.weight"
+        if key not in self.file.mapped or weight.codes.shape != self.stored_shape:
+            return super().for_device(weight, device)
+        best = super().for_device(weight._replace(codes=self.file.read(key).view(torch.uint8)), device)
+        return best._replace(codes=weight.codes) if torch.equal(best.scale, weight.scale) else best
 
     def values(self, device: torch.device) -> Tensor:
         return self.weight(device).dequantize().contiguous()

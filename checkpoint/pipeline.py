@@ -43,7 +43,7 @@ class LayerJob:
     def run(self, device: torch.device, float_dtype: torch.dtype) -> Weight | dict[str, Tensor]:
         """Compute on `device`. The result is on the CPU: a Weight, or tensors by what follows the layer's name."""
         if self.action is Action.COPY:
-            return {"weight": self.stored.read("weight")}
+            return {"weight": self.stored.share("weight")}
         if self.action is Action.DECODE:
             return {"weight": self.stored.values(CPU).to(float_dtype)}
         if self.action is Action.HAND_OVER:

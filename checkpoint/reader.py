@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
@@ -17,6 +17,7 @@ from .shards import index_of, parse_index, with_other_shards
 CPU = torch.device("cpu")
 DAMAGED = "Download the file again. If that changes nothing, it was published so: use another."
 _STAGING_BYTES = 16 << 20
+_PIECE_BYTES = 1 << 20  # stays in the CPU's cache between being read and being looked at
 _REMEDIES = {
     errno.ENOENT: "Check the path.",
     errno.ENOTDIR: "Check the path.",
@@ -31,7 +32,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 class TensorFile:
-    """It holds no handle and no map, so threads may share it, and it may outlive the load."""
+    """It holds no handle, and a map only inside `mapping`, so threads may share it, and it may outlive the load."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -39,6 +40,8 @@ class TensorFile:
         self.metadata: dict[str, str] = {}
         self.shard_metadata: list[dict[str, str]] = []
         self.quirks: list[str] = []
+        self.mapped: dict[str, Tensor] = {}
+        """Tensors over the file's own pages, which may be read-only."""
         self._stamps: dict[Path, tuple[int, int, int]] = {}
         self._read_headers()
 
@@ -112,6 +115,38 @@ class TensorFile:
             else:
                 self._fill(tensor, file, entry)
         return tensor.to(device)
+
+    def pieces(self, name: str) -> Iterator[Tensor]:
+        """A tensor's values, flat, a few at a time. Each piece is overwritten by the next."""
+        entry = self.entries[name]
+        count = _PIECE_BYTES // entry.dtype.itemsize
+        buffer = torch.empty(min(count, entry.numel), dtype=entry.dtype)
+        with self._open(entry.path) as file:
+            file.seek(entry.start)
+            for start in range(0, entry.numel, count):
+                yield self._fill(buffer[: entry.numel - start], file, entry)
+
+    @contextmanager
+    def mapping(self, map_file: Callable[[Path], Mapping[str, Tensor]]) -> Iterator[None]:
+        """Fill `mapped` with what `map_file` gives for each shard. Afterwards only the tensors in use keep a map."""
+        try:
+            for path in self.paths:
+                if any(entry.path == path for entry in self.entries.values()):  # an index has none
+                    self._map(path, map_file(path))
+            yield
+        finally:
+            self.mapped = {}
+
+    def _map(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
+        with self._open(path):  # which refuses a file that was replaced after its header was read
+            for name, tensor in tensors.items():
+                entry = self.entries.get(name)
+                if entry is not None and (entry.dtype, entry.shape) == (tensor.dtype, tensor.shape):
+                    self.mapped[name] = tensor
+
+    def share(self, name: str) -> Tensor:
+        """A tensor that will be kept as it is, and never written to: the mapped one if there is one."""
+        return self.mapped[name] if name in self.mapped else self.read(name)
 
     @staticmethod
     def _fill(tensor: Tensor, file: BufferedReader, entry: Entry) -> Tensor:

@@ -11,7 +11,7 @@ from ..quant.formats import Format, Weight
 from .layer_metadata import METADATA_PART, RawMetadata, metadata_tensor
 from .reader import CPU, DAMAGED, TensorFile
 
-# The bytes that are not numbers, under a mask that drops the sign.
+# The first byte that is not a number, without its sign bit.
 _NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
 
 
@@ -23,7 +23,9 @@ def is_finite(tensor: Tensor) -> bool:
         return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
     if tensor.dtype not in _NOT_FINITE:  # E8M0
         return int(tensor.view(torch.uint8).max()) < 0xFF
-    return int((tensor.view(torch.uint8) & 0x7F).max()) < _NOT_FINITE[tensor.dtype]
+    # As int8 the largest byte is the largest positive value, and as uint8 the largest negative one.
+    first = _NOT_FINITE[tensor.dtype]
+    return int(tensor.view(torch.int8).amax()) < first and int(tensor.view(torch.uint8).amax()) < (first | 0x80)
 
 
 @dataclass(kw_only=True)
@@ -55,10 +57,26 @@ class Stored:
         """One of its tensors, known to be finite. `dtype` says what its bytes really are."""
         tensor = self.file.read(f"{self.key}.{part}", device)
         tensor = tensor if dtype is None else tensor.view(dtype)
+        self._check_finite(part, tensor)
+        return tensor
+
+    def share(self, part: str, dtype: torch.dtype | None = None) -> Tensor:
+        """As `read`, for a tensor that will be kept as it is: over the file's own pages, if those are mapped."""
+        key = f"{self.key}.{part}"
+        if key not in self.file.mapped:
+            return self.read(part, CPU, dtype)
+        tensor = self.file.mapped[key]
+        tensor = tensor if dtype is None else tensor.view(dtype)
+        if tensor.is_floating_point():
+            # Not through the map: dynamic VRAM never touches it, and each page that we did would count against RAM.
+            for piece in self.file.pieces(key):
+                self._check_finite(part, piece.view(tensor.dtype))
+        return tensor
+
+    def _check_finite(self, part: str, tensor: Tensor) -> None:
         if not is_finite(tensor):
             cause = f"has values in {quoted(part)} that are not finite (NaN or infinity)"
             raise self.file.error_for(self.key, cause, DAMAGED)
-        return tensor
 
     def smooth(self, device: torch.device) -> Tensor | None:
         """What the layer's input is multiplied by."""
@@ -76,8 +94,12 @@ class Stored:
         return self.read("weight", device)
 
     def weight(self, device: torch.device) -> Weight:
-        """The stored values, if it has a `format`."""
+        """The stored values, if it has a `format`. The codes may be the file's own pages: do not write to them."""
         raise NotImplementedError
+
+    def for_device(self, weight: Weight, device: torch.device) -> Weight:
+        """Its `weight` on the CPU, in the form that runs best on a device."""
+        return weight.format.for_device(weight, device)
 
     def for_host(self) -> dict[str, Tensor]:
         """The native tensors, by what follows the layer's name, if it has a `host_metadata`."""
@@ -102,7 +124,7 @@ class Foreign(Stored):
         )
 
     def for_host(self) -> dict[str, Tensor]:
-        tensors = {part: self.read(part) for part in self.parts if part != METADATA_PART}
+        tensors = {part: self.share(part) for part in self.parts if part != METADATA_PART}
         return {**tensors, METADATA_PART: metadata_tensor(self.host_metadata or {})}
 
 
@@ -126,12 +148,12 @@ class Scaled(Stored):
             raise self.file.error_for(self.key, "has scales so large that its values are not finite")
         return scale.to(device)
 
-    def _codes(self) -> Tensor:
-        codes = self.read("weight", dtype=self.code_dtype)
+    def _codes(self, shared: bool) -> Tensor:
+        codes = self.share("weight", self.code_dtype) if shared else self.read("weight", CPU, self.code_dtype)
         return codes.view(torch.uint8) if codes.dtype == torch.float8_e4m3fn else codes
 
     def values(self, device: torch.device) -> Tensor:
-        codes = self._codes().reshape(self.shape[0] if self.shape else 1, -1)
+        codes = self._codes(shared=False).reshape(self.shape[0] if self.shape else 1, -1)
         on_cpu = codes.dtype == torch.float8_e5m2 and device.type != "cuda"  # Apple's GPUs have no float8
         values, scale = decode(codes if on_cpu else codes.to(device)).to(device), self.scale(device)
         if self.block:
@@ -152,13 +174,13 @@ class Scaled(Stored):
         scale = self.scale(device)
         scale = scale.reshape(()) if self.grid == (1, 1) else scale
         shape = (self.shape[0], self.shape[1])
-        return Weight(self.format, self._codes().to(device), scale, shape, self.smooth(device))
+        return Weight(self.format, self._codes(shared=True).to(device), scale, shape, self.smooth(device))
 
     def for_host(self) -> dict[str, Tensor]:
         """Of these layers, only e5m2 with one scale is the host's."""
         metadata = self.host_metadata or {}
         return {
-            "weight": self._codes(),
+            "weight": self._codes(shared=True),
             "weight_scale": self.scale(CPU).reshape(()),
             METADATA_PART: metadata_tensor(metadata),
         }
@@ -170,7 +192,7 @@ class Native(Stored):
 
     def weight(self, device: torch.device) -> Weight:
         assert self.format is not None, "only a layer with a format has a Weight"
-        codes, scale = self.read("weight", device), self.read("weight_scale", device)
+        codes, scale = self.share("weight").to(device), self.read("weight_scale", device)
         return self.format.adopt(codes, scale, (self.shape[0], self.shape[1]))._replace(smooth=self.smooth(device))
 
     def values(self, device: torch.device) -> Tensor:

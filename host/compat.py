@@ -120,6 +120,11 @@ def is_streamed(module: nn.Module) -> bool:
     return "_v" in module.__dict__
 
 
+def is_read_only(tensor: torch.Tensor) -> bool:
+    """Whether a plain tensor is over dynamic VRAM's map of a file, where a write ends the process (0.30)."""
+    return hasattr(tensor.untyped_storage(), "_comfy_tensor_mmap_refs")
+
+
 def repeated_patches(module: nn.Module) -> list[str]:
     """The attributes with the patches that dynamic VRAM applies again, in place, at each fetch of the weights (0.30).
 

@@ -13,7 +13,7 @@ import comfy.quant_ops
 import comfy.sd
 import comfy.utils
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...checkpoint.in_memory import InMemoryFile
 from ...checkpoint.layer_metadata import INT8_NAME, METADATA_PART, metadata_tensor
@@ -28,11 +28,12 @@ from ..model.linear import Layer, is_quantized
 from ..model.quantize import make_room, quantize_clip
 from ..model.state import ModelState
 from ..model.swap import swap_layers
+from ..protocols import Clip, Patcher
 from ..ui.progress import tracked
 from .encoder_gaps import close_gaps
 from .encoder_outline import EncoderOutline, build_encoder, outline_encoder, stand_in, type_arguments
+from .mapping import is_safetensors, mapping
 
-_SAFETENSORS = (".safetensors", ".sft")
 _ON_OUR_KERNELS = (Action.KEEP, Action.QUANTIZE)
 
 
@@ -61,7 +62,7 @@ def _building(path: str | Path, clip_type: str) -> AbstractContextManager[None]:
 
 def _open(path: str) -> tuple[TensorFile, dict[str, Any]]:
     """The file's tensors, and what else it holds: a pickle may have its tokenizer as bytes."""
-    if path.lower().endswith(_SAFETENSORS):
+    if is_safetensors(path):
         return TensorFile(path), {}
     with _naming_the_file(path, "read", "Download it again, or get a safetensors file of the text encoder."):
         contents = comfy.utils.load_torch_file(path, safe_load=True)
@@ -115,7 +116,7 @@ class _EncoderLoad:
         assert not isinstance(tensors, Weight), "only our kernels' layers are Weights"
         return tensors
 
-    def _build(self, devices: dict[str, torch.device]) -> Any:
+    def _build(self, devices: dict[str, torch.device]) -> Clip:
         """ComfyUI's CLIP, complete but for our layers. The state dict is freed before any of those is read."""
         state = dict(self.tensors)
         state |= {f"{name}.weight": stand_in(self.model.layers[name]) for name in self.outline.unused}
@@ -127,7 +128,7 @@ class _EncoderLoad:
         close_gaps(clip.cond_stage_model, self.outline, self.model.file)
         return clip
 
-    def _check_handed_over(self, encoder: Any) -> None:
+    def _check_handed_over(self, encoder: nn.Module) -> None:
         """A module that ignores its metadata takes the codes for values, and says nothing."""
         handed = [module for module, step in self.steps.items() if step.action is Action.HAND_OVER]
         modules = dict(encoder.named_modules())
@@ -137,7 +138,7 @@ class _EncoderLoad:
                 cause = f"is {quoted(stored.label)}, which ComfyUI does not decode in this part of a text encoder"
                 raise stored.file.error_for(stored.key, cause, "Use the float original.")
 
-    def _layer(self, module: str, step: LayerJob, parent: Any) -> Layer:
+    def _layer(self, module: str, step: LayerJob, parent: Patcher) -> Layer:
         device = parent.load_device
         if module not in self.names:  # ComfyUI made its weight, as when it splits a fused q, k and v
             assert step.format is not None, "a step that quantizes has a format"
@@ -145,6 +146,8 @@ class _EncoderLoad:
             return Layer(step.format.quantize(values).to(CPU), step.weight_only)
         weight = step.run(device, torch.float32)
         assert isinstance(weight, Weight), "our kernels' layers are Weights"
+        if step.action is Action.KEEP and not step.weight_only:
+            weight = step.stored.for_device(weight, device)
         return Layer(weight, step.weight_only)
 
     def _state(self) -> ModelState:
@@ -160,8 +163,12 @@ class _EncoderLoad:
             source_bytes=sum(entry.nbytes for entry in file.entries.values()) - unused,
         )
 
-    def clip(self, devices: dict[str, torch.device]) -> Any:
-        clip, state = self._build(devices), self._state()
+    def clip(self, devices: dict[str, torch.device]) -> Clip:
+        with mapping(self.model.file, self.steps.values()):
+            return self._quantized(self._build(devices))
+
+    def _quantized(self, clip: Clip) -> Clip:
+        state = self._state()
         ours = {module: step for module, step in self.steps.items() if step.action in _ON_OUR_KERNELS}
         if not ours and self.options.precision != AS_SAVED:
             warn_once(f"no layer was quantized ({count_reasons(state.reasons.values())}).")
@@ -178,7 +185,7 @@ def _stock_reads(model: ModelFile) -> bool:
     return all_float and len(model.file.paths) <= 1 and not model.problems()
 
 
-def _through_stock(path: str, clip_type: str, options: Options, devices: dict[str, torch.device], why: str) -> Any:
+def _through_stock(path: str, clip_type: str, options: Options, devices: dict[str, torch.device], why: str) -> Clip:
     """For an encoder that ComfyUI cannot build without its weights."""
     with _building(path, clip_type):
         clip = comfy.sd.load_clip([path], model_options=devices, **type_arguments(clip_type))
@@ -189,7 +196,7 @@ def _through_stock(path: str, clip_type: str, options: Options, devices: dict[st
 
 
 @collect_warnings()
-def load_clip(path: str, clip_type: str, options: Options, on_cpu: bool = False) -> Any:
+def load_clip(path: str, clip_type: str, options: Options, on_cpu: bool = False) -> Clip:
     """The text encoder of any file that ComfyUI's Load CLIP takes. `clip_type` is one of that node's types."""
     devices = {"load_device": CPU, "offload_device": CPU} if on_cpu else {}
     file, tensors = _open(path)

@@ -26,6 +26,7 @@ from ..model.quantize import make_room
 from ..model.state import DIFFUSION_MODEL, ModelState
 from ..model.swap import swap_layers
 from ..ui.progress import tracked
+from .mapping import mapping
 from .outline import Outline, outline
 
 
@@ -55,7 +56,8 @@ def _host_metadata(weight: Weight) -> dict[str, Any]:
 class _Load:
     """The quantized layers of a file, and a state dict from which ComfyUI builds the model around them."""
 
-    def __init__(self, path: str, options: Options, recipe: Recipe | None) -> None:
+    def __init__(self, path: str, options: Options, recipe: Recipe | None, whole: bool = False) -> None:
+        """With `whole`, what the file holds outside the diffusion model is read too."""
         self.model = ModelFile(path, comfy.quant_ops.QUANT_ALGOS.keys())
         with _naming_the_file(self.model):
             self.outline: Outline = outline(self.model)
@@ -68,8 +70,10 @@ class _Load:
         make_room(self.outline.linears.values(), comfy.model_management.get_torch_device())
         self.layers: dict[str, Layer] = {}
         self.state = dict(self.outline.tensors)
-        for module, step in tracked(list(steps.items())):
-            self.state.update({f"{names[module]}.{part}": t for part, t in self._run(module, step).items()})
+        with mapping(self.model.file, steps.values()):
+            for module, step in tracked(list(steps.items())):
+                self.state.update({f"{names[module]}.{part}": t for part, t in self._run(module, step).items()})
+            self.others = {key: self.model.file.share(key) for key in tracked(self.model.others if whole else [])}
         self.steps = {DIFFUSION_MODEL + module: steps[module] for module in self.outline.linears}
         self.in_float32 = {
             f"{DIFFUSION_MODEL}{module}.{part}": self.state[f"{names[module]}.{part}"]
@@ -85,7 +89,7 @@ class _Load:
         if not isinstance(result, Weight):
             return result
         if step.action is Action.KEEP:
-            result = result.format.for_device(result, device)
+            result = step.stored.for_device(result, device)
         self.layers[DIFFUSION_MODEL + module] = Layer(result, step.weight_only)
         # ComfyUI's Linear only holds the place, over the same memory, until ours is swapped in.
         return {**result._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(_host_metadata(result))}
@@ -127,7 +131,7 @@ class _Load:
     def checkpoint(self) -> tuple[ModelPatcher, Any, Any]:
         if not self.model.others:
             return self.diffusion_model(), None, comfy.sd.VAE(sd={})  # as stock: a VAE that says so if it is used
-        state = {key: self.model.file.read(key) for key in tracked(self.model.others)}
+        state, self.others = self.others, {}
         state |= {
             f"{name}.{METADATA_PART}": metadata_tensor(metadata)
             for name, metadata in self.model.other_layer_metadata.items()
@@ -157,4 +161,4 @@ def load_diffusion_model(path: str, options: Options, recipe: Recipe | None = No
 @collect_warnings()
 def load_checkpoint(path: str, options: Options, recipe: Recipe | None = None) -> tuple[ModelPatcher, Any, Any]:
     """The model, text encoder and VAE of an all-in-one file. Only the model is quantized."""
-    return _Load(path, options, recipe).checkpoint()
+    return _Load(path, options, recipe, whole=True).checkpoint()

@@ -84,6 +84,14 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
     return copies
 
 
+def _make_writable(model: nn.Module) -> None:
+    """Without dynamic VRAM, ComfyUI's hooks write to float weights in place."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if not isinstance(parameter, QuantizedTensor) and compat.is_read_only(parameter):
+                setattr(module, name, nn.Parameter(parameter.clone(), False))
+
+
 def _bypass_hooks(forward: Any) -> list[Any]:
     """The hooks around a `forward`, innermost first. Newer hosts chain them, for the q, k and v of one layer."""
     hook = getattr(forward, "__self__", None)
@@ -120,6 +128,8 @@ def copy_patcher(parent: Patcher, replacements: dict[str, nn.Module], disable_dy
     copies = _copy_tree(parent.model, replacements)
     no_backups: tuple = ({}, {}, {}, set())  # of weights, buffers and objects; and no pinned weights
     child = parent.clone(disable_dynamic=disable_dynamic, model_override=(copies[id(parent.model)], no_backups))
+    if not child.is_dynamic():
+        _make_writable(child.model)
     child.size, child.parent, child.is_injected = 0, None, False
     child.hook_backup, child.cached_hook_patches = {}, {}
     child.patches_uuid, child.clone_base_uuid = uuid.uuid4(), uuid.uuid4()

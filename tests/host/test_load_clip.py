@@ -29,6 +29,7 @@ from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.report.layers import WEIGHTS, report_of
 from support.dialects import DIALECTS, E4M3, INT8, Dialect, as_tensor, scaled, write
+from support.maps import is_mapped, needs_proc
 
 PROMPT = "a lighthouse at dusk"
 NAME = "encoder.safetensors"
@@ -120,6 +121,13 @@ def test_a_dialect_encodes_as_its_float_original(path, name):
     loaded = load("as_saved")
     assert snr(encode(loaded), truth()) > min(dialect.db, 40) - 8
     assert not dialect.kept or len(layers_of(loaded.patcher)) == 21
+
+
+@needs_proc
+def test_a_quantized_file_is_served_from_its_map(path):
+    write(path, gemma(), DIALECTS["fp8"])
+    layers = layers_of(load("as_saved").patcher)
+    assert layers and all(is_mapped(module.layer().weight.codes, path) for module in layers.values())
 
 
 def test_an_encoder_cast_to_fp8(path):
