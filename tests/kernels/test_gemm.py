@@ -1,82 +1,133 @@
-"""The int8, fp8 and weight-only products against float64 on the same codes."""
+"""The int8, fp8 and weight-only GEMMs against float64 on the same codes, element by element."""
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from comfyui_octavo.kernels.encoding import decode
 from comfyui_octavo.kernels.gemm.tiles import Tile, candidates
 from comfyui_octavo.kernels.hardware import Gpu, gpu_of
 from comfyui_octavo.kernels.operands import E4M3, Epilogue, WeightScale
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8
 from support import DEVICE, snr, with_outliers
-from support.kernels import ON_GPU, both_ops, randn, torch_ops, triton_ops, values
+from support.kernels import (
+    EPS,
+    ON_GPU,
+    assert_as_accurate_as_torch,
+    both_ops,
+    matmul_error,
+    randn,
+    rounding_error,
+    small_integer_codes,
+    torch_ops,
+    triton_ops,
+    values,
+)
 
 GPU = gpu_of(DEVICE) if ON_GPU else Gpu("sm_120")
-TILES = list({tile: None for kernel in ("hopper", "tma", "pointer") for tile in candidates(GPU, kernel)})
-TILES.append(Tile("pointer", 64, 64, 128, 4, 3, split=4))
+SPLIT_K = Tile("pointer", 64, 64, 128, 4, 3, split=4)
+TILES = [*{tile: None for kernel in ("hopper", "tma", "pointer") for tile in candidates(GPU, kernel)}, SPLIT_K]
 every_tile = pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.name} / {tile.split}")
 FORMATS = {"int8": Int8(), "int8 tensor": Int8(per_tensor=True), "fp8": Fp8(), "mxfp8": MxFp8()}
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-
-
-def floor(dtype):
-    """Decibels: float16's rounding, or Hopper's short fp8 accumulator."""
-    return 48 if dtype == E4M3 and ON_GPU else 70
+RAGGED = (1333, 4112, 1040) if ON_GPU else (133, 272, 144)  # M, N and K, none a multiple of a tile's
 
 
 def operands(m, n, k, format, dtype=None):
-    a = torch_ops.quantize_rows(with_outliers(m, k, device=DEVICE), dtype or format.code_dtype)
-    weight = format.quantize(torch.randn(n, k) / k**0.5).to(DEVICE)
-    b = weight.codes[:n, :k], WeightScale(weight.scale, format.scale_kind)
-    return (*a, *b), values(*a) @ values(*b).T
+    """A GEMM's first four arguments. The weight's rows differ in size, so that a misplaced scale shows."""
+    a, a_scale = torch_ops.quantize_rows(with_outliers(m, k, device=DEVICE), dtype or format.code_dtype)
+    row_sizes = 2 ** torch.empty(n, 1).uniform_(-2, 1)
+    weight = format.quantize(torch.randn(n, k) * row_sizes / k**0.5).to(DEVICE)
+    return a, a_scale, weight.codes[:n, :k], WeightScale(weight.scale, format.scale_kind)
 
 
-def whole_epilogue(product, in_place=True, rank=96):
-    """Every part at once, into the middle of a wider matrix. Also that matrix, and what it should become."""
-    m, n = product.shape
-    low, up = randn(m, rank, dtype=torch.bfloat16), randn(n, rank, dtype=torch.bfloat16) / 8
-    bias, gate, whole = randn(n, dtype=torch.float16), randn(n), randn(m + 2, n + 32, dtype=torch.float16)
-    truth = whole.double()
-    out = whole[1:-1, 16:-16]
+def exactly_summed_operands(m, n, k, format):
+    """As `operands`, with e4m3 codes that an fp8 accumulator adds exactly, so that they are held as tightly as int8."""
+    a, a_scale, b, b_scale = operands(m, n, k, format)
+    if format.code_dtype != E4M3:
+        return a, a_scale, b, b_scale
+    return small_integer_codes(m, k), a_scale * 512, small_integer_codes(n, k), b_scale
+
+
+def product(args, dtype):
+    a, a_scale, b, b_scale = args
+    return values(a, a_scale).to(dtype) @ values(b, b_scale).to(dtype).T
+
+
+def assert_product(result, args):
+    assert_as_accurate_as_torch(result, lambda dtype: product(args, dtype), matmul_error(*args))
+
+
+def check_whole_epilogue(gemm, args, *, rank=96, in_place=True, rounds_twice=False, **options):
+    """Run `gemm` with every part of the epilogue, into the middle of a wider matrix whose margins must not change.
+
+    `rounds_twice` is for the TMA kernel, which may round to the output's dtype before it adds the residual.
+    """
+    m, n = len(args[0]), len(args[2])
+    projected, up = randn(m, rank, dtype=torch.bfloat16), randn(n, rank, dtype=torch.bfloat16) / 8
+    bias, gate = randn(n, dtype=torch.float16), randn(n)
+    whole = randn(m + 2, n + 32, dtype=torch.float16)
+    middle = slice(1, -1), slice(16, -16)
+    out = whole[middle]
     residual = out if in_place else randn(m, n + 16, dtype=torch.float16)[:, 16:]
-    truth[1:-1, 16:-16] = (product + bias + low.double() @ up.double().T) * gate + residual
-    return Epilogue(bias, *((low, up) if rank else (None, None)), gate, out, residual), whole, truth
+    whole_before, residual_before = whole.clone(), residual.clone()
+
+    def gated(dtype):
+        return (product(args, dtype) + bias + projected.to(dtype) @ up.to(dtype).T) * gate
+
+    # The LoRA's terms are accumulated onto the product; the bias, gate and residual take a few operations more.
+    magnitude = product(args, torch.float64).abs() + bias.abs() + projected.double().abs() @ up.double().abs().T
+    bound = (matmul_error(*args) + (rank * 9 / 8 + 6) * EPS * magnitude) * gate.abs() + EPS * residual_before.abs()
+    if rounds_twice:
+        bound += rounding_error(gated(torch.float64).abs() + bound, out.dtype)
+
+    lora = (projected, up) if rank else (None, None)
+    gemm(*args, torch.float16, Epilogue(bias, *lora, gate, out, residual), **options)
+    assert_as_accurate_as_torch(out, lambda dtype: gated(dtype) + residual_before, bound)
+    whole_before[middle] = out
+    assert torch.equal(whole, whole_before), "it wrote outside its output"
 
 
 @every_tile
 @pytest.mark.parametrize("format", [Int8(), MxFp8()], ids=["int8", "mxfp8"])
 def test_each_tile_on_ragged_edges(tile, format):
-    args, truth = operands(1333, 4112, 1040, format) if ON_GPU else operands(133, 272, 144, format)
-    assert snr(triton_ops.gemm(*args, torch.float16, tile=tile), truth) > floor(format.code_dtype)
+    args = exactly_summed_operands(*RAGGED, format)
+    assert_product(triton_ops.gemm(*args, torch.float16, tile=tile), args)
+
+
+@pytest.mark.parametrize("tile", TILES if ON_GPU else [SPLIT_K], ids=lambda tile: f"{tile.name} / {tile.split}")
+def test_fp8_codes_of_every_size(tile):
+    """The worst case of a 13-bit accumulator is far above its usual error, so the SNR is held too."""
+    args = operands(*RAGGED, MxFp8())
+    result = triton_ops.gemm(*args, torch.float16, tile=tile)
+    assert_product(result, args)
+    assert snr(result, product(args, torch.float64)) > 48
 
 
 @every_tile
 @pytest.mark.parametrize("rank", [0, 96])
 @pytest.mark.parametrize("in_place", [True, False], ids=["in place", "residual apart"])
 def test_each_tile_with_the_whole_epilogue(tile, rank, in_place):
-    if tile.kernel == "tma" and not ON_GPU and (in_place or tile.shared_bytes(2) > 80 << 10):
+    if tile.kernel == "tma" and in_place and not ON_GPU:
         pytest.skip("the interpreter has no TMA add")
-    args, product = operands(1333, 4112, 400, Int8()) if ON_GPU else operands(70, 144, 144, Int8())
-    epilogue, whole, truth = whole_epilogue(product, in_place, rank)
-    triton_ops.gemm(*args, torch.float16, epilogue, tile=tile)
-    assert snr(whole, truth) > 66
+    args = operands(1333, 4112, 400, Int8()) if ON_GPU else operands(70, 144, 144, Int8())
+    rounds_twice = ON_GPU and tile.kernel == "tma"
+    check_whole_epilogue(triton_ops.gemm, args, rank=rank, in_place=in_place, rounds_twice=rounds_twice, tile=tile)
 
 
 @both_ops
 @every_format
 def test_each_kind_of_scale(ops, format):
-    args, product = operands(37, 48, 160, format)
-    epilogue, whole, truth = whole_epilogue(product)
-    ops.gemm(*args, torch.float16, epilogue)
-    assert snr(whole, truth) > floor(format.code_dtype) - 4
+    args = exactly_summed_operands(37, 48, 160, format)
+    check_whole_epilogue(ops.gemm, args, rounds_twice=ops is triton_ops and gpu_of(DEVICE).has_tma)
 
 
 @settings(max_examples=8)
 @given(m=st.integers(1, 150), n=st.integers(1, 150), k=st.integers(1, 300))
 def test_any_shape(m, n, k):
-    args, truth = operands(m, n, k, Int8())
-    assert snr(triton_ops.gemm(*args, torch.float32), truth) > 120
+    args = operands(m, n, k, Int8())
+    assert_product(triton_ops.gemm(*args, torch.float32), args)
 
 
 @both_ops
@@ -86,14 +137,15 @@ def test_the_largest_sums_do_not_overflow_float16(ops):
     assert (ops.gemm(codes, scale, codes, WeightScale(scale, "row"), torch.float16) == 3072).all()
 
 
-def test_split_k_repeats_and_equals_the_whole():
-    args, _ = operands(20, 64, 4100, Int8())
-    whole = triton_ops.gemm(*args, torch.float32, tile=TILES[-1]._replace(split=1))
-    assert all(torch.equal(triton_ops.gemm(*args, torch.float32, tile=TILES[-1]), whole) for _ in range(2))
+def test_split_k_is_deterministic_and_equals_the_unsplit_product():
+    args = operands(20, 64, 4100, Int8())
+    unsplit = triton_ops.gemm(*args, torch.float32, tile=SPLIT_K._replace(split=1))
+    for _ in range(2):
+        assert torch.equal(triton_ops.gemm(*args, torch.float32, tile=SPLIT_K), unsplit)
 
 
-def test_operands_that_do_not_match_are_refused():
-    (a, a_scale, b, b_scale), _ = operands(20, 32, 64, Int8())
+def test_operands_that_do_not_match_raise():
+    a, a_scale, b, b_scale = operands(20, 32, 64, Int8())
     with pytest.raises(ValueError, match=r"\(20, 48\)"):
         triton_ops.gemm(a[:, :48], a_scale, b, b_scale, torch.float16)
 
@@ -102,28 +154,35 @@ def test_operands_that_do_not_match_are_refused():
 @every_format
 @pytest.mark.parametrize(("m", "rank"), [(1, 0), (3, 32), (130, 64)])
 def test_weight_only(ops, format, m, rank):
-    args, product = operands(m, 80, 200, format, torch.bfloat16 if isinstance(format, MxFp8) else torch.float16)
-    epilogue, whole, truth = whole_epilogue(product, rank=rank)
-    ops.weight_only_gemm(*args, torch.float16, epilogue)
-    assert snr(whole, truth) > 66
+    args = operands(m, 80, 200, format, torch.bfloat16 if format.scale_kind == "mx" else torch.float16)
+    check_whole_epilogue(ops.weight_only_gemm, args, rank=rank)
 
 
 @pytest.mark.parametrize("m", [1, 40])
 def test_weight_only_takes_mxfp8_that_is_not_folded(m):
     spread = torch.logspace(-6, 6, 320, device=DEVICE)
-    a, b = (
-        torch_ops.quantize_rows(randn(m, 320) / spread, torch.bfloat16),
-        torch_ops.quantize_mx(randn(160, 320) * spread),
-    )
-    b = b[0], WeightScale(b[1], "mx")
-    assert snr(triton_ops.weight_only_gemm(*a, *b, torch.float32), values(*a) @ values(*b).T) > 100
+    a, a_scale = torch_ops.quantize_rows(randn(m, 320) / spread, torch.bfloat16)
+    b, b_scale = torch_ops.quantize_mx(randn(160, 320) * spread)
+    args = a, a_scale, b, WeightScale(b_scale, "mx")
+    assert_product(triton_ops.weight_only_gemm(*args, torch.float32), args)
 
 
 @both_ops
 @pytest.mark.parametrize("dtype", [torch.int8, E4M3, torch.float16])
 def test_project_down(ops, dtype):
-    a, down = torch_ops.quantize_rows(with_outliers(45, 300, device=DEVICE), dtype), randn(64, 300, dtype=torch.float16)
-    assert snr(ops.project_down(*a, down), values(*a) @ down.double().T) > 44
+    a, a_scale = torch_ops.quantize_rows(with_outliers(45, 300, device=DEVICE), dtype)
+    down = randn(64, 300, dtype=torch.float16)
+    # The codes are decoded to float16 first, so even e4m3 has a float32 accumulator here.
+    args = decode(a).half(), a_scale, down, torch.ones(64, device=DEVICE)
+    bound = matmul_error(*args)
+    if ops is triton_ops and not ON_GPU:  # the interpreter truncates to bfloat16
+        bound += rounding_error(product(args, torch.float64), torch.bfloat16)
+    assert_as_accurate_as_torch(ops.project_down(a, a_scale, down), lambda dtype: product(args, dtype), bound)
+
+
+def skip_unless_the_gpu_runs(kernel):
+    if next(iter(candidates(GPU, kernel))).kernel != kernel:
+        pytest.skip(f"{GPU.arch} cannot run the {kernel} kernel")
 
 
 @pytest.mark.gpu
@@ -131,31 +190,33 @@ def test_project_down(ops, dtype):
 def test_an_output_of_more_than_two_billion_values(kernel):
     if torch.cuda.mem_get_info()[0] < 8 << 30:
         pytest.skip("needs 8 GiB of free VRAM")
-    x, b = randn(74_901, 256), torch_ops.quantize_rows(randn(28_672, 256), torch.int8)
-    b = b[0], WeightScale(b[1], "row")
-    a = triton_ops.quantize_rows(x, torch.float16 if kernel == "weight_only" else torch.int8)
+    x = randn(74_901, 256)
+    b, b_scale = torch_ops.quantize_rows(randn(28_672, 256), torch.int8)
+    b_scale = WeightScale(b_scale, "row")
     if kernel == "weight_only":
-        out = triton_ops.weight_only_gemm(*a, *b, torch.float16)
+        a, a_scale = triton_ops.quantize_rows(x, torch.float16)
+        out = triton_ops.weight_only_gemm(a, a_scale, b, b_scale, torch.float16)
     else:
-        out = triton_ops.gemm(*a, *b, torch.float16, kernel=kernel)
+        skip_unless_the_gpu_runs(kernel)
+        a, a_scale = triton_ops.quantize_rows(x, torch.int8)
+        out = triton_ops.gemm(a, a_scale, b, b_scale, torch.float16, kernel=kernel)
     rows = [*range(0, 74_880, 997), *range(74_880, 74_901)]
     assert out.numel() > 2**31 + 28_672
-    assert snr(out[rows], values(a[0][rows], a[1][rows]) @ values(*b).T) > 70
+    assert_product(out[rows], (a[rows], a_scale[rows], b, b_scale))
 
 
 @pytest.mark.gpu
 @every_tile
-def test_no_race_over_many_rounds(tile):
-    args, product = operands(4608, 3072, 3072, Int8())
+def test_many_waves_give_the_same_result_every_time(tile):
+    args = operands(4608, 3072, 3072, Int8())
     first = triton_ops.gemm(*args, torch.bfloat16, tile=tile)
-    assert snr(first[::50], product[::50]) > 54
-    assert all(torch.equal(triton_ops.gemm(*args, torch.bfloat16, tile=tile), first) for _ in range(20))
+    assert_product(first, args)
+    for _ in range(20):
+        assert torch.equal(triton_ops.gemm(*args, torch.bfloat16, tile=tile), first)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [4300, 4608])
 def test_rows_that_two_launches_share(m):
-    args, product = operands(m, 3072, 4096, Int8())
-    epilogue, whole, truth = whole_epilogue(product)
-    triton_ops.gemm(*args, torch.float16, epilogue, "hopper")
-    assert snr(whole, truth) > 66
+    skip_unless_the_gpu_runs("hopper")
+    check_whole_epilogue(triton_ops.gemm, operands(m, 3072, 4096, Int8()), kernel="hopper")

@@ -1,9 +1,11 @@
+"""MXFP8's codes and scales, byte for byte."""
+
 import comfy_kitchen
 import pytest
 import torch
 
-from comfyui_octavo.kernels.encoding import swizzle, unswizzle
-from support import DEVICE, snr, with_outliers
+from comfyui_octavo.kernels.encoding import e8m0_value, swizzle, unswizzle
+from support import DEVICE, with_outliers
 from support.kernels import DTYPES, both_ops, values
 
 
@@ -40,7 +42,9 @@ def test_dequantizing_is_exact_over_a_huge_range(ops):
     codes, scales = ops.quantize_mx(x)
     back = ops.dequantize_mx(codes, scales, torch.float32)
     assert torch.equal(back.double(), values(codes, scales))
-    assert min(snr(*rows) for rows in zip(back[:70], x, strict=True)) > 24
+    # Half a step of e4m3: 2**-4 of a normal value, and 2**-10 of the block's scale among the subnormals.
+    block_scale = e8m0_value(unswizzle(scales))[:70, :3].repeat_interleave(32, 1)
+    assert ((back[:70] - x).abs() <= torch.maximum(x.abs() / 2**4, block_scale / 2**10)).all()
 
 
 def test_the_swizzle_follows_the_published_formula():

@@ -1,3 +1,5 @@
+"""The int8 quantizer with one scale for a whole tensor."""
+
 import pytest
 import torch
 
@@ -16,6 +18,6 @@ def test_it_equals_the_reference_and_is_within_half_a_step(dtype, transpose):
 
 
 @both_ops
-def test_zeros(ops):
+def test_zeros_get_zero_codes_and_a_positive_scale(ops):
     codes, scale = ops.quantize_tensor(torch.zeros(70, 131, device=DEVICE))
     assert not codes.any() and 0 < scale < 1e-30

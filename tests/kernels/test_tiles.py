@@ -1,3 +1,5 @@
+"""The choice of a GEMM's tiles, and the tuning file that can change it."""
+
 import shutil
 from pathlib import Path
 
@@ -32,10 +34,12 @@ def test_spans_cover_every_row_once_and_a_bucket_has_one_choice(choose):
         assert [span[:2] for span in spans] == [span[:2] for span in choose(-(-m // 64) * 64, k=8192)]
 
 
-def test_the_last_round_and_few_rows_decide(choose):
-    assert [span.tile.n for span in choose(4096)] == [256]  # 2.9 rounds of wide tiles
-    assert [(span.tile.n, span.end) for span in choose(4608, k=15360)] == [(256, 4224), (128, 4608)]  # 3.3 rounds
-    assert choose(77, k=12288)[0].tile.split > 1 == choose(77)[0].tile.split == choose(512, k=12288)[0].tile.split
+def test_the_last_wave_and_few_rows_decide(choose):
+    assert [span.tile.n for span in choose(4096)] == [256]  # 2.9 waves of wide tiles
+    assert [(span.tile.n, span.end) for span in choose(4608, k=15360)] == [(256, 4224), (128, 4608)]  # 3.3 waves
+    assert choose(77, k=12288)[0].tile.split > 1
+    assert choose(77)[0].tile.split == 1
+    assert choose(512, k=12288)[0].tile.split == 1
 
 
 def test_a_version_1_file_changes_the_choice_and_survives_another_gpu(choose):
