@@ -18,6 +18,11 @@ Scaling = Literal["tensor", "row", "block"]
 _SCALING_TYPES = {"tensor": "TensorWise", "row": "RowWise", "block": "BlockWise1x32"}
 
 
+def _has_public_scaled_mm(device: torch.device) -> bool:
+    """Whether to call `F.scaled_mm`, which only GPUs use. Otherwise it is the older `torch._scaled_mm`."""
+    return hasattr(F, "scaled_mm") and device.type == "cuda"
+
+
 def _block_scales(scale: Tensor, codes: Tensor, swizzled: bool) -> Tensor:
     """In the order that this platform's library wants: swizzled for cuBLAS, plain for hipBLASLt."""
     scale = scale.view(torch.uint8)
@@ -70,7 +75,7 @@ def scaled_mm(
     # Before the second level the product may be beyond float16, and the row-wise kernels write only bfloat16.
     inner = torch.bfloat16 if (scaling == "row" and a.is_cuda) or (outer_scales and dtype == torch.float16) else dtype
     fused = bias.to(inner) if bias is not None and outer_scales is None and inner != torch.float32 else None
-    if hasattr(F, "scaled_mm") and a.is_cuda:
+    if _has_public_scaled_mm(a.device):
         scaling_type = getattr(F.ScalingType, _SCALING_TYPES[scaling])
         order = F.SwizzleType.SWIZZLE_32_4_4 if scaling == "block" and not torch.version.hip else None
         y = F.scaled_mm(

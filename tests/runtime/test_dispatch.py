@@ -1,4 +1,4 @@
-"""Each platform gets a back end that can run there, and a back end that fails is left, once and aloud."""
+"""Each platform gets a back end that can run there, and a back end that fails is dropped, with one warning."""
 
 import sys
 
@@ -9,6 +9,7 @@ from comfyui_octavo.cli import main
 from comfyui_octavo.cli.support import diagnosis
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.kernels import availability, hardware, launch
+from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.operands import Epilogue, Prologue, RowOp
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
 from comfyui_octavo.runtime import backends, dispatch
@@ -18,6 +19,7 @@ from comfyui_octavo.runtime.lora import LoraBranch
 from support import DEVICE, snr
 
 FOLDED = MxFp8(folded=True)
+RTX_50 = hardware.Gpu("sm_120")
 
 
 @pytest.fixture(autouse=True)
@@ -31,14 +33,14 @@ def failures():
     return dispatch.dispatcher_for(DEVICE).failures
 
 
-def on(monkeypatch, arch, kitchen=False):
+def pretend_gpu(monkeypatch, arch, kitchen=False):
     from comfy_kitchen.registry import registry
 
     monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.Gpu(arch))
     monkeypatch.setattr(registry, "is_available", lambda _: kitchen)
 
 
-def path(format):
+def chosen(format):
     return dispatch.dispatcher_for(DEVICE).describe(format, False)
 
 
@@ -57,27 +59,27 @@ def path(format):
 )
 def test_the_backend_is_chosen_from_the_architecture(monkeypatch, arch, int8, mxfp8):
     pytest.importorskip("triton")
-    on(monkeypatch, arch)
-    assert path(Int8(256)) == int8 and path(FOLDED).startswith(mxfp8)
+    pretend_gpu(monkeypatch, arch)
+    assert chosen(Int8(256)) == int8 and chosen(FOLDED).startswith(mxfp8)
 
 
 def test_without_triton_a_gpu_uses_libraries_and_doctor_gives_the_remedy(monkeypatch):
     def missing():
         raise ImportError("No module named 'triton'")
 
-    on(monkeypatch, "sm_89", kitchen=True)
+    pretend_gpu(monkeypatch, "sm_89", kitchen=True)
     monkeypatch.setattr(availability, "triton_ops", missing)
     monkeypatch.setattr(diagnosis, "gpu_of", hardware.gpu_of)
-    assert path(Int8(256)).startswith("comfy-kitchen's CUDA int8 GEMM (Triton cannot be imported")
-    assert path(FOLDED).startswith("fp8 through torch's scaled_mm (Triton cannot be imported")
+    assert chosen(Int8(256)).startswith("comfy-kitchen's CUDA int8 GEMM (Triton cannot be imported")
+    assert chosen(FOLDED).startswith("fp8 through torch's scaled_mm (Triton cannot be imported")
     with monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
         assert "triton-windows" in next(diagnosis.remedies(DEVICE))
 
 
 def test_unfolded_mxfp8_says_why_it_is_slower(monkeypatch):
-    on(monkeypatch, "sm_90")
-    assert "weight-only" in path(MxFp8()) and "do not fold" in path(MxFp8())
+    pretend_gpu(monkeypatch, "sm_90")
+    assert "weight-only" in chosen(MxFp8()) and "do not fold" in chosen(MxFp8())
 
 
 def _layer(format, shape=(96, 320)):
@@ -91,38 +93,75 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("shape", [(96, 320), (75, 192)])
-@pytest.mark.parametrize(("format", "name"), CASES, ids=str)
-def test_every_backend_gives_the_same_answer(format, name, shape, monkeypatch):
-    backend, here = backends.BACKENDS[name], hardware.gpu_of(DEVICE)
-    if backend.kernel in ("hopper", "tma") and not here.is_triton_target:
-        pytest.skip("without a GPU it would run the pointer kernel, which has a case of its own")
-    if (
-        here.is_triton_target and backend.unsupported_reason(here) and name != "scaled_mm_blocks"
-    ):  # which the shim emulates
-        pytest.skip(backend.unsupported_reason(here))
-    if name.startswith("triton") and not here.is_triton_target and (format, name) == (FOLDED, "triton_weight_only"):
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the Triton kernels that have been launched."""
+    names, start = [], launch._start
+
+    def start_and_note(kernel, *args):
+        names.append(kernel.__name__)
+        return start(kernel, *args)
+
+    monkeypatch.setattr(launch, "_start", start_and_note)
+    return names
+
+
+def _skip_unless_it_runs_here(format, name):
+    backend = backends.BACKENDS[name]
+    if DEVICE.type == "cuda":
+        reason = backend.unsupported_reason(hardware.gpu_of(DEVICE))
+        if reason and name != "scaled_mm_blocks":  # block scales are emulated where they are missing
+            pytest.skip(reason)
+    elif backend.kernel == "hopper":
+        pytest.skip("the Hopper kernel needs its GPU: Gluon has no interpreter")
+    elif (format, name) == (FOLDED, "triton_weight_only"):
         pytest.skip("the interpreter truncates to bfloat16")
-    (weight, lora), sizes = _layer(format, shape), ((40, shape[1]), shape[0], shape[0], (40, shape[0]))
-    x, bias, gate, out = (torch.randn(size, device=DEVICE).half() for size in sizes)
-    truth = out + (torch.nn.functional.silu(x.float()) @ dense(weight, lora).T + bias) * gate
-    launched, start = [], launch._start
-    monkeypatch.setattr(
-        launch, "_start", lambda kernel, *args: launched.append(kernel.__name__) or start(kernel, *args)
-    )
-    backend.run(Call(x, weight, x.dtype, lora, Prologue((RowOp("silu"),)), Epilogue(bias, None, None, gate, out, out)))
-    assert snr(out, truth) > (38 if format.code_dtype == torch.int8 else 29)
-    if backend.kernel:  # TMA needs rows that are multiples of 16 bytes, so the odd shape falls to the pointer kernel
-        fallen = shape[0] % 16 and backend.kernel != "weight_only"
-        assert launched[-1].endswith("pointer" if fallen else backend.kernel)
+
+
+@pytest.mark.parametrize("shape", [(96, 320), (75, 192)], ids=["aligned", "odd"])
+@pytest.mark.parametrize(("format", "name"), CASES, ids=str)
+def test_every_backend_gives_the_same_answer(format, name, shape, launched, monkeypatch):
+    _skip_unless_it_runs_here(format, name)
+    backend, (n, k) = backends.BACKENDS[name], shape
+    weight, lora = _layer(format, shape)
+    x, bias, gate, residual = (torch.randn(size, device=DEVICE).half() for size in ((40, k), n, n, (40, n)))
+    expected = residual + (torch.nn.functional.silu(x.float()) @ dense(weight, lora).T + bias) * gate
+    out = residual
+    if backend.kernel == "tma" and DEVICE.type != "cuda":  # the interpreter has TMA's loads and stores, but not its add
+        monkeypatch.setattr(tiles, "candidates", lambda _, *args, real=tiles.candidates: real(RTX_50, *args))
+        out = torch.empty_like(residual)
+    epilogue = Epilogue(bias, gate=gate, out=out, residual=residual)
+    backend.run(Call(x, weight, x.dtype, lora, Prologue((RowOp("silu"),)), epilogue))
+    # The error here is that of quantizing the activations. The kernels' own is held in tests/kernels.
+    assert snr(out, expected) > (38 if format.code_dtype == torch.int8 else 29)
+    if backend.kernel in ("hopper", "tma") and n % 16:  # TMA needs rows that are multiples of 16 bytes
+        assert launched[-1] == "octavo_gemm_pointer"
+    elif backend.kernel:
+        assert launched[-1].endswith(backend.kernel)
+
+
+@pytest.mark.parametrize("kernel", ["hopper", "tma", "pointer"])
+@pytest.mark.parametrize("format", [Int8(64), FOLDED], ids=["int8", "fp8"])
+def test_on_hopper_each_backend_launches_a_kernel_of_its_own(monkeypatch, format, kernel):
+    """The launches are only noted, so this needs no GPU."""
+    pytest.importorskip("triton")
+    weight, _ = _layer(format)
+    names = []
+    monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.Gpu("sm_90", "", 132, 227 * 1024))
+    monkeypatch.setattr(launch, "_start", lambda kernel, *_: names.append(kernel.__name__))
+    name = "triton_int8" if format.code_dtype == torch.int8 else "triton_fp8"
+    backend = backends.BACKENDS[name if kernel == "pointer" else f"{name}_{kernel}"]
+    backend.run(Call(torch.randn(40, 320, device=DEVICE).half(), weight, torch.float16))
+    assert names == ["octavo_rows", f"octavo_gemm_{kernel}"]
 
 
 def _break(monkeypatch, name, product):
+    """Replace a back end by one that every device supports, and whose second stage is `product`."""
     broken = backends.BACKENDS["torch_int8"]._replace(description=backends.BACKENDS[name].description, product=product)
     monkeypatch.setitem(backends.BACKENDS, name, broken)
 
 
-_sound = backends.BACKENDS["torch_int8"].product
+_correct = backends.BACKENDS["torch_int8"].product
 
 
 def _raises(*_):
@@ -130,15 +169,15 @@ def _raises(*_):
 
 
 def _nan(activations, call):
-    return _sound(activations, call) * torch.nan
+    return _correct(activations, call) * torch.nan
 
 
 @pytest.mark.parametrize(("run", "why"), [(_raises, "Python.h"), (_nan, "away from the reference")])
-def test_a_backend_that_fails_or_is_wrong_is_left_and_said_once(monkeypatch, caplog, run, why):
+def test_a_backend_that_fails_or_is_wrong_is_dropped_with_one_warning(monkeypatch, caplog, run, why):
     _break(monkeypatch, "triton_int8_hopper", run)
     x, (weight, _) = torch.randn(40, 320, device=DEVICE), _layer(Int8(64))
     assert all(snr(linear(x, weight), x @ weight.dequantize().T) > 38 for _ in range(4))
-    assert caplog.text.count(why) == 1 and why in path(Int8(64))
+    assert caplog.text.count(why) == 1 and why in chosen(Int8(64))
 
 
 def test_running_out_of_memory_is_not_held_against_a_backend(monkeypatch):
@@ -152,15 +191,15 @@ def test_running_out_of_memory_is_not_held_against_a_backend(monkeypatch):
 
 
 def test_backends_can_be_switched_off(monkeypatch):
-    on(monkeypatch, "sm_90")
+    pretend_gpu(monkeypatch, "sm_90")
     monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "triton_int8_hopper,triton_int8_tma")
-    assert path(Int8()) == "Triton int8 GEMM (OCTAVO_SKIP_ROUTES names it)"
+    assert chosen(Int8()) == "Triton int8 GEMM (OCTAVO_SKIP_ROUTES names it)"
     monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "triton")
     with pytest.raises(OctavoError, match="'triton'"):
-        path(Int8())
+        chosen(Int8())
 
 
-def test_doctor_exits_0_only_when_a_path_works(monkeypatch, capsys):
+def test_doctor_exits_0_only_when_a_backend_works(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert torch.__version__ in printed and printed.count(" ok ") == 5 * max(1, torch.cuda.device_count())
@@ -169,17 +208,17 @@ def test_doctor_exits_0_only_when_a_path_works(monkeypatch, capsys):
 
 
 def test_a_bad_call_is_not_held_against_any_backend():
-    x, (weight, _), before = torch.randn(40, 320, device=DEVICE), _layer(Int8(64)), path(Int8(64))
+    x, (weight, _), before = torch.randn(40, 320, device=DEVICE), _layer(Int8(64)), chosen(Int8(64))
     with pytest.raises(ValueError, match="bias"):
         linear(x, weight, torch.zeros(5, device=DEVICE))
     with pytest.raises((RuntimeError, ValueError)):
         linear(x, weight, lora=LoraBranch(x.new_zeros(32, 7), x.new_zeros(96, 32)))
-    assert path(Int8(64)) == before
+    assert chosen(Int8(64)) == before
 
 
 def test_a_product_that_fails_halfway_is_not_added_twice(monkeypatch):
     def halfway(activations, call):
-        result = _sound(activations, call)
+        result = _correct(activations, call)
         return _raises() if call.x is x else result
 
     def add_to_zeros():
@@ -214,7 +253,7 @@ def test_a_kernel_that_is_wrong_in_one_part_is_caught_after_the_bare_product_pas
     prologue = Prologue((RowOp("silu"), RowOp("mul", operand=x.new_ones(1, 320))))
     epilogue = Epilogue(x.new_zeros(96), gate=x.new_ones(96), residual=x.new_zeros(40, 96))
     multiply(Call(x, weight, x.dtype, lora, prologue, epilogue))
-    assert "away from the reference" in path(Int8(64))
+    assert "away from the reference" in chosen(Int8(64))
 
 
 @pytest.mark.parametrize("format", [Int8(), Int8(per_tensor=True), Fp8(), MxFp8()], ids=str)
@@ -230,6 +269,6 @@ def test_many_float_rows_go_through_a_decoded_weight(monkeypatch, format):
 
 
 def test_a_weight_of_zeros_does_not_let_a_wrong_backend_through(monkeypatch):
-    _break(monkeypatch, "triton_int8_hopper", lambda *args: _sound(*args) * 0)
+    _break(monkeypatch, "triton_int8_hopper", lambda *args: _correct(*args) * 0)
     linear(torch.randn(40, 320, device=DEVICE), Int8(64).quantize(torch.zeros(96, 320, device=DEVICE)))
-    assert "away from the reference" in path(Int8(64))
+    assert "away from the reference" in chosen(Int8(64))

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Those that go the ordinary way."""
+    """The kernels that were launched through Triton, and not replayed."""
     seen, start = [], launch._start
     dispatcher_for.cache_clear()
     monkeypatch.setattr(launch, "_start", lambda *args: seen.append(args[0]) or start(*args))
@@ -55,11 +55,13 @@ def test_work_that_torch_does_is_never_left_out(launches):
     assert len(launches) == 8
 
 
-def test_an_input_that_is_not_aligned_goes_the_ordinary_way(launches):
+def test_an_input_that_is_not_aligned_is_not_replayed(launches):
     weight, values = Int8(256).quantize(randn(64, 256)), randn(32 * 256 + 1, dtype=torch.bfloat16)
     shifted = values[1:].view(32, 256)
     expected = [linear(shifted.clone(), weight) for _ in range(3)][-1]
+    launches.clear()
     assert torch.equal(linear(shifted, weight), expected)
+    assert launches
 
 
 def test_a_triton_that_launches_differently_costs_only_time(launches, monkeypatch, caplog):
