@@ -1,48 +1,96 @@
-"""Each kernel compiles for GPUs that are not here, to their tensor-core instruction and within their shared memory."""
+"""Each kernel compiles for GPUs that are not here: to tensor-core instructions, within shared memory and registers."""
 
 import json
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+import torch
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
+from support.kernels import child_environment, torch_ops, triton_ops
 from support.offline import GPUS
 
-TESTS = Path(__file__).parents[1]
-MMA = {"int8": r"mma\.sync.*s8\.s8", "fp8": r"mma\.sync.*e4m3", "float": r"mma\.sync.*f16"}
-PRODUCTS = {
-    **{arch: {kind: MMA[kind] for kind in ("int8", "float")} for arch in ("sm_80", "sm_86")},
-    **dict.fromkeys(["sm_89", "sm_120"], MMA),
+TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
+MMA_SYNC = {"int8": r"mma\.sync.*s8\.s8", "fp8": r"mma\.sync.*e4m3", "float": r"mma\.sync.*f16"}
+AMPERE = {kind: MMA_SYNC[kind] for kind in ("int8", "float")}
+# Before 3.8, Triton compiles no int8 `tl.dot` to tcgen05, whatever its shape.
+SM_100_INT8 = r"tcgen05.*kind::i8" if TRITON >= (3, 8) else MMA_SYNC["int8"]
+MATRIX_INSTRUCTIONS = {
+    "sm_80": AMPERE,
+    "sm_86": AMPERE,
+    "sm_89": MMA_SYNC,
     "sm_90": {"int8": r"wgmma.*s8\.s8", "fp8": r"wgmma.*e4m3", "float": r"mma.*f16"},
-    "sm_100": {"int8": r"tcgen05.*kind::i8", "fp8": r"tcgen05.*f8f6f4", "float": r"mma.*f16"},
+    "sm_100": {"int8": SM_100_INT8, "fp8": r"tcgen05.*f8f6f4", "float": r"mma.*f16"},
+    "sm_120": MMA_SYNC,
     "gfx1100": {"int8": r"v_wmma_i32.*iu8", "float": r"v_wmma_f32.*f16"},
 }
 
+# The kernels that do spill: bytes a thread with (Triton 3.6, Triton 3.8). None may get worse, and no other may spill.
+KNOWN_SPILLS = {
+    ("sm_90", "int8 hopper 128x256x128, gated residual"): (0, 16),
+    ("sm_90", "int8 hopper 128x256x128, LoRA"): (64, 80),
+    ("sm_90", "int8 hopper 128x256x128, LoRA and gated residual"): (16, 56),
+    ("sm_100", "int8 tma 128x128x128, gated residual"): (0, 704),
+    ("sm_100", "int8 tma 128x128x128, LoRA and gated residual"): (0, 176),
+    ("sm_100", "int8 tma 128x128x64, LoRA and gated residual"): (0, 200),
+    ("sm_100", "int8 pointer 128x128x128, LoRA and gated residual"): (0, 480),
+    ("gfx1100", "int8 pointer 128x128x64, gated residual"): (36, 0),
+    ("gfx1100", "int8 pointer 64x64x64 split, bare"): (564, 0),
+    ("gfx1100", "weight-only"): (256, 112),
+    ("gfx1100", "project_down"): (656, 0),
+}
+
+
+def allowed_spill(arch, name):
+    """With a Triton that is not in the table, the larger of its two figures."""
+    known = KNOWN_SPILLS.get((arch, name), (0, 0))
+    return {(3, 6): known[0], (3, 8): known[1]}.get(TRITON, max(known))
+
+
+@pytest.fixture(scope="module")
+def compile_for(tmp_path_factory):
+    """Describe an architecture's compiled kernels. One process serves all, since starting it takes seconds."""
+    folder = tmp_path_factory.mktemp("compile")
+    env, log, children = child_environment(folder), folder / "stderr.txt", []
+
+    def start():
+        with log.open("w") as stderr:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+            command = [sys.executable, "-m", "support.compile_all"]
+            return subprocess.Popen(command, env=env, cwd=folder, text=True, **pipes)
+
+    def ask(arch):
+        if not children:
+            children.append(start())
+        print(arch, file=children[0].stdin, flush=True)
+        answer = children[0].stdout.readline()
+        if not answer:  # the next architecture gets a new process
+            children.pop().communicate()
+            pytest.fail(log.read_text()[-3000:])
+        return json.loads(answer)
+
+    yield ask
+    for child in children:
+        child.communicate()
+
 
 @pytest.mark.parametrize("arch", GPUS)
-def test_every_kernel(arch, tmp_path):
-    (tmp_path / "comfyui_octavo").symlink_to(TESTS.parent)
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    env["PYTHONPATH"] = os.pathsep.join([str(tmp_path), env.get("PYTHONPATH", "")])
-    command = [
-        sys.executable,
-        "-c",
-        "import runpy, sys; sys.path.append(sys.argv.pop()); runpy.run_module('compile_all', run_name='__main__')",
-    ]
-    done = subprocess.run([*command, arch, TESTS / "support"], env=env, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    kernels = json.loads(done.stdout)
-    assert {name.split()[0] for name in kernels} == {*PRODUCTS[arch], "no"}
+def test_every_kernel(arch, compile_for):
+    kernels, instructions = compile_for(arch), MATRIX_INSTRUCTIONS[arch]
+    assert {kernel["kind"] for kernel in kernels.values()} == {*instructions, None}
+    assert {name for known_arch, name in KNOWN_SPILLS if known_arch == arch} <= kernels.keys()
     for name, kernel in kernels.items():
-        assert kernel["shared"] <= GPUS[arch].shared_bytes, name
-        assert kernel["tma"] == ("tma" in name or "hopper" in name), name
-        if wanted := PRODUCTS[arch].get(name.split()[0]):
-            assert any(re.search(wanted, product) for product in kernel["products"]), (name, kernel["products"])
+        assert kernel["shared_bytes"] <= GPUS[arch].shared_bytes, name
+        assert kernel["uses_tma"] == ("tma" in name or "hopper" in name), name
+        if kernel["kind"]:
+            found = kernel["matrix_instructions"]
+            assert any(re.search(instructions[kernel["kind"]], each) for each in found), (name, found)
+    spills = {name: kernel["spilled_bytes"] for name, kernel in kernels.items()}
+    new_spills = {name: size for name, size in spills.items() if size > allowed_spill(arch, name)}
+    assert not new_spills, f"bytes of spilled registers with Triton {triton.__version__}: {new_spills}"
 
 
 def test_another_packages_compile_hook_can_write_out_a_spec():
@@ -57,12 +105,6 @@ def test_another_packages_compile_hook_can_write_out_a_spec():
 
 @pytest.mark.gpu
 def test_a_kernel_runs_under_another_packages_compile_hook(monkeypatch):
-    import torch
-    import triton
-
-    from comfyui_octavo.kernels import triton_ops
-    from comfyui_octavo.kernels.reference import torch_ops
-
     seen, x = [], torch.randn(4, 1237, device="cuda")  # a width that no other test compiles
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **facts: seen.append(facts["repr"]))
     assert torch.equal(triton_ops.quantize_rows(x, torch.int8)[0], torch_ops.quantize_rows(x, torch.int8)[0])

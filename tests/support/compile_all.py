@@ -1,88 +1,162 @@
-"""Compile every kernel for the GPUs that are named, and print what came out as JSON. Not under the interpreter."""
+"""Compile every kernel for GPUs that are not here.
 
+Run as `python -m support.compile_all`, without Triton's interpreter. For each architecture that it reads from a line
+of its input, such as sm_90, it prints a line of JSON that describes the compiled kernels.
+"""
+
+import contextlib
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from functools import partial
+from pathlib import Path
 
 import torch
-from offline import GPUS, compiling_for
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 
 from comfyui_octavo.kernels import triton_ops as ops
 from comfyui_octavo.kernels.gemm import tiles
+from comfyui_octavo.kernels.gemm.indexed_dot import octavo_indexed_dot
 from comfyui_octavo.kernels.operands import E4M3, Epilogue, HeadOps, Prologue, RowOp, WeightScale
 
-INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_wmma)[\w.:]*")
+from .offline import GPUS, compiling_for
+
+MATRIX_INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|v_wmma)[\w.:]*")
 M, N, K = 4096, 3072, 3072
 
 
-def calls(gpu, device):
-    """By name, whose first word is the kind of product that the kernel must have."""
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
-    def empty(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device=device)
 
-    def codes(rows, dtype):
-        return empty(rows, K, dtype=dtype), empty(rows, dtype=torch.float32)
+def activations(rows, dtype):
+    return empty(rows, K, dtype=dtype), empty(rows, dtype=torch.float32)
 
-    def gemm(dtype, tile, whole, in_place=False):
-        out = empty(M, N)
-        parts = (empty(N), empty(M, 32), empty(N, 32), empty(N), out, out if in_place else empty(M, N))
-        epilogue = Epilogue(*parts) if whole else Epilogue()
-        b = int8 if dtype == torch.int8 else mx
-        return lambda: ops.gemm(*codes(M, dtype), *b, torch.bfloat16, epilogue, tile=tile)
 
-    def weight_only(rows, dtype, b):
-        return lambda: ops.weight_only_gemm(*codes(rows, dtype), *b, torch.bfloat16)
+INT8_WEIGHT = empty(N, K, dtype=torch.int8), WeightScale(empty(N, dtype=torch.float32), "row")
+MX_WEIGHT = empty(N, K, dtype=E4M3), WeightScale(empty(N, K // 32, dtype=E4M3), "mx")
+OUT = empty(M, N)
+EPILOGUES = {
+    "bare": Epilogue(),
+    "gated residual": Epilogue(empty(N), gate=empty(N), out=OUT, residual=OUT),
+    "LoRA": Epilogue(empty(N), empty(M, 32), empty(N, 32)),
+    "LoRA and gated residual": Epilogue(empty(N), empty(M, 32), empty(N, 32), empty(N), OUT, empty(M, N)),
+}
 
-    int8 = empty(N, K, dtype=torch.int8), WeightScale(empty(N, dtype=torch.float32), "row")
-    mx = empty(N, K, dtype=E4M3), WeightScale(empty(N, K // 32, dtype=E4M3), "mx")
-    x, vector = empty(M, K), empty(K)
-    for kernel in ("hopper", "tma", "pointer")[0 if gpu.sm == 90 else 1 if gpu.has_tma else 2 :]:
-        table = list(tiles.candidates(gpu, kernel))
-        for tile in table[:1] if gpu.has_tma and kernel == "pointer" else table:
-            yield f"int8 {tile.name}", gemm(torch.int8, tile, tile == table[0] or kernel == "tma")
-        if kernel == "tma":
-            yield "int8 tma in place", gemm(torch.int8, table[0], True, in_place=True)
+
+def gemm_call(kind, tile, epilogue):
+    dtype, weight = (torch.int8, INT8_WEIGHT) if kind == "int8" else (E4M3, MX_WEIGHT)
+    name = f"{kind} {tile.kernel} {tile.m}x{tile.n}x{tile.k}{' split' if tile.split > 1 else ''}, {epilogue}"
+    call = partial(ops.gemm, *activations(M, dtype), *weight, torch.bfloat16, EPILOGUES[epilogue], tile=tile)
+    return kind, name, call
+
+
+def gemm_calls(gpu, device):
+    """Each tile of each GEMM kernel that the GPU runs, as (kind of matrix instruction, name, call)."""
+    kernels = ["hopper"] * (gpu.sm == 90) + ["tma"] * gpu.has_tma + ["pointer"]
+    for kernel in kernels:
+        best, *others = tiles.candidates(gpu, kernel)
+        yield gemm_call("int8", best, "LoRA and gated residual")
+        if kernel == kernels[0]:
+            yield gemm_call("int8", best, "gated residual")
+        if kernel == "hopper":
+            yield gemm_call("int8", best, "LoRA")
+        if kernel != "pointer" or not gpu.has_tma:  # beside TMA, the pointer kernel takes only odd shapes
+            for tile in others:  # the TMA kernel's epilogue takes shared memory of its own
+                yield gemm_call("int8", tile, "LoRA and gated residual" if kernel == "tma" else "bare")
         if gpu.has_e4m3:
-            yield f"fp8 {kernel}", gemm(E4M3, table[0], False)
-    yield "int8 split", gemm(torch.int8, tiles.choose_tiles(device, "pointer", 64, 256, 8192, 2)[0].tile, False)
-    yield "float weight-only", weight_only(M, torch.float16, int8)
-    yield "float weight-only, few rows", weight_only(8, torch.bfloat16, mx)
-    yield "no product: GEMV", weight_only(1, torch.bfloat16, mx)
-    yield "float branch", lambda: ops.project_down(*codes(M, torch.int8), empty(32, K))
+            yield gemm_call("fp8", best, "bare")
+    (split_k,) = tiles.choose_tiles(device, "pointer", 64, 256, 8192, 2)
+    yield gemm_call("int8", split_k.tile, "bare")
+
+
+def other_calls(gpu):
+    """The remaining launchers, in the same form as `gemm_calls`."""
+
+    def weight_only(rows, dtype, weight):
+        return partial(ops.weight_only_gemm, *activations(rows, dtype), *weight, torch.bfloat16)
+
+    x, vector = empty(M, K), empty(K)
+    yield "float", "weight-only", weight_only(M, torch.float16, INT8_WEIGHT)
+    yield "float", "weight-only, few rows", weight_only(8, torch.bfloat16, MX_WEIGHT)
+    yield None, "weight-only GEMV", weight_only(1, torch.bfloat16, MX_WEIGHT)
+    yield "float", "project_down", partial(ops.project_down, *activations(M, torch.int8), empty(32, K))
+
     scale = RowOp("mul", operand=empty(2, K), period=M // 2, through=(RowOp("add", 1.0),))
-    prologue = Prologue((RowOp("layer_norm", 1e-6), scale, RowOp("add", operand=vector[None]), RowOp("gelu_tanh")))
-    yield "float rotation", lambda: ops.quantize_rows(x, torch.int8, 256, vector, prologue)
-    yield "no product: MXFP8", lambda: ops.dequantize_mx(*ops.quantize_mx(x), torch.float32)
-    others = (
-        RowOp("finite", 9.0),
-        RowOp("rms_norm"),
-        RowOp("gelu"),
-        RowOp("mul", 0.0, empty(M, 24), 1, (RowOp("sigmoid"),)),
-    )
-    yield "no product: rows", lambda: ops.transform_rows(x, Prologue(others), x)
-    shared = HeadOps(128, 128, 1e-6, empty(128), 1.0, empty(M, 1, 64, 2, 2, dtype=torch.float32))
-    each_head = HeadOps(128, K, 1e-6, vector, 0.0, empty(M, 24, 48, 2, 2), split_half=True)
-    yield "no product: rope", lambda: [ops.norm_rope(x, each, x) for each in (shared, each_head, HeadOps(128))]
+    modulation = Prologue((RowOp("layer_norm", 1e-6), scale, RowOp("add", operand=vector[None]), RowOp("gelu_tanh")))
+    yield "float", "quantize_rows", partial(ops.quantize_rows, x, torch.int8, 256, vector, modulation)
+    head_gates = RowOp("mul", operand=empty(M, 24), through=(RowOp("sigmoid"),))
+    remaining_ops = Prologue((RowOp("finite", 9.0), RowOp("rms_norm"), RowOp("gelu"), head_gates))
+    yield None, "transform_rows", partial(ops.transform_rows, x, remaining_ops, x)
+    yield None, "MXFP8", lambda: ops.dequantize_mx(*ops.quantize_mx(x), torch.float32)
     if gpu.sm == 80:  # it is slow to compile, and has nothing that depends on the GPU
-        yield "no product: tensor", lambda: ops.quantize_tensor(x, True)
+        yield None, "quantize_tensor", partial(ops.quantize_tensor, x, True)
+
+    one_table = HeadOps(128, 128, 1e-6, empty(128), 1.0, empty(M, 1, 64, 2, 2, dtype=torch.float32))
+    many_tables = HeadOps(128, K, 1e-6, vector, 0.0, empty(M, 24, 48, 2, 2), split_half=True)
+    yield None, "norm_rope, one table", partial(ops.norm_rope, x, one_table, x)
+    yield None, "norm_rope, a table for each head", partial(ops.norm_rope, x, many_tables, x)
+    yield None, "norm_rope, neither", partial(ops.norm_rope, x, HeadOps(128), x)
+
+
+def compile_indexed_dot(gpu):
+    """It does not go through `launch`. Its optional arguments are absent for NVIDIA and given for AMD."""
+    signature = dict.fromkeys(octavo_indexed_dot.arg_names, "i32")
+    signature |= {"a": "*fp32", "b": "*bf16", "index": "*i64", "valid": "*i32", "out": "*fp32", "softcap": "fp32"}
+    constants = {"NEGATE": True, "BLOCK_ROWS": 8, "BLOCK_K": 256}
+    if gpu.sm:
+        constants |= {"valid": None, "softcap": None}
+    signature |= dict.fromkeys(constants, "constexpr")
+    target = GPUTarget("cuda", gpu.sm, 32) if gpu.sm else GPUTarget("hip", gpu.arch, 32)
+    return triton.compile(ASTSource(octavo_indexed_dot, signature, constants), target)
+
+
+def spilled_bytes(kernel):
+    """The bytes of each thread's stack that hold registers which did not fit."""
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+
+        def dump(option):
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin], text=True)
+
+        stack = int(re.search(r"STACK:(\d+)", dump("--dump-resource-usage"))[1])
+        # A spill is loaded again. Around each TMA copy on sm_120, ptxas may write 8 bytes that no instruction loads.
+        return stack if stack and re.search(r"\bLDL\b", dump("--dump-sass")) else 0
+
+
+def describe(kind, kernels):
+    """`kind` names the matrix instruction that the kernels should have: "int8", "fp8", "float" or None."""
+    assembly = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in kernels)
+    return {
+        "kind": kind,
+        "matrix_instructions": sorted(set(MATRIX_INSTRUCTION.findall(assembly))),
+        "uses_tma": "cp.async.bulk" in assembly,
+        "shared_bytes": max(kernel.metadata.shared for kernel in kernels),
+        "spilled_bytes": max(map(spilled_bytes, kernels)),
+    }
 
 
 def compile_for(arch):
-    found = {}
+    gpu, found = GPUS[arch], {}
     with compiling_for(arch) as (device, compiled):
-        for name, call in calls(GPUS[arch], device):
+        for kind, name, call in (*gemm_calls(gpu, device), *other_calls(gpu)):
             compiled.clear()
             call()
-            text = "".join(kernel.asm.get("ptx") or kernel.asm["amdgcn"] for kernel in compiled)
-            shared = max(kernel.metadata.shared for kernel in compiled)
-            found[name] = {
-                "shared": shared,
-                "products": sorted(set(INSTRUCTION.findall(text))),
-                "tma": "cp.async.bulk" in text,
-            }
+            found[name] = describe(kind, compiled)
+    if arch in ("sm_90", "gfx1100"):
+        found["indexed_dot"] = describe(None, [compile_indexed_dot(gpu)])
     return found
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_for(sys.argv[1])))
+    for line in sys.stdin:
+        with contextlib.redirect_stdout(sys.stderr):  # Triton prints its compilers' errors
+            description = compile_for(line.strip())
+        print(json.dumps(description), flush=True)
