@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 WIDTH = 3072
@@ -123,7 +124,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    steps = {"generate": generate, "load": load}
+    steps: dict[str, Callable[..., None]] = {"generate": generate, "load": load}
     if len(sys.argv) > 1 and sys.argv[1] in steps:
         steps[sys.argv[1]](*sys.argv[2:])
     else:

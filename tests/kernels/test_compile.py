@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 from support.kernels import child_environment, torch_ops, triton_ops
 from support.offline import GPUS
