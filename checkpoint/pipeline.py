@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import log, warn_once
-from ..quant.formats import AS_SAVED, Format, Weight, quantize_smoothed, same_format
+from ..quant.formats import AS_SAVED, Format, Weight, can_stay, quantize_smoothed
 from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
 from ..quant.recipe import FLOAT, Recipe
 from .layer_metadata import METADATA_PART, metadata_tensor
@@ -81,7 +81,7 @@ def _step(
     if stock and held and (stored.smooth_part or not held.stock):
         held = None
     unchanged = as_saved or choice.format is None
-    if held and (unchanged or (choice.format and same_format(held, choice.format) and smooth is None)):
+    if held and (unchanged or (choice.format and can_stay(held, choice.format) and smooth is None)):
         return LayerJob(stored, Action.KEEP, held, stored.weight_only or choice.weight_only or options.weight_only)
     if unchanged and stored.host_metadata:
         return LayerJob(stored, Action.HAND_OVER, reason=f"{stored.label} is left to ComfyUI")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +18,17 @@ def format_key(format: Format) -> str:
     return json.dumps([type(format).__name__, dataclasses.asdict(format)])
 
 
+def _subclasses(kind: type[Format]) -> Iterator[type[Format]]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
 @functools.cache
 def _format(key: str) -> Format:
     name, fields = json.loads(key)
-    return next(kind for kind in Format.__subclasses__() if kind.__name__ == name)(**fields)
+    kind = next(kind for kind in _subclasses(Format) if kind.__name__ == name)
+    return kind(**{field: tuple(value) if isinstance(value, list) else value for field, value in fields.items()})
 
 
 def _run(

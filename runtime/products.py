@@ -26,7 +26,7 @@ def _unpadded(codes: Tensor, weight: Weight) -> Tensor:
 
 def _gemm_arguments(ops: ModuleType, activations: Activations, call: Call) -> tuple:
     """What each of our GEMMs takes, with the first half of the LoRA branch already computed."""
-    weight, epilogue = call.weight, call.epilogue
+    weight, epilogue = call.weight.format.unpack(call.weight, ops), call.epilogue
     if call.lora is not None:
         epilogue = epilogue._replace(low=ops.project_down(*activations, call.lora.down), up=call.lora.up)
     scale = WeightScale(weight.scale, weight.format.scale_kind)
@@ -98,6 +98,7 @@ def _decoded(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
 def _kitchen_int8(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     import comfy_kitchen
 
+    weight = weight.format.unpack(weight, torch_ops)
     group = weight.format.rotation
     return comfy_kitchen.int8_linear(
         x.contiguous(), weight.codes, weight.scale, bias, x.dtype, convrot=group > 0, convrot_groupsize=group or 256

@@ -10,7 +10,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ...errors import collect_warnings, warn_once
-from ...quant.formats import Format, same_format
+from ...quant.formats import Format, can_stay
 from ...quant.plan import KEEP_FLOAT, Choice, Options, count_reasons, leave_floats, plan_layers
 from ..lora.adapters import check_finite, merge
 from ..protocols import Clip, Patcher
@@ -133,7 +133,7 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
     layers, merged = {}, set()
     for name in tracked(wanted):
         held = stored_layer(modules[name]) if is_quantized(modules[name]) else None
-        if held is not None and same_format(held.weight.format, wanted[name]):
+        if held is not None and can_stay(held.weight.format, wanted[name]):
             if held.weight_only and not options.weight_only:
                 warn_once("layers that already had float activations keep them. Start from the float model to change.")
             layers[name] = Layer(held.weight, held.weight_only or options.weight_only)  # its LoRAs stay unmerged

@@ -18,10 +18,10 @@ __all__ = [
     "Int8",
     "MxFp8",
     "Weight",
+    "can_stay",
     "format_for",
     "quantize_smoothed",
     "register",
-    "same_format",
 ]
 
 AS_SAVED = "as_saved"
@@ -51,6 +51,9 @@ def format_for(precision: str, in_features: int) -> Format:
     return _BY_PRECISION[precision](in_features)
 
 
-def same_format(held: Format, wanted: Format) -> bool:
-    """Whether a weight already is what the user asks for. Another rotation group is no reason to round again."""
-    return held.precision == wanted.precision
+def can_stay(held: Format, wanted: Format) -> bool:
+    """Whether a weight already is what the user asks for. Another rotation group is no reason to round again.
+
+    Nor is a precision at least as wide as a packed weight, which would take more memory for the same values.
+    """
+    return held.precision == wanted.precision or (held.is_packed and held.bits <= wanted.bits)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ NEEDS_OCTAVO = "octavo_"
 class Format(ABC):
     """One way to store a Linear's weight: its quantizer, its reference, its on-disk form and the back ends that run it.
 
-    The defaults suit 8-bit codes [N, K] with a float32 scale, [] or [N, 1]. Fields must be plain JSON values.
+    The defaults suit 8-bit codes [N, K] with a float32 scale, [] or [N, 1]. Fields are JSON scalars or tuples of them.
     """
 
     disk_name: ClassVar[str]
@@ -31,6 +32,8 @@ class Format(ABC):
     disk_dtype: ClassVar[torch.dtype]
     side_multiple: ClassVar[int] = 1
     """Codes are padded to a multiple of this, in both directions."""
+    is_packed: ClassVar[bool] = False
+    """Whether `unpack` has work to do."""
     gains_from_smoothing: ClassVar[bool] = False
     """A float format rounds the same at any scale, so smoothing gains it nothing."""
     stock_scales_input: ClassVar[bool] = False
@@ -47,6 +50,11 @@ class Format(ABC):
     @abstractmethod
     def precision(self) -> str:
         """The name that users know it by."""
+
+    @property
+    def bits(self) -> int:
+        """The width of a code, without its share of the scales."""
+        return 8
 
     @property
     @abstractmethod
@@ -89,6 +97,10 @@ class Format(ABC):
     def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         """Codes times scales in `dtype`, on a GPU and with no float32 copy. The rotation is not undone."""
         return codes.view(self.disk_dtype).to(dtype).mul_(scale.reshape(-1, 1))
+
+    def unpack(self, weight: Weight, ops: ModuleType) -> Weight:
+        """The weight as the GEMMs take it, a byte to a code. `ops` is `triton_ops` or `torch_ops`."""
+        return weight
 
     def scales(self, weight: Weight, rows: slice = slice(None)) -> Tensor:
         """Some rows' float32 scales: [rows, 1], or [rows, blocks] where each covers an equal run of columns."""
