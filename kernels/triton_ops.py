@@ -7,8 +7,10 @@ from .gemm.weight_only import weight_only_gemm
 from .quantize.mxfp8 import dequantize_mx, quantize_mx
 from .quantize.rows import quantize_rows, transform_rows
 from .quantize.tensor import quantize_tensor
+from .unpack.gguf import decode_gguf, unpack_gguf
 
 __all__ = [
+    "decode_gguf",
     "dequantize_mx",
     "gemm",
     "norm_rope",
@@ -17,5 +19,6 @@ __all__ = [
     "quantize_rows",
     "quantize_tensor",
     "transform_rows",
+    "unpack_gguf",
     "weight_only_gemm",
 ]

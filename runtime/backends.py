@@ -85,5 +85,8 @@ BACKENDS = {
 WEIGHT_ONLY_BACKENDS = ("triton_weight_only", "torch_weight_only")
 """They run any format, and end every format's list."""
 
-DECODED = Backend("Triton weight-only GEMM", (triton,), "plain", products.decoded_gemm)
-"""Stands in for the Triton weight-only GEMM where there are many rows: decoding the weight once then costs little."""
+DECODED = {
+    "triton_weight_only": Backend("Triton weight-only GEMM", (triton,), "plain", products.decoded_gemm),
+    "torch_weight_only": Backend("torch weight-only", (), "plain", products.reference_decoded_gemm),
+}
+"""Stand-ins for those, which decode the whole weight to floats and use torch's GEMM."""

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ def format_key(format: Format) -> str:
     return json.dumps([type(format).__name__, dataclasses.asdict(format)])
 
 
-def _subclasses(kind: type[Format]) -> Iterator[type[Format]]:
+def _subclasses(kind: Any) -> Iterator[type[Format]]:
     for subclass in kind.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -41,6 +41,13 @@ def _switched_off() -> list[str]:
     return names
 
 
+def _is_decoded(name: str, format: Format, rows: int) -> bool:
+    """Whether a weight-only product decodes the whole weight first: to be exact, or because many rows repay it."""
+    if not format.unpacks_exactly:
+        return name in WEIGHT_ONLY_BACKENDS
+    return name == WEIGHT_ONLY_BACKENDS[0] and rows >= _MANY_ROWS and not format.rotation
+
+
 class Dispatcher:
     """All that is known about the back ends on one device, and the launches that were recorded with them."""
 
@@ -86,8 +93,7 @@ class Dispatcher:
             if (format, weight_only) not in self._picks:
                 self._picks[format, weight_only] = self._pick(format, weight_only)
             name = self._picks[format, weight_only].name
-            decode = name == WEIGHT_ONLY_BACKENDS[0] and rows >= _MANY_ROWS and not format.rotation
-            backend = DECODED if decode else BACKENDS[name]
+            backend = DECODED[name] if _is_decoded(name, format, rows) else BACKENDS[name]
             try:
                 self._check_once(name, backend, call)
             except Exception as error:

@@ -1,6 +1,7 @@
 """The matrix product of each back end. All take prepared activations [M, K] and a call, and return [M, N]."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 import torch.nn.functional as F
@@ -91,8 +92,9 @@ def _row_scaled(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return scaled_mm(codes, weight_codes, scale, weight_scale, "row", x.dtype, bias, fast_accumulation=True)
 
 
-def _decoded(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return F.linear(x, _unpadded(weight.format.decode(weight.codes, weight.scale, x.dtype), weight), bias)
+def _decoded(x: Tensor, weight: Weight, bias: Tensor | None, ops: ModuleType | None = None) -> Tensor:
+    values = weight.format.decode(weight.codes, weight.scale, x.dtype, ops)
+    return F.linear(x, _unpadded(values, weight), bias)
 
 
 def _kitchen_int8(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -118,6 +120,11 @@ def row_scaled_mm(activations: Activations, call: Call) -> Tensor:
 def decoded_gemm(activations: Activations, call: Call) -> Tensor:
     """Decode an unrotated weight once, and use torch's float GEMM."""
     return _around(_decoded, activations.values, call)
+
+
+def reference_decoded_gemm(activations: Activations, call: Call) -> Tensor:
+    """The same, without Triton."""
+    return _around(partial(_decoded, ops=torch_ops), activations.values, call)
 
 
 def kitchen_int8_gemm(activations: Activations, call: Call) -> Tensor:

@@ -20,6 +20,7 @@ from ..operands import (
     RowOp,
     WeightScale,
 )
+from .gguf_torch import decode_gguf
 
 _ROW_OPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "mul": torch.mul,
@@ -146,6 +147,11 @@ def _scale_blocks(values: Tensor, exponents: Tensor) -> Tensor:
 def dequantize_mx(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """The values of MXFP8 codes, in the codes' shape."""
     return _scale_blocks(decode(codes), unswizzle(scales)).to(dtype)
+
+
+def unpack_gguf(packed: Tensor, type_name: str, width: int, group: int) -> tuple[Tensor, Tensor]:
+    """The matrix in some GGUF blocks, rotated, as int8 codes [N, width] and float32 scales [N]."""
+    return quantize_rows(decode_gguf(packed, type_name, width, torch.float32), torch.int8, group)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

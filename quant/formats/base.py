@@ -34,6 +34,10 @@ class Format(ABC):
     """Codes are padded to a multiple of this, in both directions."""
     is_packed: ClassVar[bool] = False
     """Whether `unpack` has work to do."""
+    unpacks_exactly: ClassVar[bool] = True
+    """If not, float activations are multiplied by what `decode` gives, which must then need no rotation."""
+    is_read_only: ClassVar[bool] = False
+    """Whether Octavo has no quantizer and no file form for it. Its `quantize` then gives another format."""
     gains_from_smoothing: ClassVar[bool] = False
     """A float format rounds the same at any scale, so smoothing gains it nothing."""
     stock_scales_input: ClassVar[bool] = False
@@ -94,8 +98,11 @@ class Format(ABC):
         """The float32 matrix that the codes stand for, rotated back, in the codes' shape."""
         return rotate(decode(codes) * scale, self.rotation)
 
-    def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        """Codes times scales in `dtype`, on a GPU and with no float32 copy. The rotation is not undone."""
+    def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype, ops: ModuleType | None = None) -> Tensor:
+        """Codes times scales in `dtype`, on a GPU and with no float32 copy. The rotation is not undone.
+
+        `ops` is `triton_ops` or `torch_ops`; by default, the better one for the device.
+        """
         return codes.view(self.disk_dtype).to(dtype).mul_(scale.reshape(-1, 1))
 
     def unpack(self, weight: Weight, ops: ModuleType) -> Weight:

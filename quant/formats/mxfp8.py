@@ -7,6 +7,7 @@ row-scaled fp8 at full rate.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -72,8 +73,8 @@ class MxFp8(Format):
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
         return self.decode(codes, scale, torch.float32)
 
-    def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        return quantizer_ops(codes.device).dequantize_mx(codes, scale, dtype)
+    def decode(self, codes: Tensor, scale: Tensor, dtype: torch.dtype, ops: ModuleType | None = None) -> Tensor:
+        return (ops or quantizer_ops(codes.device)).dequantize_mx(codes, scale, dtype)
 
     def scales(self, weight: Weight, rows: slice = slice(None)) -> Tensor:
         exponents = _exponents(weight.codes, weight.scale)[: weight.shape[0]][rows]

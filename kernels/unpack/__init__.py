@@ -1,0 +1,1 @@
+"""Kernels that turn packed weights into what the GEMMs take."""
