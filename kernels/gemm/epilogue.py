@@ -1,4 +1,4 @@
-"""What the GEMM kernels share: the order of their tiles, and everything between the accumulator and the output."""
+"""What the GEMM kernels share: operand checks, tile order, and the epilogue from the accumulator to the output."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,7 +19,10 @@ _RANK_STEP = tl.constexpr(RANK_STEP)
 
 @triton.jit
 def place_tile(tile: tl.tensor, m: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's first row and column. Tiles go down a band of rows, then across, so that both operands stay in L2."""
+    """The first row and column of output tile number `tile`.
+
+    Grouped ordering: tiles go down a band of `TILE.band` tile rows, then across, so that both operands stay in L2.
+    """
     band = TILE.band * tl.cdiv(n, TILE.n)
     first = tile // band * TILE.band
     height = tl.minimum(tl.cdiv(m, TILE.m) - first, TILE.band)
@@ -36,19 +39,19 @@ def finish(
     operands: tl.tuple,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """Scales, bias, low-rank branch and gate, in float32."""
+    """Apply the scales, bias, LoRA and gate to an accumulator tile, in float32. `operands` is `EpilogueArguments`."""
     a_scale, b_scale, bias, low, up, rank, gate = operands
     y = total.to(tl.float32) * tl.load(a_scale + rows, rows < m, 0.0)[:, None]
     if S.scales == "tensor":
         y *= tl.load(b_scale)
     elif S.scales == "row":
         y *= tl.load(b_scale + columns, columns < n, 0.0)[None, :]
-    elif S.scales == "mx" and S.tile.kernel != "weight_only":  # folded; the weight-only kernel scales each block
+    elif S.scales == "mx" and S.tile.kernel != "weight_only":  # one scale a row; weight-only has applied its own
         y *= from_e8m0(tl.load(b_scale + swizzled(columns, 0, S.k), columns < n, 0))[None, :]
     if bias is not None:
         y += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)[None, :]
     if low is not None:
-        for start in tl.range(0, rank, _RANK_STEP, num_stages=1):  # a run-time rank: another LoRA compiles nothing
+        for start in tl.range(0, rank, _RANK_STEP, num_stages=1):  # rank is not constexpr: LoRAs share one kernel
             ranks = start + tl.arange(0, _RANK_STEP)
             left = tl.load(low + rows.to(tl.int64)[:, None] * rank + ranks[None, :], rows[:, None] < m, 0.0)
             right = tl.load(up + columns[:, None] * rank + ranks[None, :], columns[:, None] < n, 0.0)
@@ -89,12 +92,12 @@ class EpilogueArguments(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A product whose operands have been checked, and put as the kernels read them."""
+    """One GEMM's operands, checked and in the layout that the kernels read. `prepare` makes it."""
 
-    a: Tensor
-    b: Tensor
-    out: Tensor
-    residual: Tensor | None
+    a: Tensor  # [M, K]
+    b: Tensor  # [N, K]
+    out: Tensor  # [M, N]
+    residual: Tensor | None  # [M, N]
     operands: EpilogueArguments
     scales: str  # of b: "tensor", "row" or "mx"
 
@@ -108,14 +111,23 @@ class Job(NamedTuple):
         return 0 if self.residual is None else self.residual.stride(0)
 
     def pointer_spec(self, tile: Tile) -> "PointerSpec":
-        strides = self.a.stride(0), self.b.stride(0), self.out.stride(0), self.residual_stride
-        native_e4m3 = hardware.gpu_of(self.a.device).has_e4m3
-        return PointerSpec(*self.sizes[1:], *strides, tile, self.scales, native_e4m3)
+        _, n, k = self.sizes
+        return PointerSpec(
+            n=n,
+            k=k,
+            a_stride=self.a.stride(0),
+            b_stride=self.b.stride(0),
+            out_stride=self.out.stride(0),
+            residual_stride=self.residual_stride,
+            tile=tile,
+            scales=self.scales,
+            native_e4m3=hardware.gpu_of(self.a.device).has_e4m3,
+        )
 
 
 @dataclass(frozen=True)
 class PointerSpec:
-    """For the kernels that use `store`. M is not compiled in."""
+    """Compile-time constants of the pointer and weight-only kernels. M is left out, so that it can vary freely."""
 
     n: int
     k: int
@@ -128,20 +140,31 @@ class PointerSpec:
     native_e4m3: bool
 
 
+def _lora_factor(factor: Tensor | None) -> Tensor | None:
+    return None if factor is None else aligned(factor.bfloat16().contiguous())
+
+
 def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue) -> Job:
+    """Check `gemm`'s arguments, copy any whose layout the kernels cannot read, and allocate the output if needed."""
     bias, low, up, gate, out, residual = epilogue
-    shape, rank = (len(a), len(b)), 0 if low is None else low.shape[1]
+    shape = (len(a), len(b))
+    rank = 0 if low is None else low.shape[1]
     if a.shape[1] != b.shape[1]:
         raise ValueError(f"Cannot multiply {tuple(a.shape)} by the transpose of {tuple(b.shape)}.")
     if rank % RANK_STEP:
-        raise ValueError(f"A low-rank branch must be padded to a multiple of {RANK_STEP}; this one has rank {rank}.")
+        raise ValueError(f"A LoRA must be padded to a multiple of {RANK_STEP}; this one has rank {rank}.")
     out = a.new_empty(shape, dtype=dtype) if out is None else out
     for matrix in (out, residual):
         if matrix is not None and (matrix.shape != shape or matrix.stride(1) != 1 or matrix.dtype != out.dtype):
             found = f"{tuple(matrix.shape)} of {matrix.dtype}, strides {matrix.stride()}"
             raise ValueError(f"`out` and `residual` must be {shape} of one dtype, with dense rows; one is {found}.")
-    low, up = (None if factor is None else aligned(factor.bfloat16().contiguous()) for factor in (low, up))
     operands = EpilogueArguments(
-        a_scale.contiguous(), b_scale.values.contiguous(), vector(bias), low, up, rank, vector(gate)
+        a_scale=a_scale.contiguous(),
+        b_scale=b_scale.values.contiguous(),
+        bias=vector(bias),
+        low=_lora_factor(low),
+        up=_lora_factor(up),
+        rank=rank,
+        gate=vector(gate),
     )
     return Job(aligned(a), aligned(b), out, residual, operands, b_scale.kind)

@@ -1,8 +1,10 @@
 """The int8 and fp8 GEMM for Hopper, in Triton's lower-level Gluon dialect.
 
-Triton's own pipeliner waits for each int8 matrix instruction before it starts the next, and caps its width. Here one
-warp only loads, through a ring of shared-memory stages, and two groups of four warps each multiply 64 of the tile's
-rows without waiting for one another. The LoRA factors and the residual arrive through the same ring.
+Triton's own pipeliner waits for each int8 wgmma before it starts the next, and caps its width. This kernel is
+persistent and warp-specialized. One producer warp loads by TMA into a ring of shared-memory stages. Two consumer
+warpgroups each multiply 64 of the tile's 128 rows, without waiting for one another. The LoRA factors and the residual
+arrive through the same ring. Each stage has two mbarriers: `full` completes when its data has arrived, and `empty`
+when both consumers have finished with it.
 
 Gluon is not a stable interface. If this kernel does not compile or is wrong, `gemm_tma` takes over.
 """
@@ -39,7 +41,7 @@ class Spec:
 
 @gluon.jit
 def _as_blocks_of(ring: gl.tensor, matrix: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
-    """The same shared memory, as COUNT of a descriptor's blocks."""
+    """Reinterpret a ring's shared memory as COUNT blocks with the dtype, shape and layout of descriptor `matrix`."""
     SHAPE: gl.constexpr = [COUNT, matrix.block_type.shape[0], matrix.block_type.shape[1]]
     if _PUBLIC_REINTERPRET:
         return ring.reinterpret(matrix.dtype, SHAPE, matrix.layout)
@@ -49,6 +51,7 @@ def _as_blocks_of(ring: gl.tensor, matrix: gl.tensor, COUNT: gl.constexpr) -> gl
 
 @gluon.jit
 def _next(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The ring's next stage, and its mbarrier phase, which flips each time the ring wraps."""
     wraps = stage == S.tile.stages - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
@@ -63,6 +66,7 @@ def _fill(
     phase: gl.tensor,
     S: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
+    """Wait for `stage` to be empty, start the TMA loads of both operands into it, and advance the ring."""
     row, column, depth = at
     lefts, rights, full, empty = rings
     mbarrier.wait(empty.index(stage), phase)
@@ -75,10 +79,11 @@ def _fill(
 
 @gluon.jit
 def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr) -> None:
+    """The producer warp: for each tile, load the codes, then the LoRA factors, then the residual."""
     a, b, _, residual, low, up = matrices
     first, m, n, k, rank = sizes
     lefts, rights, full, empty = rings
-    stage, phase = 0, 1  # the first round finds every stage empty
+    stage, phase = 0, 1  # so that the first pass over the ring finds every stage empty
     for tile in range(gl.program_id(0), gl.cdiv(m - first, 128) * gl.cdiv(n, S.tile.n), gl.num_programs(0)):
         row, column = place_tile(tile, m - first, n, S.tile)
         row += first
@@ -101,8 +106,9 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr)
 
 @gluon.jit
 def _release_previous(empty: gl.tensor, stage: gl.tensor, wanted: gl.tensor, S: gl.constexpr) -> None:
+    """If `wanted`, tell the producer that this warpgroup has finished with the stage before `stage`."""
     _sync_warps()  # one thread arrives for all four warps
-    # Worked out, not carried: Triton 3.6 does not carry `previous = stage` round a loop, and the GPU then hangs.
+    # Recomputed from `stage`: Triton 3.6 loses a loop-carried `previous = stage`, and the GPU then hangs.
     mbarrier.arrive(empty.index((stage + S.tile.stages - 1) % S.tile.stages), pred=wanted)
 
 
@@ -117,7 +123,7 @@ def _multiply(
     KEEP: gl.constexpr,
     S: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
-    """`total`, if KEEP, plus the products of the next stages. One product is in flight while the next is issued."""
+    """Sum the products of the next `steps` stages, onto `total` if KEEP. One wgmma runs while the next is issued."""
     lefts, rights, full, empty = rings
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
@@ -133,6 +139,7 @@ def _multiply(
 
 @gluon.jit
 def _across(vector: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """A vector with one value a column, as a float32 row that broadcasts over a tile in LAYOUT."""
     return gl.convert_layout(vector.to(gl.float32), gl.SliceLayout(0, LAYOUT))[None, :]
 
 
@@ -146,6 +153,7 @@ def _compute(
     GROUP: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
+    """Consumer warpgroup GROUP, 0 or 1: multiply its 64 rows of each tile, apply the epilogue, and store by TMA."""
     a, _, out, residual, low, up = matrices
     first, m, n, k, rank = sizes
     a_scale, b_scale, bias, gate = vectors
@@ -159,7 +167,7 @@ def _compute(
     for tile in range(gl.program_id(0), gl.cdiv(m - first, 128) * gl.cdiv(n, N), gl.num_programs(0)):
         row, column = place_tile(tile, m - first, n, S.tile)
         row += first + 64 * GROUP
-        # Asked for now, in few registers, and spread over the threads only when the product is done.
+        # Load the epilogue's vectors early, in a layout that takes few registers. `_across` broadcasts them later.
         rows = row + gl.arange(0, 64, gl.SliceLayout(1, FLOATS))
         columns = column + gl.arange(0, N, gl.BlockedLayout([N // 128], [32], [4], [0]))
         row_scale = gl.load(a_scale + rows, rows < m, 0.0)
@@ -168,7 +176,7 @@ def _compute(
         else:
             column_scale = gl.load(b_scale + columns * (S.scales == "row"), columns < n, 0.0)
         if bias is not None:
-            offsets = gl.load(bias + columns, columns < n, 0.0)
+            biases = gl.load(bias + columns, columns < n, 0.0)
         if gate is not None:
             gates = gl.load(gate + columns, columns < n, 0.0)
 
@@ -176,20 +184,21 @@ def _compute(
         total, stage, phase = _multiply(total, gl.cdiv(k, 128), rings, stage, phase, GROUP, False, S)
         if S.scales == "mx":
             column_scale = from_e8m0(column_scale)
-        if gate is not None and low is None:  # a third vector in every thread would spill registers
+        if gate is not None and low is None:  # fold the gate into scale and bias: a third vector would spill
             column_scale *= gates.to(gl.float32)
             if bias is not None:
-                offsets = offsets.to(gl.float32) * gates.to(gl.float32)
+                biases = biases.to(gl.float32) * gates.to(gl.float32)
         y = gl.convert_layout(total.to(gl.float32), FLOATS) * row_scale[:, None] * _across(column_scale, FLOATS)
         if bias is not None:
-            y += _across(offsets, FLOATS)
+            y += _across(biases, FLOATS)
         if low is not None:
             lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
             y, stage, phase = _multiply(y, gl.cdiv(rank, 64), (lows, ups, full, empty), stage, phase, GROUP, True, S)
             if gate is not None:
                 y *= _across(gates, FLOATS)
 
-        if residual is not None:  # or the compiler puts the arithmetic off, holds the vectors too long, and spills
+        # An opaque move forces y to be computed here. Otherwise the compiler keeps the vectors live, and spills.
+        if residual is not None:
             y = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], gl.float32, False, 1)
         halves = gl.split(gl.permute(gl.reshape(y, (64, 2, N // 2)), (0, 2, 1)))
         for half in gl.static_range(2):
@@ -247,21 +256,31 @@ def octavo_gemm_hopper(
             (_compute, (matrices, sizes, vectors, rings, staging.index(1), 1, S)),
             (_load, (matrices, sizes, rings, S)),
         ],
-        [4, 1],  # warps, and then registers a thread, of the last two
-        [232, 40],
+        [4, 1],  # warps of the second consumer and of the producer
+        [232, 40],  # their registers a thread
     )
 
 
 def gemm_hopper(job: Job, span: Span) -> None:
-    """For a 16-bit output, and a tile of 128 x (128 or 256) x 128."""
-    (tile, first, m), (_, n, k), device, operands = span, job.sizes, job.a.device, job.operands
+    """Compute rows `span.start` to `span.end` of `job.out`. `gemm` gives the formula, shapes and dtypes.
+
+    Needs sm_90, a job that `fits_tma`, a 16-bit output, and a tile of 128 x (128 or 256) x 128.
+    """
+    tile, start, end = span
+    _, n, k = job.sizes
+    device = job.a.device
     describe = TensorDescriptor.from_tensor
+
+    operands = job.operands
     if operands.low is not None:
-        low, up = describe(operands.low, [64, 64], _WORDS), describe(operands.up, [tile.n, 64], _WORDS)
+        low = describe(operands.low, [64, 64], _WORDS)
+        up = describe(operands.up, [tile.n, 64], _WORDS)
         operands = operands._replace(low=low, up=up)
-    a, b = describe(job.a, [64, 128], _BYTES), describe(job.b, [tile.n, 128], _BYTES)
+    a = describe(job.a, [64, 128], _BYTES)
+    b = describe(job.b, [tile.n, 128], _BYTES)
     out = describe(job.out, [64, tile.n // 2], _WORDS)
     residual = None if job.residual is None else describe(job.residual, [64, tile.n // 2], _WORDS)
-    args = (a, b, out, residual, first, m, n, k, *operands)
-    grid = min(hardware.gpu_of(device).sms, tile.count_in(m - first, n)), 1
-    launch(octavo_gemm_hopper, device, grid, *args, spec=Spec(tile, job.scales), num_warps=tile.warps)
+
+    programs = min(hardware.gpu_of(device).sms, tile.count_in(end - start, n))
+    args = (a, b, out, residual, start, end, n, k, *operands)
+    launch(octavo_gemm_hopper, device, (programs, 1), *args, spec=Spec(tile, job.scales), num_warps=tile.warps)

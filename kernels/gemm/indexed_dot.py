@@ -1,4 +1,4 @@
-"""Chosen entries of `a @ b.T` without the matmul. `indexed_dot_torch` is its reference and says what it computes."""
+"""One chosen entry from each row of `a @ b.T`, without the full matmul. `indexed_dot_torch` is the reference."""
 
 import torch
 import triton
@@ -29,20 +29,20 @@ def octavo_indexed_dot(
     shift: tl.tensor, softcap: tl.tensor,
     NEGATE: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    # One program owns its rows' whole sums: no atomics, so the result repeats and the cap needs no second pass.
+    # One program sums whole rows. Without atomics the result is deterministic, and the cap needs no second pass.
     slot = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     wanted = slot < length
     row = slot
     if valid is not None:
         row = tl.load(valid + slot, mask=wanted, other=0).to(tl.int64)
-    sound = wanted & (row >= 0) & (row < a_rows - shift)
-    other = tl.load(index + row + shift, mask=sound, other=0).to(tl.int64)
-    sound = sound & (other >= 0) & (other < b_rows)
+    in_range = wanted & (row >= 0) & (row < a_rows - shift)
+    other = tl.load(index + row + shift, mask=in_range, other=0).to(tl.int64)
+    in_range = in_range & (other >= 0) & (other < b_rows)
 
     sums = tl.zeros((BLOCK_ROWS, BLOCK_K), tl.float32)
     for start in range(0, K, BLOCK_K):
         k = (start + tl.arange(0, BLOCK_K)).to(tl.int64)[None, :]
-        mask = sound[:, None] & (k < K)
+        mask = in_range[:, None] & (k < K)
         left = tl.load(a + row[:, None] * a_stride + k * a_step, mask=mask, other=0)
         right = tl.load(b + other[:, None] * b_stride + k * b_step, mask=mask, other=0)
         sums += left.to(tl.float32) * right.to(tl.float32)
@@ -51,7 +51,7 @@ def octavo_indexed_dot(
         dots = softcap * _tanh(dots / softcap)
     if NEGATE:
         dots = -dots
-    tl.store(out + slot, tl.where(sound, dots, float("nan")), mask=wanted)
+    tl.store(out + slot, tl.where(in_range, dots, float("nan")), mask=wanted)
 
 
 def indexed_dot(
@@ -63,13 +63,28 @@ def indexed_dot(
     negate: bool = False,
     softcap: float | None = None,
 ) -> Tensor:
+    """For each row r of a, the dot product `a[r] . b[index[r + shift]]`, accumulated in float32.
+
+    a [M, K] and b [N, K] are floats with any strides. `index` [M] holds row numbers of b, and `valid` [V] the rows r to
+    compute; both are int32 or int64. Returns float32 [V], or without `valid`, [M - shift] for r = 0, 1, and so on.
+
+    `softcap` turns a product d into `softcap * tanh(d / softcap)`, and `negate` then flips its sign. A row or an index
+    out of range gives NaN. `shift=1, negate=True` gives the target-logit term of a language model's cross-entropy.
+    """
     length = result_length(a, b, index, valid, shift, softcap)
     out = a.new_empty(length, dtype=torch.float32)
-    if length:
-        with torch.cuda.device_of(a):
-            octavo_indexed_dot[(triton.cdiv(length, _BLOCK_ROWS),)](
-                a, b, index.contiguous(), None if valid is None else valid.contiguous(), out,
-                length, len(a), len(b), a.shape[1], *a.stride(), *b.stride(), shift,
-                None if softcap is None else float(softcap), negate, _BLOCK_ROWS, _BLOCK_K,
-            )  # fmt: skip
+    if not length:
+        return out
+    index = index.contiguous()
+    valid = None if valid is None else valid.contiguous()
+    softcap = None if softcap is None else float(softcap)
+    grid = (triton.cdiv(length, _BLOCK_ROWS),)
+    with torch.cuda.device_of(a):
+        octavo_indexed_dot[grid](
+            a, b, index, valid, out,
+            length, len(a), len(b), a.shape[1],
+            *a.stride(), *b.stride(),
+            shift, softcap,
+            negate, _BLOCK_ROWS, _BLOCK_K,
+        )  # fmt: skip
     return out

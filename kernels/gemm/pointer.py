@@ -27,7 +27,7 @@ def octavo_gemm_pointer(
     gate: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """With a split, `out` takes each part's bare sums, [split, m, n]."""
+    """One output tile a program. With split-K, `out` [split, m, n] takes the partial sums, with no epilogue."""
     SUM: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
     STEPS: tl.constexpr = (S.k + S.tile.k * S.tile.split - 1) // (S.tile.k * S.tile.split)
     row, column = place_tile(tl.program_id(0), m, S.n, S.tile)
@@ -69,7 +69,7 @@ def octavo_gemm_sum_splits(
     gate: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Adds the parts in a fixed order, so that the result repeats, which atomics on floats would not."""
+    """Add split-K's partial sums and apply the epilogue. The order is fixed, so unlike atomics it is deterministic."""
     rows = tl.program_id(0) * _SUM_M + tl.arange(0, _SUM_M)
     columns = tl.program_id(1) * _SUM_N + tl.arange(0, _SUM_N)
     inside = (rows[:, None] < m) & (columns[None, :] < S.n)
@@ -81,12 +81,20 @@ def octavo_gemm_sum_splits(
 
 
 def gemm_pointer(job: Job, tile: Tile) -> None:
-    (m, n, _), device, spec = job.sizes, job.a.device, job.pointer_spec(tile)
+    """Compute `job.out` with plain loads and stores. `gemm` gives the formula, shapes and dtypes.
+
+    With `tile.split` above 1, one launch writes int32 or float32 partial sums [split, M, N] and a second adds them.
+    """
+    m, n, _ = job.sizes
+    device = job.a.device
+    spec = job.pointer_spec(tile)
     sums = job.out
     if tile.split > 1:
-        sums = job.a.new_empty((tile.split, m, n), dtype=torch.int32 if job.a.dtype == torch.int8 else torch.float32)
-    grid, args = (tile.count_in(m, n), tile.split), (job.a, job.b, sums, job.residual, m, *job.operands)
+        accumulator = torch.int32 if job.a.dtype == torch.int8 else torch.float32
+        sums = job.a.new_empty((tile.split, m, n), dtype=accumulator)
+    grid = (tile.count_in(m, n), tile.split)
+    args = (job.a, job.b, sums, job.residual, m, *job.operands)
     launch(octavo_gemm_pointer, device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)
     if tile.split > 1:
-        grid = triton.cdiv(m, _SUM_M.value), triton.cdiv(n, _SUM_N.value)
+        grid = (triton.cdiv(m, _SUM_M.value), triton.cdiv(n, _SUM_N.value))
         launch(octavo_gemm_sum_splits, device, grid, sums, job.out, job.residual, m, *job.operands, spec=spec)

@@ -1,4 +1,4 @@
-"""The first half of a low-rank branch, read from the quantizer's codes. The GEMM's epilogue does the second."""
+"""A LoRA's down projection, computed from quantized activations. The GEMM's epilogue does the up projection."""
 
 from dataclasses import dataclass
 
@@ -40,14 +40,22 @@ def octavo_project_down(
 
 
 def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
-    """`a @ down.T` in bfloat16, [M, rank], for codes a of any kind. `down` has a padded rank, and fits float16."""
+    """A LoRA's down projection, `(a * a_scale[:, None]) @ down.T`, for `Epilogue.low`.
+
+    a: activation codes [M, K]: int8, e4m3 as uint8, or a 16-bit float.
+    a_scale: float32 [M].
+    down: floats [rank, K], with rank a multiple of `RANK_STEP`. It is cast to float16, so its values must fit that.
+
+    Returns bfloat16 [M, rank].
+    """
     a = aligned(a)
-    (m, k), rank = a.shape, down.shape[0]
+    m, k = a.shape
+    rank = down.shape[0]
     if down.shape[1] != k or rank % RANK_STEP:
         raise ValueError(f"`down` must be a multiple of {RANK_STEP} rows by {k}; it is {tuple(down.shape)}.")
-    low, spec = a.new_empty((m, rank), dtype=torch.bfloat16), Spec(k, a.stride(0), hardware.gpu_of(a.device).has_e4m3)
+    low = a.new_empty((m, rank), dtype=torch.bfloat16)
+    spec = Spec(k=k, stride=a.stride(0), native_e4m3=hardware.gpu_of(a.device).has_e4m3)
+    grid = (triton.cdiv(m, spec.rows), rank // RANK_STEP)
     args = (a, a_scale.contiguous(), down.half().contiguous(), low, m, rank)
-    launch(
-        octavo_project_down, a.device, (triton.cdiv(m, spec.rows), rank // RANK_STEP), *args, spec=spec, num_stages=3
-    )
+    launch(octavo_project_down, a.device, grid, *args, spec=spec, num_stages=3)
     return low

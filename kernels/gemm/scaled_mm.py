@@ -1,4 +1,4 @@
-"""One call over torch's scaled matrix products: `F.scaled_mm` where torch has it, `torch._scaled_mm` before that.
+"""A wrapper for torch's fp8 matmul: `F.scaled_mm` where torch has it, `torch._scaled_mm` before that.
 
 comfy-kitchen's shim is not used: it has no row-wise recipe on older torch, and no fast accumulation.
 """
@@ -24,7 +24,7 @@ def _has_public_scaled_mm(device: torch.device) -> bool:
 
 
 def _block_scales(scale: Tensor, codes: Tensor, swizzled: bool) -> Tensor:
-    """In the order that this platform's library wants: swizzled for cuBLAS, plain for hipBLASLt."""
+    """E8M0 scales in the layout that this platform's library wants: swizzled for cuBLAS, plain for hipBLASLt."""
     scale = scale.view(torch.uint8)
     if torch.version.hip and swizzled:
         scale = unswizzle(scale)[: codes.shape[0], : codes.shape[1] // MX_BLOCK].contiguous()
@@ -34,11 +34,13 @@ def _block_scales(scale: Tensor, codes: Tensor, swizzled: bool) -> Tensor:
 
 
 def _block_values(codes: Tensor, scale: Tensor, swizzled: bool) -> Tensor:
+    """MXFP8 codes dequantized to float32, to emulate block scaling."""
     scale = scale.view(torch.uint8)
     return dequantize_mx(codes.view(torch.uint8), scale if swizzled else swizzle(scale), torch.float32)
 
 
 def _finish(y: Tensor, outer_scales: tuple[Tensor, Tensor] | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Apply the outer scales and the bias that the library did not, and cast to `dtype`."""
     if outer_scales is not None:
         y = y * (outer_scales[0] * outer_scales[1]).reshape(())
     return (y if bias is None else y + bias).to(dtype)
@@ -57,10 +59,18 @@ def scaled_mm(
     outer_scales: tuple[Tensor, Tensor] | None = None,
     fast_accumulation: bool = False,
 ) -> Tensor:
-    """`a @ b.T + bias` for e4m3 a [M, K] and b [N, K], with K and N multiples of 16.
+    """fp8 matmul through torch: `(a * a_scale) @ (b * b_scale).T + bias`. Returns [M, N] in `dtype`.
 
-    The scales are float32, one a tensor or one a row, or E8M0 bytes for each 32 values, `swizzled` or not.
-    `outer_scales` is a second level: one more float32 for each operand. Block scales are emulated before Blackwell.
+    a [M, K] and b [N, K] are e4m3, as float8 or uint8, with K and N multiples of 16. `bias` is [N].
+    `scaling` says what the scales are:
+
+    - "tensor": one float32 for each operand.
+    - "row": float32 [M] and [N].
+    - "block": an E8M0 byte for each 32 values, in cuBLAS's order if `swizzled`, otherwise [rows, K / 32].
+      Before Blackwell this is emulated in float32.
+
+    `outer_scales` is one more float32 for each operand, applied before the bias.
+    `fast_accumulation` is torch's `use_fast_accum`.
     """
     if scaling not in _SCALING_TYPES:
         raise ValueError(f"Unknown recipe {scaling!r}. Choose one of: {', '.join(_SCALING_TYPES)}.")
@@ -68,13 +78,17 @@ def scaled_mm(
         y = _block_values(a, a_scale, swizzled) @ _block_values(b, b_scale, swizzled).T
         return _finish(y, outer_scales, bias, dtype)
     if scaling == "block":
-        a_scale, b_scale = _block_scales(a_scale, a, swizzled), _block_scales(b_scale, b, swizzled)
+        a_scale = _block_scales(a_scale, a, swizzled)
+        b_scale = _block_scales(b_scale, b, swizzled)
     elif scaling == "row":
         a_scale, b_scale = a_scale.reshape(-1, 1), b_scale.reshape(1, -1)
     a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn).T
-    # Before the second level the product may be beyond float16, and the row-wise kernels write only bfloat16.
-    inner = torch.bfloat16 if (scaling == "row" and a.is_cuda) or (outer_scales and dtype == torch.float16) else dtype
-    fused = bias.to(inner) if bias is not None and outer_scales is None and inner != torch.float32 else None
+    row_wise_on_gpu = scaling == "row" and a.is_cuda  # those kernels write only bfloat16
+    may_overflow = bool(outer_scales) and dtype == torch.float16  # until the outer scales are applied
+    mm_dtype = torch.bfloat16 if row_wise_on_gpu or may_overflow else dtype
+    fused_bias = None
+    if bias is not None and outer_scales is None and mm_dtype != torch.float32:
+        fused_bias = bias.to(mm_dtype)
     if _has_public_scaled_mm(a.device):
         scaling_type = getattr(F.ScalingType, _SCALING_TYPES[scaling])
         order = F.SwizzleType.SWIZZLE_32_4_4 if scaling == "block" and not torch.version.hip else None
@@ -87,10 +101,12 @@ def scaled_mm(
             scaling_type,
             order,
             order,
-            fused,
-            inner,
+            fused_bias,
+            mm_dtype,
             use_fast_accum=fast_accumulation,
         )
     else:
-        y = torch._scaled_mm(a, b, a_scale, b_scale, bias=fused, out_dtype=inner, use_fast_accum=fast_accumulation)
-    return _finish(y, outer_scales, bias if fused is None else None, dtype)
+        y = torch._scaled_mm(
+            a, b, a_scale, b_scale, bias=fused_bias, out_dtype=mm_dtype, use_fast_accum=fast_accumulation
+        )
+    return _finish(y, outer_scales, bias if fused_bias is None else None, dtype)

@@ -1,4 +1,4 @@
-"""Which tile a GEMM takes: by rule, from a table for each kind of GPU, and never by timing a user's call."""
+"""Choose a GEMM's tile from a table of speeds for each kind of GPU. Nothing is autotuned during a user's call."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ _LAUNCH_COST = 128 * 256 * 1024  # in one SM's multiplications: about 5 microsec
 
 
 class Tile(NamedTuple):
+    """A kernel and its launch configuration. A program computes m x n of the output, k deep at each step."""
+
     kernel: str  # "hopper", "tma" or "pointer"; for the weight-only kernel, "weight_only"
     m: int
     n: int
@@ -23,23 +25,25 @@ class Tile(NamedTuple):
     stages: int
     resident: int = 1  # programs that share an SM
     parts: int = 1  # pieces that the output is stored in
-    split: int = 1  # pieces that K is cut into
-    band: int = 8  # rows of tiles that are walked together
+    split: int = 1  # split-K: pieces that K is cut into
+    band: int = 8  # rows of tiles in one group of the tile order; see `place_tile`
 
     @property
     def name(self) -> str:
+        """The tile's key in saved tuning files, so it must not change."""
         return f"{self.kernel} {self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
 
     def count_in(self, m: int, n: int) -> int:
+        """The number of tiles that cover an m x n output."""
         return -(-m // self.m) * -(-n // self.n)
 
     def shared_bytes(self, out_bytes: int) -> int:
-        """An upper bound for one program."""
+        """An upper bound on one program's shared memory, for an output of `out_bytes` an element."""
+        pipeline = self.stages * (self.m + self.n) * self.k
         if self.kernel == "pointer":  # the output passes through the stages' memory
-            return self.stages * (self.m + self.n) * self.k
-        return (
-            self.stages * (self.m + self.n) * self.k + self.m * self.n // self.parts * out_bytes + 2560 // self.resident
-        )
+            return pipeline
+        output = self.m * self.n // self.parts * out_bytes
+        return pipeline + output + 2560 // self.resident
 
 
 # Each tile's throughput when the GPU is full, relative to the best. `octavo bench --tune` measures these.
@@ -68,13 +72,20 @@ _AMD = {
 
 
 def candidates(gpu: Gpu, kernel: str, out_bytes: int = 2) -> dict[Tile, float]:
-    """The tiles of the best kernel, from `kernel` down, that this GPU can run, each with its relative speed."""
+    """The tiles that fit this GPU, each with its relative speed, for `kernel` or else the next kernel that it can run.
+
+    The speeds are those that `octavo bench --tune` stored if it measured all these tiles, and otherwise the table's.
+    """
     if kernel == "hopper" and gpu.sm == 90 and out_bytes == 2:
         table = _HOPPER
+    elif kernel != "pointer" and gpu.has_tma:
+        table = _TMA
+    elif gpu.arch.startswith("gfx"):
+        table = _AMD
     else:
-        table = _TMA if kernel != "pointer" and gpu.has_tma else _AMD if gpu.arch.startswith("gfx") else _POINTER
+        table = _POINTER
     fitting = [tile for tile in table if tile.shared_bytes(out_bytes) * tile.resident <= gpu.shared_bytes]
-    if gpu.sm // 10 == 10:  # Blackwell's tensor memory is emptied through 16 KiB more
+    if gpu.sm // 10 == 10:  # reading the accumulator out of Blackwell's tensor memory takes 16 KiB more
         fitting = [tile for tile in fitting if tile.shared_bytes(out_bytes) + 16384 <= gpu.shared_bytes]
     measured = tuning.speeds(gpu)
     complete = all(tile.name in measured for tile in fitting)
@@ -82,7 +93,7 @@ def candidates(gpu: Gpu, kernel: str, out_bytes: int = 2) -> dict[Tile, float]:
 
 
 class Span(NamedTuple):
-    """The rows that one launch covers. Only the Hopper kernel takes less than all."""
+    """The tile and the output rows of one launch. Only the Hopper kernel can take less than all the rows."""
 
     tile: Tile
     start: int
@@ -90,18 +101,25 @@ class Span(NamedTuple):
 
 
 def choose_tiles(device: torch.device, kernel: str, m: int, n: int, k: int, out_bytes: int) -> tuple[Span, ...]:
-    """The launches whose rounds over the SMs take the least time."""
+    """Plan an m x n x k GEMM as one or two launches that cover its rows.
+
+    Few rows with a long K get split-K. Otherwise the plan with the least estimated time wins, counted in whole waves of
+    tiles over the SMs.
+    """
     gpu = hardware.gpu_of(device)
     if m <= _SPLIT_UP_TO_ROWS and k >= _SPLIT_FROM_K:
         small = min(candidates(gpu, "pointer"), key=lambda tile: tile.m * tile.n)
         split = min(8, 2 * gpu.sms // small.count_in(m, n))
-        if split > 1:  # too few tiles to keep the GPU reading
-            return (Span(small._replace(split=1 << split.bit_length() - 1), 0, m),)
+        if split > 1:  # without split-K, there are too few tiles to use the memory bandwidth
+            power_of_two = 1 << (split.bit_length() - 1)
+            return (Span(small._replace(split=power_of_two), 0, m),)
     speeds = candidates(gpu, kernel, out_bytes)
     plans: list[tuple[Span, ...]] = [(Span(tile, 0, m),) for tile in speeds]
-    if speeds.keys() == _HOPPER.keys():  # whole rounds of wide tiles, and narrow ones for what is left
+    if speeds.keys() == _HOPPER.keys():  # whole waves of wide tiles, and narrow ones for what is left
         wide, narrow = _HOPPER
-        seam = wide.count_in(m, n) // gpu.sms * gpu.sms // wide.count_in(1, n) * wide.m
+        full_waves = wide.count_in(m, n) // gpu.sms
+        tiles_across = wide.count_in(1, n)
+        seam = full_waves * gpu.sms // tiles_across * wide.m  # the first row of the narrow tiles
         if 0 < seam < m:
             plans.append((Span(wide, 0, seam), Span(narrow, seam, m)))
 
@@ -112,14 +130,16 @@ def choose_tiles(device: torch.device, kernel: str, m: int, n: int, k: int, out_
     return min(plans, key=lambda plan: sum(map(cost, plan)))
 
 
-def choose_weight_only_tile(device: torch.device, m: int, n: int, low_rank: bool) -> Tile:
-    """A tile one row high is the GEMV, which has no room for a branch's product."""
+def choose_weight_only_tile(device: torch.device, m: int, n: int, has_lora: bool) -> Tile:
+    """The weight-only kernel's tile for an m x n output. A tile one row high is the GEMV, which cannot add a LoRA."""
     gpu = hardware.gpu_of(device)
     stages = 2 if gpu.arch.startswith("gfx") else 3
-    if m == 1 and not low_rank:
+    if m == 1 and not has_lora:
         return Tile("weight_only", 1, 8, 512, 4, stages)
     if m <= 16:
         return Tile("weight_only", 16, 64, 128, 4, stages)
     if round_up(m, 64) * n < gpu.sms * 128 * 128:
         return Tile("weight_only", 64, 64, 64, 4, stages)
-    return Tile("weight_only", 256, 128, 64, 8, 4) if gpu.sm == 90 else Tile("weight_only", 128, 128, 64, 4, stages)
+    if gpu.sm == 90:
+        return Tile("weight_only", 256, 128, 64, 8, 4)
+    return Tile("weight_only", 128, 128, 64, 4, stages)

@@ -27,7 +27,7 @@ class Spec:
 def _write(
     out: tl.tensor, residual: tl.tensor, at: tl.tuple, y: tl.tensor, PARTS: tl.constexpr, S: tl.constexpr
 ) -> None:
-    """Storing in parts needs less shared memory, which leaves room for another pipeline stage."""
+    """Add the residual and store the tile, in PARTS pieces: less shared memory leaves room for another stage."""
     row, column, m, n = at
     if PARTS > 1:
         HALF: tl.constexpr = y.shape[1] // 2
@@ -35,7 +35,7 @@ def _write(
         _write(out, residual, at, left, PARTS // 2, S)
         _write(out, residual, (row, column + HALF, m, n), right, PARTS // 2, S)
     elif S.in_place:
-        out.atomic_add([row, column], y.to(out.dtype))  # each value is added once, so the result repeats
+        out.atomic_add([row, column], y.to(out.dtype))  # each value is added once, so this is deterministic
     else:
         if residual is not None:
             rows, columns = row + tl.arange(0, S.tile.m)[:, None], column + tl.arange(0, y.shape[1])[None, :]
@@ -75,20 +75,33 @@ def octavo_gemm_tma(
 
 
 def fits_tma(job: Job) -> bool:
+    """Whether N and every row stride are multiples of 16 elements, and every matrix starts on a 16-byte boundary."""
     matrices = [matrix for matrix in (job.a, job.b, job.out, job.residual) if matrix is not None]
-    return len(job.b) % 16 == 0 and not any((matrix.stride(0) | matrix.data_ptr()) & 15 for matrix in matrices)
+    is_aligned = all(matrix.stride(0) % 16 == 0 and matrix.data_ptr() % 16 == 0 for matrix in matrices)
+    return len(job.b) % 16 == 0 and is_aligned
 
 
 def gemm_tma(job: Job, tile: Tile) -> None:
-    (m, n, k), device = job.sizes, job.a.device
-    blocks = (job.a, [tile.m, tile.k]), (job.b, [tile.n, tile.k]), (job.out, [tile.m, tile.n // tile.parts])
-    in_place, size = job.residual is job.out, job.out.element_size()
-    staged = tile.shared_bytes(size) + tile.m * tile.n // tile.parts * size  # a residual passes through shared memory
-    if job.residual is not None and not in_place and staged * tile.resident > hardware.gpu_of(device).shared_bytes:
+    """Compute `job.out`, for a job that `fits_tma`, on sm_90 or later. `gemm` gives the formula, shapes and dtypes."""
+    m, n, k = job.sizes
+    device = job.a.device
+    gpu = hardware.gpu_of(device)
+
+    # A separate residual passes through shared memory. If there is no room, copy it to the output and add in place.
+    in_place = job.residual is job.out
+    out_bytes = job.out.element_size()
+    residual_bytes = tile.m * tile.n // tile.parts * out_bytes
+    has_room = (tile.shared_bytes(out_bytes) + residual_bytes) * tile.resident <= gpu.shared_bytes
+    if job.residual is not None and not in_place and not has_room:
         transform_rows(job.residual, NO_PROLOGUE, job.out)
         in_place = True
-    descriptors = [TensorDescriptor.from_tensor(*block) for block in blocks]
-    args = (*descriptors, None if in_place else job.residual, m, n, *job.operands)
-    grid = min(hardware.gpu_of(device).sms * tile.resident, tile.count_in(m, n)), 1
-    spec = Spec(k, tile, job.scales, in_place, 0 if in_place else job.residual_stride)
-    launch(octavo_gemm_tma, device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)
+    residual = None if in_place else job.residual
+    residual_stride = 0 if in_place else job.residual_stride
+
+    a = TensorDescriptor.from_tensor(job.a, [tile.m, tile.k])
+    b = TensorDescriptor.from_tensor(job.b, [tile.n, tile.k])
+    out = TensorDescriptor.from_tensor(job.out, [tile.m, tile.n // tile.parts])
+    args = (a, b, out, residual, m, n, *job.operands)
+    programs = min(gpu.sms * tile.resident, tile.count_in(m, n))
+    spec = Spec(k, tile, job.scales, in_place, residual_stride)
+    launch(octavo_gemm_tma, device, (programs, 1), *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)

@@ -19,6 +19,7 @@ def path() -> Path:
 
 @functools.cache
 def _gpus(file: Path) -> dict[str, dict[str, float]]:
+    """Tile speeds by GPU name, which the file keeps under "cards". A missing or damaged file gives none."""
     try:
         stored = json.loads(file.read_bytes())
         if stored["version"] != _VERSION:
@@ -39,9 +40,11 @@ def speeds(gpu: Gpu) -> dict[str, float]:
 
 
 def store(gpu: Gpu, measured: dict[str, float]) -> Path:
+    """Save this GPU's tile speeds, keeping those of other GPUs, and return the file's path."""
     target = path()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_suffix(".tmp")
-    draft.write_text(json.dumps({"version": _VERSION, "cards": {**_gpus(target), gpu.name: measured}}, indent=2) + "\n")
+    gpus = {**_gpus(target), gpu.name: measured}
+    draft.write_text(json.dumps({"version": _VERSION, "cards": gpus}, indent=2) + "\n")
     _gpus.cache_clear()
     return draft.replace(target)

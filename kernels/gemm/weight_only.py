@@ -1,4 +1,4 @@
-"""16-bit activations times 8-bit weights that are decoded inside the kernel: a GEMM, and a GEMV for a few rows."""
+"""16-bit activations times 8-bit weights that are decoded inside the kernel: a GEMM, and a GEMV for a single row."""
 
 import torch
 import triton
@@ -14,6 +14,7 @@ from .tiles import choose_weight_only_tile
 
 @triton.jit
 def _load(starts: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """K-step `step` of the rows that begin at the pointers `starts`, with zeros past K."""
     depth = step * S.tile.k + tl.arange(0, S.tile.k)[None, :]
     if S.k % S.tile.k == 0:
         return tl.load(starts[:, None] + depth)
@@ -23,6 +24,7 @@ def _load(starts: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _weights(b: tl.tensor, b_scale: tl.tensor, columns: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """K-step `step` of the weights, decoded. MXFP8's block scales are applied here, and other scales in `finish`."""
     values = decode(_load(b + columns.to(tl.int64) * S.b_stride, step, S), S.native_e4m3)
     if S.scales == "mx":
         BLOCKS: tl.constexpr = S.tile.k // 32
@@ -53,20 +55,20 @@ def octavo_weight_only(
     row, column = place_tile(tl.program_id(0), m, S.n, S.tile)
     rows, columns = row + tl.arange(0, S.tile.m), column + tl.arange(0, S.tile.n)
     starts = a + tl.minimum(rows, m - 1).to(tl.int64) * S.a_stride
-    inside = tl.minimum(columns, S.n - 1)
+    b_rows = tl.minimum(columns, S.n - 1)
     STEPS: tl.constexpr = (S.k + S.tile.k - 1) // S.tile.k
     if S.tile.m == 1:
         products = tl.zeros((S.tile.n, S.tile.k), tl.float32)
         for step in range(STEPS):
-            products += _weights(b, b_scale, inside, step, S).to(tl.float32) * _load(starts, step, S).to(tl.float32)
+            products += _weights(b, b_scale, b_rows, step, S).to(tl.float32) * _load(starts, step, S).to(tl.float32)
         total = tl.sum(products, 1)[None, :]
     else:
         # The transposed product, because tensor cores take only their left operand from registers.
-        turned = tl.zeros((S.tile.n, S.tile.m), tl.float32)
+        transposed = tl.zeros((S.tile.n, S.tile.m), tl.float32)
         for step in range(STEPS):
-            weights = _weights(b, b_scale, inside, step, S).to(a.dtype.element_ty)
-            turned = dot16(weights, _load(starts, step, S).T, turned)
-        total = turned.T
+            weights = _weights(b, b_scale, b_rows, step, S).to(a.dtype.element_ty)
+            transposed = dot16(weights, _load(starts, step, S).T, transposed)
+        total = transposed.T
     y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S)
     store(y, out, residual, rows, columns, m, S)
 
@@ -79,13 +81,24 @@ def weight_only_gemm(
     dtype: torch.dtype,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    """As `gemm`, for 16-bit codes a. MXFP8 weights need not be folded, but need bfloat16's range in a."""
+    """Weight-only quantized matmul: `epilogue((a * a_scale[:, None]) @ (b * b_scale).T)`.
+
+    a: activations [M, K], float16 or bfloat16, as `quantize_rows` scales them.
+    a_scale: float32 [M].
+    b: weight codes [N, K], int8 or e4m3 as uint8.
+    b_scale: one scale for the tensor, one a row, or MXFP8's for each 32 values. Unlike in `gemm`, the blocks of a row
+        may have different scales. MXFP8 needs a in bfloat16, for its range.
+    epilogue: an optional bias, LoRA, gate and residual, applied in float32.
+
+    Returns [M, N]: `epilogue.out` if that is given, otherwise a new tensor of `dtype`.
+    """
     if b_scale.kind == "mx" and a.dtype != torch.bfloat16:
         raise ValueError(f"MXFP8 weights need bfloat16 codes for the activations, not {a.dtype}.")
     job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
     m, n, _ = job.sizes
-    tile = choose_weight_only_tile(a.device, m, n, job.operands.rank > 0)
+    tile = choose_weight_only_tile(a.device, m, n, has_lora=job.operands.rank > 0)
+    spec = job.pointer_spec(tile)
+    grid = (tile.count_in(m, n), 1)
     args = (job.a, job.b, job.out, job.residual, m, *job.operands)
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
-    launch(octavo_weight_only, a.device, (tile.count_in(m, n), 1), *args, spec=job.pointer_spec(tile), **options)
+    launch(octavo_weight_only, a.device, grid, *args, spec=spec, num_warps=tile.warps, num_stages=tile.stages)
     return job.out
