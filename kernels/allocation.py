@@ -1,4 +1,4 @@
-"""Allocating under the memory planner of newer ComfyUI releases.
+"""Allocate long-lived tensors outside the memory planner of newer ComfyUI releases.
 
 The planner expects whatever a block allocates to be freed within that block. Caches, workspaces and other lasting
 tensors must be made while it is paused, which comfy-kitchen offers to its callers.

@@ -12,13 +12,14 @@ from .reference import torch_ops
 
 @functools.cache
 def triton_ops() -> ModuleType:
+    """Import the `triton_ops` module on first use, so that the package loads without Triton."""
     from . import triton_ops
 
     return triton_ops
 
 
 def triton_unsupported(gpu: Gpu) -> str | None:
-    """Why our Triton kernels must not be launched on this GPU, if there is a reason."""
+    """The reason that our Triton kernels cannot run on this GPU, or None if they can."""
     if not gpu.is_triton_target:
         return f"Triton does not run on {gpu.arch}"
     if not gpu.has_int8_dot:
@@ -32,13 +33,14 @@ def triton_unsupported(gpu: Gpu) -> str | None:
 
 @functools.cache
 def quantizer_ops(device: torch.device) -> ModuleType:
-    """`triton_ops` where its quantizers launch and agree with torch's; `torch_ops` anywhere else."""
+    """The module to quantize with: `triton_ops` if a trial launch matches the reference, otherwise `torch_ops`."""
     if triton_unsupported(gpu_of(device)):
         return torch_ops
     x = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     try:
-        ours, theirs = (ops.quantize_rows(x, torch.int8, 256)[0].int() for ops in (triton_ops(), torch_ops))
-        problem = "they gave a wrong result" if (ours - theirs).abs().max() > 1 else None
+        codes, _ = triton_ops().quantize_rows(x, torch.int8, 256)
+        expected, _ = torch_ops.quantize_rows(x, torch.int8, 256)
+        problem = "they gave a wrong result" if (codes.int() - expected.int()).abs().max() > 1 else None
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Windows without Python's headers, for one, fails at the first launch

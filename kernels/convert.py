@@ -1,5 +1,8 @@
-"""Device functions that convert between number types. Triton's interpreter gets some of these wrong, and older
-GPUs lack others, so each conversion lives here once."""
+"""Device functions that the kernels share: number conversions, MXFP8 scale offsets, a 16-bit dot and a maximum.
+
+Triton's interpreter gets some of these wrong, and older GPUs lack instructions for others, so each is written once.
+`NATIVE` says whether the GPU converts e4m3 in hardware.
+"""
 
 import os
 
@@ -13,7 +16,7 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer, ti
 
 @triton.jit
 def to_int8(x: tl.tensor) -> tl.tensor:
-    """Round float32 within [-127, 127]."""
+    """Round float32 values, which must lie in [-127, 127], to the nearest int8."""
     return (x + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
 
 
@@ -38,11 +41,11 @@ def decode(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         if NATIVE:
             return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
         else:
-            # Sign-extend and shift into float16's fields, which reads 2**8 too small.
+            # Shift the bits into float16's fields. Its exponent bias is 8 larger, so then multiply by 2**8.
             bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
             return bits.to(tl.float16, bitcast=True) * 256.0
     elif codes.dtype == tl.int8:
-        # As the low bits of 1024 + 128. The conversion instruction runs at an eighth of the rate.
+        # Build the float16 1024 + 128 + code from bits, and subtract: the conversion instruction is 8 times slower.
         return (codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
     else:
         return codes
@@ -56,7 +59,7 @@ def from_e8m0(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def swizzled(row: tl.tensor, block: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """Where the scale of a block of 32 lies, in a matrix this many values wide."""
+    """Offset of the scale of 32-value block `block` of `row`, in the swizzled scales of a matrix `width` wide."""
     return ((row // 128) * ((width + 127) // 128) + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
 
 
@@ -71,5 +74,5 @@ def dot16(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest(sizes: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """The largest of non-negative float32s, compared as integers so that a NaN wins and is not hidden."""
+    """Maximum of non-negative float32s along AXIS. They are compared as integers, so that a NaN propagates."""
     return tl.max(sizes.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""The arithmetic of the formats in torch: ConvRot's matrix, e4m3 bytes, E8M0 scales and their swizzle."""
+"""The formats' arithmetic in torch: ConvRot's Hadamard rotation, e4m3 bytes, E8M0 scales and their swizzle."""
 
 import functools
 
@@ -26,7 +26,10 @@ def _hadamard(size: int, device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor, group: int) -> Tensor:
-    """Multiply each run of `group` values by ConvRot's matrix, which is its own inverse. 0 means no rotation."""
+    """Multiply each `group` adjacent values of x [..., K] by ConvRot's Hadamard matrix, which is its own inverse.
+
+    `group` is a power of 4 that divides K, or 0 for no rotation. Returns x's shape in float32, or float64 if x is.
+    """
     x = x if x.dtype == torch.float64 else x.float()
     if not group:
         return x
@@ -50,7 +53,7 @@ def _e4m3_values(device: torch.device) -> Tensor:
 
 
 def decode(codes: Tensor) -> Tensor:
-    """Codes of any kind as float32, before their scale."""
+    """int8, e4m3 (as uint8) or float codes as float32. No scale is applied."""
     if codes.dtype != torch.uint8:
         return codes.float()
     if codes.is_cuda:
@@ -59,7 +62,7 @@ def decode(codes: Tensor) -> Tensor:
 
 
 def e8m0_exponent(amax: Tensor) -> Tensor:
-    """The smallest E8M0 byte whose scale brings `amax` within 448, worked out on the bits: log2 rounds."""
+    """The smallest E8M0 byte for which `amax / scale <= 448`. Computed on the bits, because log2 is inexact."""
     bits = amax.float().view(torch.int32)
     return (((bits + 0x1FFFFF) >> 23) - 8).clamp(0, 254).to(torch.uint8)  # 448 is 1.75 * 2**8
 

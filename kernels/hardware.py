@@ -15,8 +15,8 @@ class Gpu:
 
     arch: str
     name: str = ""
-    sms: int = 1
-    shared_bytes: int = 99 * 1024  # for one program
+    sms: int = 1  # streaming multiprocessors
+    shared_bytes: int = 99 * 1024  # the most shared memory that one program (thread block) can use
 
     @property
     def sm(self) -> int:
@@ -48,6 +48,7 @@ class Gpu:
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
+    """Describe a torch device, which need not be a GPU."""
     if device.type != "cuda":
         return Gpu(device.type, device.type)
     found = torch.cuda.get_device_properties(device)

@@ -1,4 +1,4 @@
-"""Launching a kernel whose last parameter is a compile-time spec."""
+"""Launch a kernel whose last parameter is a spec of compile-time constants, and put tensors in the layout it reads."""
 
 import functools
 from typing import Any
@@ -12,27 +12,29 @@ from .recording import recording
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """A matrix as the kernels read it: on a multiple of 16 bytes, with dense rows at any stride."""
+    """The matrix itself if it starts on a 16-byte boundary and has dense rows, otherwise a contiguous copy."""
     if tensor.data_ptr() & 15 or tensor.stride(1) != 1:
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
 
 
 def vector(tensor: Tensor | None) -> Tensor | None:
-    """An optional operand as the kernels read it."""
+    """Make an optional tensor contiguous."""
     return None if tensor is None else tensor.contiguous()
 
 
 class _Constants(str):
-    """A spec as device code reads it: each field a constexpr.
+    """A spec with each field wrapped in `tl.constexpr`, for device code to read.
 
-    It is also the spec's text, by which Triton's disk cache knows it, and which compile hooks write out as JSON.
+    It is a string, the spec's repr, because Triton's disk cache uses that as a key and compile hooks write it as JSON.
     """
 
     def __new__(cls, spec: Any) -> "_Constants":
         self = super().__new__(cls, repr(spec))
-        for name, value in (spec._asdict() if hasattr(spec, "_asdict") else vars(spec)).items():
-            setattr(self, name, tl.constexpr(_Constants(value) if isinstance(value, tuple) else value))
+        fields = spec._asdict() if hasattr(spec, "_asdict") else vars(spec)
+        for name, value in fields.items():
+            constant = _Constants(value) if isinstance(value, tuple) else value
+            setattr(self, name, tl.constexpr(constant))
         return self
 
     def __repr__(self) -> str:
@@ -48,7 +50,10 @@ def _start(kernel: Any, device: torch.device, grid: tuple[int, int], args: tuple
 
 
 def launch(kernel: Any, device: torch.device, grid: tuple[int, int], *args: Any, spec: Any, **options: Any) -> None:
-    """On the device's current stream, through Triton's public interface."""
+    """Run `kernel[grid](*args, spec, **options)` on the device's current stream, and record it if a replay asked to.
+
+    `spec` is a frozen dataclass or a NamedTuple. `options` are Triton's, such as `num_warps`.
+    """
     args = (*args, spec if INTERPRETED else _constants(spec))
     compiled = _start(kernel, device, grid, args, options)
     if recording.launches is not None:

@@ -1,4 +1,4 @@
-"""What a kernel may do on the way into a Linear, and on the way out."""
+"""The work that kernels fuse around a Linear (prologue, epilogue, Q/K norm and RoPE), and constants they share."""
 
 from typing import Literal, NamedTuple
 
@@ -15,7 +15,7 @@ SMALLEST_AMAX = 1e-30
 """The floor under a row's largest value: a zero row gets zero codes and a finite scale."""
 
 RANK_STEP = 32
-"""A low-rank branch is padded to a multiple of this rank."""
+"""A LoRA's factors are zero-padded to a multiple of this rank."""
 
 
 MOST_OPERANDS = 5
@@ -55,22 +55,28 @@ class RowOp(NamedTuple):
 
 
 class Prologue(NamedTuple):
-    """Turns x [M, K] into `cat(head, ops(x))`. At most one of the operations is a norm."""
+    """Row operations fused before quantization: x [M, K] becomes `cat((head, ops(x)), dim=1)`.
+
+    At most one of the operations is a norm. `head` is columns to put in front, and is not an attention head.
+    """
 
     ops: tuple[RowOp, ...] = ()
     head: Tensor | None = None  # [M, any]
 
     def width(self, x: Tensor) -> int:
-        """Of the result."""
+        """The number of columns in the result: x's and the head's."""
         return x.shape[1] + (0 if self.head is None else self.head.shape[1])
 
 
 class Epilogue(NamedTuple):
-    """Turns a product y into `(y + bias + low @ up.T) * gate + residual`, stored in `out` if that is given."""
+    """Work fused after a GEMM: its result y [M, N] becomes `(y + bias + low @ up.T) * gate + residual`.
+
+    Every part is optional. The result is stored in `out` if that is given.
+    """
 
     bias: Tensor | None = None  # [N]
-    low: Tensor | None = None  # [M, rank]
-    up: Tensor | None = None  # [N, rank]
+    low: Tensor | None = None  # [M, rank]: the input times a LoRA's down factor, from `project_down`
+    up: Tensor | None = None  # [N, rank]: the LoRA's up factor
     gate: Tensor | None = None  # [N]
     out: Tensor | None = None  # [M, N], with any row stride
     residual: Tensor | None = None  # like `out`, and may be `out` itself
@@ -83,7 +89,7 @@ class HeadOps(NamedTuple):
     norm_width: int = 0  # 0 for no norm, `dim` for each head, or the whole row
     eps: float = 0.0
     gain: Tensor | None = None  # [dim] or [heads * dim]
-    gain_offset: float = 0.0
+    gain_offset: float = 0.0  # added to `gain`, as in `x * (1 + gain)`
     rope: Tensor | None = None  # [T, heads or 1, pairs, 2, 2]: matrices for a head's first 2 * pairs values
     split_half: bool = False  # pair i is values i and i + pairs, and not 2i and 2i + 1
 

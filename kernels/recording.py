@@ -1,4 +1,4 @@
-"""Where a caller can ask to be told of each kernel launch. It needs no Triton, unlike the launching itself."""
+"""A per-thread log of kernel launches, for `runtime/replay.py`. Apart from `launch.py`, so that it needs no Triton."""
 
 import threading
 from typing import Any

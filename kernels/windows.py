@@ -1,4 +1,4 @@
-"""What keeps Triton from working on a Windows install, and the exact remedy. It imports and compiles nothing."""
+"""Find what keeps Triton from working on Windows, and give the remedy, without importing Triton or compiling."""
 
 import sys
 import sysconfig
@@ -60,5 +60,5 @@ def problems_of(python: Python) -> list[str]:
 
 
 def setup_problems(device: torch.device) -> list[str]:
-    """Those of the running Python. There are none outside Windows, or where Triton would not use the GPU anyway."""
+    """The running Python's faults, with remedies. Empty outside Windows, or if our kernels cannot use this GPU."""
     return problems_of(Python.running()) if install.has_triton_windows() and gpu_of(device).has_int8_dot else []

@@ -1,7 +1,7 @@
 """The RMS norm and rotary position embedding (RoPE) of queries or keys, in one pass.
 
 A program takes one token. Each head is held as up to three parts, so that every load is a dense run: the values that
-RoPE turns (as two halves, if it pairs them so) and the rest.
+RoPE rotates (as two halves, if it pairs them so) and the rest.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from ..operands import HeadOps
 
 
 class HeadPart(NamedTuple):
-    """A run of each head's values."""
+    """A slice of each head's values. `padded` is its width rounded up to a power of two."""
 
     start: int
     width: int
@@ -24,7 +24,7 @@ class HeadPart(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The layout of the RoPE matrices, in strides."""
+    """The strides and size of the RoPE matrices [T, heads or 1, pairs, 2, 2]. `head` is 0 if all heads share them."""
 
     token: int
     head: int
@@ -55,6 +55,7 @@ class Spec:
 
 @triton.jit
 def _places(HEAD_STRIDE: tl.constexpr, PART: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets and mask of PART in every head. With HEAD_STRIDE 0, one row serves all the heads."""
     heads, columns = tl.arange(0, S.padded_heads)[:, None], tl.arange(0, PART.padded)[None, :]
     if HEAD_STRIDE:
         return heads * HEAD_STRIDE + PART.start + columns, (heads < S.heads) & (columns < PART.width)
@@ -114,15 +115,15 @@ def octavo_norm_rope(x: tl.tensor, out: tl.tensor, gain: tl.tensor, rope: tl.ten
     if S.second is not None:
         second = _load(source, S.dim, S.second, S)
         squares += second * second
-    power = tl.sum(squares, 1)[:, None]
+    square_sum = tl.sum(squares, 1)[:, None]
     if S.rest is not None:
         rest = _load(source, S.dim, S.rest, S)
-        power += tl.sum(rest * rest, 1)[:, None]
+        square_sum += tl.sum(rest * rest, 1)[:, None]
 
     if S.norm_width == S.dim:
-        factor = tl.rsqrt(power * (1.0 / S.dim) + S.eps)
+        factor = tl.rsqrt(square_sum * (1.0 / S.dim) + S.eps)
     elif S.norm_width:
-        factor = tl.rsqrt(tl.sum(power) * (1.0 / S.norm_width) + S.eps)
+        factor = tl.rsqrt(tl.sum(square_sum) * (1.0 / S.norm_width) + S.eps)
     else:
         factor = 1.0
 
@@ -146,18 +147,37 @@ def _part(start: int, width: int) -> HeadPart:
 
 def _table(rope: Tensor) -> Table:
     token, head, pair, row, column = rope.stride()
-    head, pairs = head if rope.shape[1] > 1 else 0, rope.shape[2]
+    if rope.shape[1] <= 1:
+        head = 0
+    pairs = rope.shape[2]
     dense = (pair, row, column) == (4, 2, 1)
     return Table(token, head, pair, row, column, pairs, triton.next_power_of_2(pairs), dense)
 
 
+def _shapes_fit(x: Tensor, ops: HeadOps, out: Tensor) -> bool:
+    tokens, width = x.shape
+    if out.shape != x.shape or x.stride(1) != 1 or out.stride(1) != 1:
+        return False
+    if width % ops.dim or ops.norm_width not in (0, ops.dim, width):
+        return False
+    if ops.gain is not None and len(ops.gain) not in (ops.dim, width):
+        return False
+    if ops.rope is None:
+        return True
+    heads = width // ops.dim
+    return 2 * ops.rope.shape[2] <= ops.dim and ops.rope.shape[:2] in ((tokens, 1), (tokens, heads))
+
+
 def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
-    """Store in `out` the queries or keys x, both [T, heads * dim] with dense rows, after their norm, gain and RoPE."""
-    (tokens, width), dim, gain, rope = x.shape, ops.dim, ops.gain, ops.rope
-    turned = dim if rope is None else 2 * rope.shape[2]
-    fits = out.shape == x.shape and x.stride(1) == out.stride(1) == 1 and width % dim == 0 and turned <= dim
-    fits = fits and ops.norm_width in (0, dim, width) and (gain is None or len(gain) in (dim, width))
-    if not fits or (rope is not None and rope.shape[:2] not in ((tokens, 1), (tokens, width // dim))):
+    """Apply an RMS norm, a gain and RoPE, each optional, to queries or keys, in float32.
+
+    x and `out` are floats [T, heads * dim] with dense rows, for T tokens. Returns `out`.
+    `HeadOps` gives the shapes of the gain and of the RoPE matrices.
+    """
+    tokens, width = x.shape
+    dim, gain, rope = ops.dim, ops.gain, ops.rope
+    rotated = dim if rope is None else 2 * rope.shape[2]  # without RoPE, the first part is the whole head
+    if not _shapes_fit(x, ops, out):
         shapes = [None if tensor is None else tuple(tensor.shape) for tensor in (x, out, gain, rope)]
         raise ValueError(f"The input, output, gain and RoPE matrices {shapes} do not fit heads of {dim} values.")
     halves = rope is not None and ops.split_half
@@ -171,12 +191,16 @@ def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
         eps=ops.eps,
         gain_stride=dim if gain is not None and len(gain) > dim else 0,
         gain_offset=ops.gain_offset,
-        first=_part(0, turned // 2 if halves else turned),
-        second=_part(turned // 2, turned // 2) if halves else None,
-        rest=_part(turned, dim - turned) if turned < dim else None,
+        first=_part(0, rotated // 2 if halves else rotated),
+        second=_part(rotated // 2, rotated // 2) if halves else None,
+        rest=_part(rotated, dim - rotated) if rotated < dim else None,
         table=None if rope is None else _table(rope),
     )
-    # Two halves that share one table trade values between warps, so few warps are quicker there.
-    warps = 8 if spec.padded_heads * dim > 8192 else 2 if halves and rope is not None and rope.shape[1] == 1 else 4
+    if spec.padded_heads * dim > 8192:
+        warps = 8
+    elif halves and rope is not None and rope.shape[1] == 1:
+        warps = 2  # two halves that share one table exchange values between warps, so fewer warps are faster
+    else:
+        warps = 4
     launch(octavo_norm_rope, x.device, (tokens, 1), x, out, vector(gain), rope, spec=spec, num_warps=warps)
     return out

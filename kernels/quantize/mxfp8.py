@@ -34,7 +34,7 @@ def octavo_quantize_mx(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, m: tl.
     rows, blocks, columns = _place()
     values = tl.load(x + rows * S.stride + columns, (rows < m) & (columns < S.width), 0.0).to(tl.float32)
     amax = largest(tl.abs(values), 2)[:, :, None]
-    above = (amax.to(tl.uint32, bitcast=True) + 0x1FFFFF) >> 23  # 448 is 1.75 * 2**8
+    above = (amax.to(tl.uint32, bitcast=True) + 0x1FFFFF) >> 23  # as `encoding.e8m0_exponent`: 448 is 1.75 * 2**8
     exponent = tl.minimum(tl.maximum(above.to(tl.int32) - 8, 0), 254)
     tl.store(scales + swizzled(rows, blocks, S.width), exponent.to(tl.uint8))
     scaled = tl.where(amax == 0, 0.0, values * from_e8m0(254 - exponent))
@@ -56,7 +56,11 @@ def _spec(matrix: Tensor) -> Spec:
 
 
 def quantize_mx(x: Tensor) -> tuple[Tensor, Tensor]:
-    """MXFP8: e4m3 codes padded to 32 x 32, and swizzled E8M0 scale bytes."""
+    """Quantize floats x [M, K] to MXFP8: e4m3 codes with a power-of-two scale for each 32 values of a row.
+
+    Returns two uint8 tensors: the codes, [M, K] zero-padded to multiples of 32, and the E8M0 scales, [M, K / 32] padded
+    to multiples of 128 and 4, in cuBLAS's swizzled order.
+    """
     x = aligned(x)
     rows, width = x.shape
     codes = x.new_empty((round_up(rows, MX_BLOCK), round_up(width, MX_BLOCK)), dtype=torch.uint8)
@@ -67,8 +71,13 @@ def quantize_mx(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def dequantize_mx(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values of MXFP8 codes, in the codes' shape."""
-    codes, out = aligned(codes), codes.new_empty(codes.shape, dtype=dtype)
+    """Dequantize MXFP8 to [M, K] in `dtype`.
+
+    `codes` [M, K] are e4m3 and `scales` are swizzled E8M0, both as uint8, as `quantize_mx` returns them.
+    Any padding in `codes` is kept.
+    """
+    codes = aligned(codes)
+    out = codes.new_empty(codes.shape, dtype=dtype)
     grid = triton.cdiv(len(codes), 32), triton.cdiv(codes.shape[1], 128)
     launch(octavo_dequantize_mx, codes.device, grid, codes, scales.contiguous(), out, len(codes), spec=_spec(codes))
     return out

@@ -1,4 +1,4 @@
-"""ConvRot's rotation as a device function, on the tensor cores.
+"""ConvRot's Hadamard rotation as a device function, on the tensor cores.
 
 The matrix for 256 values is H4 (x) H4 (x) H4 (x) H4: one factor for each base-4 digit of a value's index. Laid out as
 a 16 x 16 tile X, with two digits down and two across, a group is rotated by `left @ X @ right`. Which index bits go
@@ -14,12 +14,16 @@ from ..convert import dot16
 
 @triton.jit
 def _factor(a: tl.tensor, b: tl.tensor, ROTATED: tl.constexpr) -> tl.tensor:
+    """Entry (a, b) of the normalized 4 x 4 Hadamard matrix H4 if ROTATED, otherwise of the identity."""
     return tl.where(a + b == 3, -0.5, 0.5) if ROTATED else tl.where(a == b, 1.0, 0.0)
 
 
 @triton.jit
 def _matrix(OUTER: tl.constexpr, MIDDLE: tl.constexpr, TILES: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """For two digits: one in bits 3 and 0 of a row or column, swapped between the two, and one in bits 2 and 1."""
+    """TILES copies of the 16 x 16 matrix for two base-4 digits. OUTER and MIDDLE say whether each digit is rotated.
+
+    The outer digit is bits 3 and 0 of an index, in opposite order for rows and columns. The middle one is bits 2 and 1.
+    """
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     outer = _factor((row >> 3) + 2 * (row & 1), (column & 1) + 2 * (column >> 3), OUTER)
     middle = _factor((row >> 1) & 3, (column >> 1) & 3, MIDDLE)
@@ -28,14 +32,17 @@ def _matrix(OUTER: tl.constexpr, MIDDLE: tl.constexpr, TILES: tl.constexpr, DTYP
 
 @triton.jit
 def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Two bfloat16s whose sum holds 16 bits of a float32."""
+    """Split float32 into a high and a low bfloat16, whose sum keeps 16 bits of its precision."""
     high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
     return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
 
 
 @triton.jit
 def rotate(x: tl.tensor, GROUP: tl.constexpr, HELD: tl.constexpr) -> tl.tensor:
-    """Rotate a float32 vector, a multiple of 256 long, whose values may first be rounded to the dtype HELD."""
+    """Rotate each GROUP values of a float32 vector whose length is a multiple of 256.
+
+    If HELD is a 16-bit dtype, the input is rounded to it first, which saves a dot.
+    """
     TILES: tl.constexpr = x.shape[0] // 256
     # Index bits (76)(54)3210 become rows 1(54)0 and columns 2(76)3.
     tiles = tl.permute(tl.reshape(x, (TILES, 4, 4, 2, 2, 2, 2)), (0, 5, 2, 6, 4, 1, 3))

@@ -1,4 +1,4 @@
-"""A prologue's operations as device code. The list is unrolled at compile time, so each list is a kernel of its own."""
+"""Compile a prologue's `RowOp`s into device code. They are unrolled at compile time: each list is its own kernel."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,18 +11,20 @@ from ..operands import MOST_OPERANDS, NORMS, RowOp
 
 
 class Instruction(NamedTuple):
-    """A `RowOp` without its tensor, linked to the next, because device code can recurse but not loop over a spec."""
+    """A `RowOp` without its tensor. Instructions form a linked list: device code can recurse on a spec, not loop."""
 
     name: str
     constant: float
-    slot: int | None  # of its operand among the kernel's
-    stride: int
+    slot: int | None  # which of the kernel's operand arguments it reads
+    stride: int  # between the operand's rows, or 0 if one row serves all
     repeat: int  # columns for each value of the operand
     through: Any  # an Instruction or None
     next: Any
 
 
 class Program(NamedTuple):
+    """A prologue split at its norm. Without a norm, all the instructions are in `after`."""
+
     before: Instruction | None
     norm: str | None
     eps: float
@@ -30,7 +32,7 @@ class Program(NamedTuple):
 
 
 def _link(ops: Sequence[RowOp], shape: Sequence[int], operands: list[Tensor], periods: list[int]) -> Instruction | None:
-    """The first instruction of a list. The operands and their periods are appended to the lists that are given."""
+    """Turn `ops` into a linked list and return its head. Their operands and periods are appended to the given lists."""
     if not ops:
         return None
     name, value, operand, period, through = ops[0]
@@ -40,20 +42,28 @@ def _link(ops: Sequence[RowOp], shape: Sequence[int], operands: list[Tensor], pe
         if shape[1] % width or (groups > 1 and groups * period < shape[0]):
             raise ValueError(f"An operand {tuple(operand.shape)} with period {period} does not fit {tuple(shape)}.")
         operand = operand if operand.stride(1) == 1 else operand.contiguous()
-        slot, stride, repeat = len(operands), operand.stride(0) if groups > 1 else 0, shape[1] // width
+        slot = len(operands)
+        stride = operand.stride(0) if groups > 1 else 0
+        repeat = shape[1] // width
         operands.append(operand)
         periods.append(period)
-    following = (_link(rest, shape, operands, periods) for rest in (through, ops[1:]))
-    return Instruction(name, float(value), slot, stride, repeat, *following)
+    on_operand = _link(through, shape, operands, periods)
+    following = _link(ops[1:], shape, operands, periods)
+    return Instruction(name, float(value), slot, stride, repeat, on_operand, following)
 
 
 def compile_ops(ops: Sequence[RowOp], shape: Sequence[int]) -> tuple[Program, list[Tensor | int | None]]:
-    """The program for an input [M, K], and the kernel's operand arguments followed by their periods."""
+    """Compile `ops` for an input of `shape` [M, K].
+
+    Returns the program, and the kernel's arguments: `MOST_OPERANDS` operands, padded with None, then as many periods.
+    """
     operands, periods = list[Tensor](), list[int]()
     norms = [index for index, op in enumerate(ops) if op.name in NORMS]
     if norms:
-        before, after = (_link(part, shape, operands, periods) for part in (ops[: norms[0]], ops[norms[0] + 1 :]))
-        program = Program(before, ops[norms[0]].name, ops[norms[0]].value, after)
+        at = norms[0]
+        before = _link(ops[:at], shape, operands, periods)
+        after = _link(ops[at + 1 :], shape, operands, periods)
+        program = Program(before, ops[at].name, ops[at].value, after)
     else:
         program = Program(None, None, 0.0, _link(ops, shape, operands, periods))
     if len(norms) > 1 or len(operands) > MOST_OPERANDS:
@@ -74,6 +84,7 @@ def load_chunk(row: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, CHUNK: 
 
 @triton.jit
 def normalise(chunks: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """Layer norm or RMS norm, without weights, of one row that is held as a tuple of float32 chunks."""
     if S.program.norm == "layer_norm":
         total = chunks[0]
         for i in tl.static_range(1, len(chunks)):
@@ -163,7 +174,7 @@ def _run(
 def apply_ops(
     x: tl.tensor, operands: tl.tuple, periods: tl.tuple, START: tl.constexpr, OP: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
-    """OP and those after it, on the chunk of this program's row that begins at START. Padding stays zero."""
+    """Apply OP and the instructions after it to the row's chunk that begins at column START. Padding stays zero."""
     y = _run(x, operands, periods, START, OP, S)
     if START + S.chunk > S.width:
         y = tl.where(START + tl.arange(0, S.chunk) < S.width, y, 0.0)

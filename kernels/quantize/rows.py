@@ -1,4 +1,4 @@
-"""One pass over the rows of a matrix: the prologue, and then smoothing, rotation and quantization with a scale a row.
+"""Row-wise quantization in one pass: the prologue, smoothing, rotation, then codes with one scale for each row.
 
 A program holds a row in registers, as a tuple of equal chunks: padding 5,120 values to a power of two would waste
 three eighths of the work.
@@ -43,6 +43,7 @@ class Spec:
 def _prepare(
     y: tl.tensor, smooth: tl.tensor, START: tl.constexpr, END: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
+    """Smooth and rotate the chunk that begins at column START."""
     if smooth is not None:
         y *= load_chunk(smooth, START, END, S.chunk)
     if S.group:
@@ -79,7 +80,7 @@ def octavo_rows(
     period4: tl.int32,
     S: tl.constexpr,
 ) -> None:
-    """Without `scale`, the prologue's result is stored as it is."""
+    """One program a row. If `scale` is None, the prologue's result is stored without quantization."""
     HEAD: tl.constexpr = (S.head_width + S.chunk - 1) // S.chunk
     BODY: tl.constexpr = (S.width + S.chunk - 1) // S.chunk
     TOTAL: tl.constexpr = S.head_width + S.width
@@ -127,21 +128,29 @@ def octavo_rows(
 
 
 def _warps(width: int) -> int:
-    return 2 if width <= 4096 else 4 if width <= 8192 else 8 if width <= 24576 else 16
+    for widest, warps in ((4096, 2), (8192, 4), (24576, 8)):
+        if width <= widest:
+            return warps
+    return 16
 
 
 def _fits(x: Tensor, prologue: Prologue) -> bool:
-    """Whether a row fits the registers, and no tile of the rotation straddles the end of the head."""
-    return prologue.width(x) <= _WIDEST and (prologue.width(x) - x.shape[1]) % 256 == 0
+    """Whether the kernel applies: a row fits in registers, and the head ends where a 256-value rotation tile does."""
+    width = prologue.width(x)
+    head_width = width - x.shape[1]
+    return width <= _WIDEST and head_width % 256 == 0
 
 
 def _launch(
     x: Tensor, prologue: Prologue, out: Tensor, scale: Tensor | None, smooth: Tensor | None, group: int
 ) -> None:
-    x, gpu, warps = aligned(x), hardware.gpu_of(x.device), _warps(out.shape[1])
+    x = aligned(x)
+    gpu = hardware.gpu_of(x.device)
+    warps = _warps(out.shape[1])
     head = None if prologue.head is None else aligned(prologue.head)
     program, operands = compile_ops(prologue.ops, x.shape)
-    # bfloat16 after a prologue is what the unfused model has too. float16 could overflow there.
+    # The rotation may round its input to x's dtype. The unfused model also rounds a prologue's result to bfloat16,
+    # but float16 could overflow there.
     narrow = x.dtype == torch.bfloat16 or (x.dtype == torch.float16 and not prologue.ops)
     spec = Spec(
         width=x.shape[1],
@@ -170,9 +179,15 @@ def quantize_rows(
     prologue: Prologue = NO_PROLOGUE,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Codes [M, K] and one float32 scale a row, of `rotate(prologue(x) * smooth, group)`, in `out` if that is given.
+    """Quantize `rotate(prologue(x) * smooth, group)` with one scale a row, `max(abs(row)) / CODE_MAX[dtype]`.
 
-    `dtype` is int8, uint8 for e4m3, or a 16-bit float. `group` is 0, 4, 16, 64 or 256.
+    x: floats, M rows. K is the width after the prologue: x's own, plus that of `prologue.head`.
+    dtype: of the codes: int8, uint8 for e4m3, or a 16-bit float.
+    group: the size of the Hadamard rotation: 4, 16, 64 or 256, dividing K, or 0 for none.
+    smooth: floats [K], a factor for each channel.
+    out: codes and scales to write into, instead of new tensors.
+
+    Returns codes [M, K] in `dtype` and float32 scales [M]. Rows that the kernel cannot take go to the reference.
     """
     width = prologue.width(x)
     if width % (group or 1) or group not in (0, 4, 16, 64, 256):
@@ -185,7 +200,11 @@ def quantize_rows(
 
 
 def transform_rows(x: Tensor, prologue: Prologue, out: Tensor) -> Tensor:
-    """Store `prologue(x)` in the floats `out` [M, K], which has dense rows and may be x or one of the operands."""
+    """Store `prologue(x)`, computed in float32 and not quantized, in `out`, and return `out`.
+
+    x is floats with M rows. `out` is floats [M, K] with dense rows, where K is x's width plus that of `prologue.head`.
+    `out` may be x or one of the prologue's operands.
+    """
     if not _fits(x, prologue):
         return torch_ops.transform_rows(x, prologue, out)
     _launch(x, prologue, out, None, None, 0)

@@ -49,12 +49,18 @@ def octavo_quantize_tensor(
 
 
 def quantize_tensor(x: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
-    """int8 codes, [K, M] if transposed, and one float32 scale."""
+    """Quantize floats x [M, K] to int8 with one scale for the whole tensor, `max(abs(x)) / 127`.
+
+    Returns int8 codes [M, K], or contiguous [K, M] if `transpose`, and the scale as a float32 scalar tensor.
+    """
     x = aligned(x)
     rows, width = x.shape
-    grid, spec = (triton.cdiv(rows, _TILE), triton.cdiv(width, _TILE)), Spec(width, x.stride(0), transpose)
+    spec = Spec(width, x.stride(0), transpose)
+    grid = (triton.cdiv(rows, _TILE), triton.cdiv(width, _TILE))
     amax = x.new_full((), SMALLEST_AMAX, dtype=torch.float32)
-    codes, scale = x.new_empty((width, rows) if transpose else (rows, width), dtype=torch.int8), torch.empty_like(amax)
+    codes = x.new_empty((width, rows) if transpose else (rows, width), dtype=torch.int8)
+    scale = torch.empty_like(amax)
+    # Non-negative floats order as their bits do, so the first pass uses an integer atomic maximum.
     launch(octavo_tensor_amax, x.device, grid, x, amax.view(torch.int32), rows, spec=spec)
     launch(octavo_quantize_tensor, x.device, grid, x, amax, codes, scale, rows, spec=spec, enable_fp_fusion=False)
     return codes, scale

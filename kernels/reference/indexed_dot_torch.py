@@ -9,7 +9,7 @@ _CHUNK = 1 << 22  # values in a float32 temporary
 
 
 def result_length(a: Tensor, b: Tensor, index: Tensor, valid: Tensor | None, shift: int, softcap: float | None) -> int:
-    """The number of dot products. It checks everything that can be checked without waiting for the device."""
+    """Check `indexed_dot`'s arguments, as far as is possible without a device sync, and return its output's length."""
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1] or not len(b):
         raise OctavoError(f"indexed_dot needs a [M, K] and b [N > 0, K], not {list(a.shape)} and {list(b.shape)}.")
     if index.shape != a.shape[:1]:
@@ -33,10 +33,13 @@ def indexed_dot(
     negate: bool = False,
     softcap: float | None = None,
 ) -> Tensor:
-    """`a[r] . b[index[r + shift]]` in float32, for each row r in `valid`, or each row that has an index.
+    """For each row r of a, the dot product `a[r] . b[index[r + shift]]`, accumulated in float32.
 
-    `softcap` turns a product d into `softcap * tanh(d / softcap)`. A row or an index out of range gives NaN.
-    With `shift=1, negate=True` this is the target-logit term of a language model's cross-entropy.
+    a [M, K] and b [N, K] are floats with any strides. `index` [M] holds row numbers of b, and `valid` [V] the rows r to
+    compute; both are int32 or int64. Returns float32 [V], or without `valid`, [M - shift] for r = 0, 1, and so on.
+
+    `softcap` turns a product d into `softcap * tanh(d / softcap)`, and `negate` then flips its sign. A row or an index
+    out of range gives NaN. `shift=1, negate=True` gives the target-logit term of a language model's cross-entropy.
     """
     length = result_length(a, b, index, valid, shift, softcap)
     rows = torch.arange(length, device=a.device) if valid is None else valid.long()

@@ -1,4 +1,4 @@
-"""The torch reference of each kernel: the reference in tests, and the path for machines without Triton."""
+"""Each kernel in plain torch: what tests compare the kernels with, and what runs where Triton does not."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -61,7 +61,7 @@ def _apply_ops(x: Tensor, ops: Sequence[RowOp], first_row: int) -> Tensor:
 
 
 def _after_prologue(x: Tensor, prologue: Prologue) -> Iterator[tuple[slice, Tensor]]:
-    """The prologue's result in float32, some rows at a time."""
+    """Yield (row slice, the prologue's float32 result for those rows), in chunks that bound the temporaries."""
     step = _rows_per_pass(x)
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
@@ -70,14 +70,21 @@ def _after_prologue(x: Tensor, prologue: Prologue) -> Iterator[tuple[slice, Tens
 
 
 def transform_rows(x: Tensor, prologue: Prologue, out: Tensor) -> Tensor:
-    """Store `prologue(x)` in `out` [M, K], which may be x or one of the operands."""
+    """Store `prologue(x)`, computed in float32 and not quantized, in `out`, and return `out`.
+
+    x is floats with M rows. `out` is floats [M, K], where K is x's width plus that of `prologue.head`.
+    `out` may be x or one of the prologue's operands.
+    """
     for rows, y in _after_prologue(x, prologue):
         out[rows] = y
     return out
 
 
 def apply_epilogue(y: Tensor, epilogue: Epilogue, dtype: torch.dtype) -> Tensor:
-    """The epilogue in y's own dtype. It overwrites y."""
+    """Compute `(y + bias + low @ up.T) * gate + residual` in y's own dtype, overwriting y [M, N].
+
+    Returns `epilogue.out` with the result copied in, or without one, the result in `dtype`.
+    """
     if epilogue.bias is not None:
         y += epilogue.bias
     if epilogue.low is not None and epilogue.up is not None:
@@ -105,7 +112,16 @@ def quantize_rows(
     prologue: Prologue = NO_PROLOGUE,
     out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Codes [M, K] and one float32 scale a row, of `rotate(prologue(x) * smooth, group)`."""
+    """Quantize `rotate(prologue(x) * smooth, group)` with one scale a row, `max(abs(row)) / CODE_MAX[dtype]`.
+
+    x: floats, M rows. K is the width after the prologue: x's own, plus that of `prologue.head`.
+    dtype: of the codes: int8, uint8 for e4m3, or a 16-bit float.
+    group: the size of the Hadamard rotation: 4, 16, 64 or 256, dividing K, or 0 for none.
+    smooth: floats [K], a factor for each channel.
+    out: codes and scales to write into, instead of new tensors.
+
+    Returns codes [M, K] in `dtype` and float32 scales [M].
+    """
     codes, scale = out or empty_codes(x, dtype, prologue)
     for rows, y in _after_prologue(x, prologue):
         y = rotate(y if smooth is None else y * smooth, group)
@@ -114,12 +130,15 @@ def quantize_rows(
 
 
 def empty_codes(x: Tensor, dtype: torch.dtype, prologue: Prologue) -> tuple[Tensor, Tensor]:
-    """Room for what `quantize_rows` returns."""
+    """Allocate what `quantize_rows` returns: codes [M, K] in `dtype` and float32 scales [M]."""
     return x.new_empty((len(x), prologue.width(x)), dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
 
 
 def quantize_tensor(x: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
-    """int8 codes, [K, M] if transposed, and one float32 scale."""
+    """Quantize floats x [M, K] to int8 with one scale for the whole tensor, `max(abs(x)) / 127`.
+
+    Returns int8 codes [M, K], or contiguous [K, M] if `transpose`, and the scale as a float32 scalar tensor.
+    """
     low, high = torch.aminmax(x)
     amax = torch.maximum(-low, high).float()
     parts = [_encode(part.float(), amax, torch.int8) for part in x.split(_rows_per_pass(x))]
@@ -128,7 +147,11 @@ def quantize_tensor(x: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]
 
 
 def quantize_mx(x: Tensor) -> tuple[Tensor, Tensor]:
-    """MXFP8: e4m3 codes padded to 32 x 32, and swizzled E8M0 scale bytes."""
+    """Quantize floats x [M, K] to MXFP8: e4m3 codes with a power-of-two scale for each 32 values of a row.
+
+    Returns two uint8 tensors: the codes, [M, K] zero-padded to multiples of 32, and the E8M0 scales, [M, K / 32] padded
+    to multiples of 128 and 4, in cuBLAS's swizzled order.
+    """
     x = F.pad(x, (0, -x.shape[1] % MX_BLOCK, 0, -x.shape[0] % MX_BLOCK))
     codes, exponents = [], []
     for part in x.split(_rows_per_pass(x)):
@@ -145,7 +168,11 @@ def _scale_blocks(values: Tensor, exponents: Tensor) -> Tensor:
 
 
 def dequantize_mx(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """The values of MXFP8 codes, in the codes' shape."""
+    """Dequantize MXFP8 to [M, K] in `dtype`.
+
+    `codes` [M, K] are e4m3 and `scales` are swizzled E8M0, both as uint8, as `quantize_mx` returns them.
+    Any padding in `codes` is kept.
+    """
     return _scale_blocks(decode(codes), unswizzle(scales)).to(dtype)
 
 
@@ -163,9 +190,16 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 def gemm(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
-    """`epilogue(a @ b.T)` for int8 or e4m3 codes a [M, K] and b [N, K].
+    """Quantized matmul with a fused epilogue: `epilogue((a * a_scale[:, None]) @ (b * b_scale).T)`.
 
-    MXFP8 must be folded, since only each row's first scale is read.
+    a: activation codes [M, K], int8 or e4m3 as uint8.
+    a_scale: float32 [M].
+    b: weight codes [N, K], in a's dtype.
+    b_scale: one scale for the tensor, one a row, or MXFP8's. Only a row's first MXFP8 scale is read, so the weight
+        must be folded: all the blocks of a row have the same scale.
+    epilogue: an optional bias, LoRA, gate and residual, applied in float32.
+
+    Returns [M, N]: `epilogue.out` if that is given, otherwise a new tensor of `dtype`.
     """
     by_column = e8m0_value(unswizzle(b_scale.values)[: len(b), 0]) if b_scale.kind == "mx" else b_scale.values.flatten()
     out = a.new_empty((len(a), len(b)), dtype=dtype) if epilogue.out is None else epilogue.out
@@ -181,7 +215,17 @@ def gemm(
 def weight_only_gemm(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue = NO_EPILOGUE
 ) -> Tensor:
-    """As `gemm`, for 16-bit codes a. MXFP8 weights need not be folded."""
+    """Weight-only quantized matmul: `epilogue((a * a_scale[:, None]) @ (b * b_scale).T)`.
+
+    a: activations [M, K], floats, as `quantize_rows` scales them.
+    a_scale: float32 [M].
+    b: weight codes [N, K], int8 or e4m3 as uint8.
+    b_scale: one scale for the tensor, one a row, or MXFP8's for each 32 values. Unlike in `gemm`, the blocks of a row
+        may have different scales.
+    epilogue: an optional bias, LoRA, gate and residual, applied in float32.
+
+    Returns [M, N]: `epilogue.out` if that is given, otherwise a new tensor of `dtype`.
+    """
     in_blocks = b_scale.kind == "mx"
     scales = unswizzle(b_scale.values) if in_blocks else b_scale.values.reshape(-1, 1).expand(len(b), 1)
     out = a.new_empty((len(a), len(b)), dtype=dtype) if epilogue.out is None else epilogue.out
@@ -197,13 +241,24 @@ def weight_only_gemm(
 
 
 def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
-    """The first half of a low-rank branch, from codes: `a @ down.T`, [M, rank]."""
+    """A LoRA's down projection, `(a * a_scale[:, None]) @ down.T`, for `Epilogue.low`.
+
+    a: activation codes [M, K]: int8, e4m3 as uint8, or floats.
+    a_scale: float32 [M].
+    down: floats [rank, K].
+
+    Returns float32 [M, rank], where the kernel returns bfloat16.
+    """
     products = [decode(part) @ down.float().T for part in a.split(_rows_per_chunk(a.shape[1]))]
     return torch.cat(products) * a_scale[:, None]
 
 
 def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
-    """Store in `out` the queries or keys x, both [T, heads * dim], after their norm, gain and RoPE."""
+    """Apply an RMS norm, a gain and RoPE, each optional, to queries or keys, in float32.
+
+    x and `out` are floats [T, heads * dim], for T tokens. Returns `out`.
+    `HeadOps` gives the shapes of the gain and of the RoPE matrices.
+    """
     y = x.to(torch.float32, copy=True)
     if ops.norm_width:
         y = F.rms_norm(y.unflatten(1, (-1, ops.norm_width)), (ops.norm_width,), eps=ops.eps)
