@@ -16,27 +16,36 @@ INPUT_ACTS = (None, "gelu_tanh", "swiglu", "situ", "rms_norm")
 
 
 def _soft_limit(limit: float) -> tuple[RowOp, ...]:
+    """`limit * tanh(x / limit)` as row operations."""
     return RowOp("mul", 1 / limit), RowOp("tanh"), RowOp("mul", limit)
 
 
 def _prologue(x: Tensor, act: str | None, gain: Tensor | None, eps: float) -> tuple[Tensor, tuple[RowOp, ...]]:
+    """Express the activation `act` of x [M, width] as a prologue's input, x or half of it, and its operations."""
     if act == "swiglu":
         gate, up = x.chunk(2, dim=1)
         return gate, (RowOp("silu"), RowOp("mul", operand=up))
     if act == "situ":
         hidden, gate = x.chunk(2, dim=1)
-        gates = (RowOp("mul", operand=gate, through=ops) for ops in (_soft_limit(4), (RowOp("sigmoid"),)))
-        return hidden, (*_soft_limit(25), *gates)
+        limited_gate = RowOp("mul", operand=gate, through=_soft_limit(4))
+        sigmoid_gate = RowOp("mul", operand=gate, through=(RowOp("sigmoid"),))
+        return hidden, (*_soft_limit(25), limited_gate, sigmoid_gate)
     if act == "rms_norm":
-        return x, (RowOp("rms_norm", eps), *(() if gain is None else (RowOp("mul", operand=gain.reshape(1, -1)),)))
-    return x, () if act is None else (RowOp(act),)
+        norm = RowOp("rms_norm", eps)
+        if gain is None:
+            return x, (norm,)
+        return x, (norm, RowOp("mul", operand=gain.reshape(1, -1)))
+    if act is None:
+        return x, ()
+    return x, (RowOp(act),)
 
 
-def _groups(scale: Tensor, shape: tuple[int, ...]) -> RowOp:
-    """A product with a tensor that broadcasts to `shape`, as one row of values for each run of rows."""
+def _broadcast_mul(scale: Tensor, shape: tuple[int, ...]) -> RowOp:
+    """A `RowOp` that multiplies by `scale`, broadcast to `shape`. Adjacent rows that share values form one group."""
     scale, period = scale.expand(shape), 1
     while scale.dim() > 1 and (scale.stride(-2) == 0 or scale.shape[-2] == 1):
-        scale, period = scale.select(-2, 0), period * scale.shape[-2]
+        period *= scale.shape[-2]
+        scale = scale.select(-2, 0)
     return RowOp("mul", operand=scale.reshape(-1, shape[-1]), period=period)
 
 
@@ -52,8 +61,12 @@ def activated_linear(
     residual: Tensor | None,
     residual_scale: Tensor | None,
 ) -> Tensor:
-    """`residual + residual_scale * linear(act(x))` as a new tensor. `gain` and `eps` belong to "rms_norm"."""
-    shape, format = (*x.shape[:-1], weight.shape[0]), weight.format
+    """`residual + residual_scale * linear(act(x))`, as a new tensor [..., N] for a weight [N, K].
+
+    x is [..., K], or [..., 2 * K] for "swiglu" and "situ". `act` is one of `INPUT_ACTS`; `gain` [K] and `eps` belong to
+    "rms_norm". `residual` and `residual_scale` broadcast with the output, and are ignored unless both are given.
+    """
+    shape = (*x.shape[:-1], weight.shape[0])
 
     def run() -> Tensor:
         rows, ops = _prologue(x.reshape(-1, x.shape[-1]), act, gain, eps)
@@ -62,12 +75,15 @@ def activated_linear(
             return multiply(call, weight_only).view(shape)
         if residual.shape != shape or not residual.dtype == residual_scale.dtype == x.dtype or not len(rows):
             return torch.addcmul(residual, multiply(call, weight_only).view(shape), residual_scale)
-        gate, stream = _groups(residual_scale, shape), residual.reshape(-1, shape[-1])
+        gate = _broadcast_mul(residual_scale, shape)
+        stream = residual.reshape(-1, shape[-1])
+        # The GEMM's epilogue takes only a gate that every row shares. Any other needs a second pass.
         if gate.operand is not None and len(gate.operand) == 1 and stream.stride(1) == 1:
             epilogue = Epilogue(bias, gate=gate.operand[0], residual=stream)
             return multiply(call._replace(epilogue=epilogue), weight_only).view(shape)
         y = multiply(call, weight_only)
-        return quantizer_ops(x.device).transform_rows(y, Prologue((gate, RowOp("add", operand=stream))), y).view(shape)
+        gate_and_add = Prologue((gate, RowOp("add", operand=stream)))
+        return quantizer_ops(x.device).transform_rows(y, gate_and_add, y).view(shape)
 
     operands = (x, weight.codes, weight.scale, weight.smooth, bias, gain, residual, residual_scale, *(lora or ()))
-    return dispatcher_for(x.device).replayed((format, weight.shape, weight_only, act, eps), operands, run)
+    return dispatcher_for(x.device).replayed((weight.format, weight.shape, weight_only, act, eps), operands, run)

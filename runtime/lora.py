@@ -1,4 +1,4 @@
-"""A low-rank branch beside a quantized weight: how a LoRA is added without touching the stored values."""
+"""A LoRA kept as two factors beside a quantized weight, so that adding it leaves the stored codes untouched."""
 
 from __future__ import annotations
 
@@ -14,19 +14,29 @@ from ..quant.formats import Weight
 
 
 class LoraBranch(NamedTuple):
-    """Adds `up @ down` to a weight. `down` is smoothed and rotated as the weight is, so it reads the same codes."""
+    """Adds `up @ down` to a weight [N, K].
+
+    `down` is smoothed and rotated as the weight is, so it multiplies the same quantized activations.
+    """
 
     down: Tensor  # [rank, K]
     up: Tensor  # [N, rank]
 
     @classmethod
     def beside(cls, weight: Weight, up: Tensor, down: Tensor) -> LoraBranch:
-        """From plain float32 factors, on their device: in 16 bits on a GPU."""
+        """Prepare plain float32 factors, up [N, rank] and down [rank, K], for use with `weight`.
+
+        The rank is zero-padded to a multiple of `RANK_STEP`. The factors stay on their device: on a GPU `down` becomes
+        float16 and `up` bfloat16, and elsewhere both stay float32.
+        """
         if weight.smooth is not None:
             down = down / weight.smooth.to(down.device)
-        down, padding = rotate(down, weight.format.rotation), -len(down) % RANK_STEP
-        size = down.abs().amax(1).clamp(min=SMALLEST_AMAX)  # goes to `up`, so that `down` fits float16
-        down, up = F.pad(down / size[:, None], (0, 0, 0, padding)), F.pad(up * size, (0, padding)).contiguous()
+        down = rotate(down, weight.format.rotation)
+        # Move each rank's magnitude from `down` to `up`, so that `down` fits float16.
+        amax = down.abs().amax(1).clamp(min=SMALLEST_AMAX)
+        padding = -len(down) % RANK_STEP
+        down = F.pad(down / amax[:, None], (0, 0, 0, padding))
+        up = F.pad(up * amax, (0, padding)).contiguous()
         return cls(down.half(), up.bfloat16()) if down.is_cuda else cls(down, up)
 
     def plain_down(self, weight: Weight) -> Tensor:

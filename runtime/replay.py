@@ -1,4 +1,4 @@
-"""Issuing a known sequence of kernels at a small cost in Python.
+"""Record a call's kernel launches once and replay them, to cut its overhead in Python.
 
 Choosing a back end and a tile, checking operands, encoding TMA descriptors and Triton's own dispatch take longer than
 most of the kernels do. All of it depends only on the operands' shapes, strides, dtypes and addresses. So a call is
@@ -25,12 +25,12 @@ from ..kernels.recording import LaunchRecord, recording
 
 Tensors = Sequence[Tensor | None]
 
-_MOST_ADDRESSES = 512  # sets of them for one recording: a model has a few hundred layers
+_MOST_ADDRESSES = 512  # sets of operand addresses cached for one recording: a model has a few hundred layers
 _ALLOCATIONS = ("empty", "new_empty", "empty_like")
 
 
 class _Unrecordable(Exception):
-    pass
+    """The call cannot be replayed safely, so it keeps running the ordinary way."""
 
 
 class _Tape(TorchDispatchMode):
@@ -40,7 +40,7 @@ class _Tape(TorchDispatchMode):
         super().__init__()
         self.launches: list[LaunchRecord] = []
         self.allocations: list[Tensor] = []
-        self.pure = True
+        self.pure = True  # torch has only allocated tensors and made views
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def storages(tree: Any) -> set[int]:
@@ -55,7 +55,7 @@ class _Tape(TorchDispatchMode):
 
 
 class _Address(NamedTuple):
-    """What a descriptor needs of its tensor."""
+    """Stands in for the tensor of a TMA descriptor, which needs only its address and dtype."""
 
     value: int
     dtype: torch.dtype
@@ -65,7 +65,10 @@ class _Address(NamedTuple):
 
 
 class _Launch:
-    """One recorded launch, without its tensors."""
+    """One recorded launch. It keeps no tensors, only where each pointer argument lies.
+
+    `place` turns an address into (slot, byte offset), with slots as in `_Recording`.
+    """
 
     def __init__(
         self, compiled: Any, grid: tuple[int, int], args: tuple, place: Callable[[int], tuple[int, int]]
@@ -76,16 +79,19 @@ class _Launch:
         self._places = {}
         for index, arg in enumerate(args):
             if isinstance(arg, Tensor):
-                self._places[index], self._args[index] = place(arg.data_ptr()), None
-            elif isinstance(getattr(arg, "base", None), Tensor):
-                self._places[index], self._args[index] = place(arg.base.data_ptr()), copy.copy(arg)
+                self._places[index] = place(arg.data_ptr())
+                self._args[index] = None
+            elif isinstance(getattr(arg, "base", None), Tensor):  # a TMA descriptor
+                self._places[index] = place(arg.base.data_ptr())
+                self._args[index] = copy.copy(arg)
                 self._args[index].base = _Address(0, arg.base.dtype)
-        # Triton's launcher with its last step taken out, so that it leaves us that step's arguments.
+        # A copy of Triton's launcher that, instead of calling the native launch function, saves its arguments.
         self._encoded: list[tuple] = []
-        self._encoder, self._native = copy.copy(compiled.run), compiled.run.launch
+        self._encoder = copy.copy(compiled.run)
+        self._native = compiled.run.launch
         encoded = self._encoded
         self._encoder.launch = lambda *final: encoded.append(final)
-        if inspect.isfunction(self._native):  # wrapped, to encode descriptors
+        if inspect.isfunction(self._native):  # Triton wrapped it to encode TMA descriptors: wrap ours instead
             self._native = inspect.getclosurevars(self._native).nonlocals["launcher"]
             wrap = sys.modules[type(compiled.run).__module__].wrap_handle_tensordesc
             layouts = getattr(compiled.metadata, "tensordesc_meta", None)
@@ -115,35 +121,56 @@ def _holds(tensor: Tensor, address: int) -> bool:
     return offset == 0
 
 
+class _Allocation(NamedTuple):
+    """A tensor that the recorded call allocated, and where it lies in a replay."""
+
+    start: int  # its address when recorded
+    size: int  # in bytes
+    slot: int
+    offset: int  # bytes into the slot
+
+
 class _Recording:
-    """Addresses are the operands', then the result's if it is new, then one block for all the temporaries."""
+    """The launches of one call, ready to replay on other tensors.
+
+    Each pointer is kept as a slot and a byte offset. The slots are the operands in order, then the result if it is a
+    new tensor, then one scratch buffer that holds all the temporaries.
+    """
 
     def __init__(self, tape: _Tape, operands: Tensors, result: Tensor | None) -> None:
         if not tape.pure or not tape.launches:
             raise _Unrecordable
-        self._returned = next((i for i, operand in enumerate(operands) if operand is result is not None), None)
-        self._result = None if result is None or self._returned is not None else (result.shape, result.dtype)
-        spans, self._bytes = [], 0
+        # The result is None, the operand in slot `_returned`, or a new tensor of `_result`'s shape and dtype.
+        self._returned: int | None = None
+        if result is not None:
+            self._returned = next((slot for slot, operand in enumerate(operands) if operand is result), None)
+        new_result = result if self._returned is None else None
+        self._result = None if new_result is None else (new_result.shape, new_result.dtype)
+
+        result_slot, scratch_slot = len(operands), len(operands) + 1
+        allocations: list[_Allocation] = []
+        self._scratch_bytes = 0
         for block in tape.allocations:
-            if self._result and result is not None and block.data_ptr() == result.data_ptr():
-                spans.append((block.data_ptr(), result.nbytes, len(operands), 0))
+            if new_result is not None and block.data_ptr() == new_result.data_ptr():
+                allocations.append(_Allocation(block.data_ptr(), new_result.nbytes, result_slot, 0))
             else:
-                spans.append((block.data_ptr(), block.nbytes, len(operands) + 1, self._bytes))
-                self._bytes += round_up(block.nbytes, 512)
-        if (
-            self._result
-            and result is not None
-            and not (result.is_contiguous() and len(operands) in [s[2] for s in spans])
-        ):
-            raise _Unrecordable
+                allocations.append(_Allocation(block.data_ptr(), block.nbytes, scratch_slot, self._scratch_bytes))
+                self._scratch_bytes += round_up(block.nbytes, 512)
+        if new_result is not None:
+            was_allocated = any(allocation.slot == result_slot for allocation in allocations)
+            if not (new_result.is_contiguous() and was_allocated):
+                raise _Unrecordable
 
         def place(address: int) -> tuple[int, int]:
-            inside = [(index, at + address - start) for start, size, index, at in spans if 0 <= address - start < size]
-            given = [
-                (i, address - t.data_ptr()) for i, t in enumerate(operands) if t is not None and _holds(t, address)
+            found = [
+                (slot, address - operand.data_ptr())
+                for slot, operand in enumerate(operands)
+                if operand is not None and _holds(operand, address)
             ]
-            found = given + inside
-            if len(found) != 1:  # two operands are the same now, and need not be next time
+            for start, size, slot, offset in allocations:
+                if start <= address < start + size:
+                    found.append((slot, offset + address - start))
+            if len(found) != 1:  # an unknown tensor, or two operands that alias now and might not next time
                 raise _Unrecordable
             return found[0]
 
@@ -152,8 +179,9 @@ class _Recording:
         self._calls: dict[tuple[int, ...], list[tuple[Callable[..., None], tuple]]] = {}
 
     def play(self, x: Tensor, device: int, operands: Tensors) -> tuple[bool, Any]:
+        """Launch on these operands and return (True, result), or (False, None) if their alignment has changed."""
         result = x.new_empty(self._result[0], dtype=self._result[1]) if self._result else None
-        scratch = x.new_empty(self._bytes, dtype=torch.uint8) if self._bytes else None
+        scratch = x.new_empty(self._scratch_bytes, dtype=torch.uint8) if self._scratch_bytes else None
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*operands, result, scratch)]
         key = (torch._C._cuda_getCurrentRawStream(device), *addresses)
         calls = self._calls.get(key)
@@ -171,7 +199,7 @@ class _Recording:
 class Site:
     """One call that comes again and again, with operands of the same shapes, strides and dtypes.
 
-    Its first run compiles and checks, which is not to be repeated. The second is recorded, and the rest are replayed.
+    The first run compiles and checks kernels, so it is not recorded. The second is, and later runs replay it.
     """
 
     def __init__(self) -> None:
@@ -179,9 +207,9 @@ class Site:
         self._recording: _Recording | None = None
 
     def run(self, operands: Tensors, run: Callable[[], Any]) -> Any:
-        """`run()`, which gives a new tensor, one of the operands, or None.
+        """Call `run()` or replay it, and return its result: a new tensor, one of the operands, or None.
 
-        `operands` has every tensor that it reads or writes, or a tensor that holds it. The first is not None.
+        `operands` must list every tensor that `run` reads or writes, or one that contains it. The first is not None.
         """
         x: Any = operands[0]
         device = x.get_device()
