@@ -11,7 +11,7 @@ from ..errors import OctavoError, quoted
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("octavo-bench"), help="folder for linear.json and linear.png")
     parser.add_argument(
-        "--tune", action="store_true", help="instead, measure Octavo's tiles on this card and store that"
+        "--tune", action="store_true", help="instead, measure Octavo's tiles on this GPU and save their speeds"
     )
 
 
@@ -24,7 +24,9 @@ def run(args: argparse.Namespace) -> int:
         from .benchmarks.tune import tune
 
         stored, speeds = tune(torch.device("cuda", torch.cuda.current_device()))
-        print(*(f"{name:<44}{speed:>8.0f} TOP/s" for name, speed in speeds.items()), f"Stored in {stored}", sep="\n")
+        for name, speed in speeds.items():
+            print(f"{name:<44}{speed:>8.0f} TOP/s")
+        print(f"Stored in {stored}")
         return 0
 
     from ..host.locate import start_comfyui
@@ -39,15 +41,20 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise OctavoError(f"Cannot write to {quoted(args.out)}: {error.strerror}. Name another with --out.") from error
     rows = []
-    for row in linears.races():
+    for row in linears.measure_shapes():
         rows.append(row)
-        print(f"\n{'M, K, N = ' + str(row['shape'])[1:-1]:<32}{'us':>8}{'Python us':>11}{'SNR dB':>8}")
+        heading = "M, K, N = " + ", ".join(map(str, row["shape"]))
+        print(f"\n{heading:<32}{'us':>8}{'Python us':>11}{'SNR dB':>8}")
         for name, result in row["results"].items():
             print(f"  {name:<30}{result['us']:>8.0f}{result['host_us']:>11.0f}{result['snr_db']:>8.1f}", flush=True)
-    gpu, speeds = torch.cuda.get_device_name(), linears.speed_ups(rows)
-    snrs = {name: statistics.mean(row["results"][name]["snr_db"] for row in rows if row["large"]) for name in speeds}
+
+    gpu = torch.cuda.get_device_name()
+    speeds = linears.speed_ups(rows)
+    large = [row["results"] for row in rows if row["large"]]
+    snrs = {name: statistics.mean(results[name]["snr_db"] for results in large) for name in speeds}
     print(f"\nSpeed over bf16 on {gpu}, geometric mean of the large shapes")
     print(*(f"  {name:<30}{speed:>7.2f}x" for name, speed in speeds.items()), sep="\n")
+
     record = {"card": gpu, "versions": versions(), "speed_over_bf16": speeds, "shapes": rows}
     (args.out / "linear.json").write_text(json.dumps(record, indent=1) + "\n")
     method = "Geometric mean of the large shapes, activation quantization included, and SNR against float32"

@@ -1,4 +1,4 @@
-"""Rebuild workflows/ from workflow_graphs.py: each template, its thumbnail and its API-format twin.
+"""Rebuild workflows/ from workflow_graphs.py: each template, its thumbnail and its copy in API format.
 
 ComfyUI's own front end makes the nodes and writes both formats, so widget order and defaults are never guessed.
 Needs Chromium and the `dev` extra.
@@ -21,8 +21,9 @@ sys.path.insert(0, str(PACKAGE / "tests"))
 
 from support.browser import api_format, new_workflow, node_boxes, open_page, open_workflow, use_node_style
 
+# Runs in the browser: make and connect one graph's nodes and its note, and return the workflow as JSON.
 BUILD = """({title, note, nodes, downloads}) => {
-  const card = LiteGraph.createNode("MarkdownNote", title);
+  const noteNode = LiteGraph.createNode("MarkdownNote", title);
   const made = {}, sizes = [
     [/Save(Image|Video)|PreviewImage/, 340, 380], [/TextEncode$/, 300, 130], [/H3ImageToVideo/, 340, 280],
     [/(CLIP|UNET|Encoder|VAE)Loader|LoaderSimple|OctavoLoad|Lora/, 340, 0],
@@ -41,22 +42,24 @@ BUILD = """({title, note, nodes, downloads}) => {
     const [, width, height] = sizes.find(([pattern]) => class_type.match(pattern)) ?? [null, 240, 0];
     node.setSize([Math.max(node.size[0], width, 60 + 8 * node.title.length), Math.max(node.size[1], height)]);
   }
-  card.id = Object.keys(made).length + 1;
-  app.graph.add(card);
-  card.widgets[0].value = note;
+  noteNode.id = Object.keys(made).length + 1;
+  app.graph.add(noteNode);
+  noteNode.widgets[0].value = note;
   const shown = note.replace(/\\(https[^)]*\\)/g, "").split("\\n");
-  card.setSize([340, 50 + 17 * shown.reduce((lines, line) => lines + Math.max(0.5, Math.ceil(line.length / 46)), 0)]);
+  const noteLines = shown.reduce((lines, line) => lines + Math.max(0.5, Math.ceil(line.length / 46)), 0);
+  noteNode.setSize([340, 50 + 17 * noteLines]);
   const {nodes: saved, links, last_node_id, last_link_id, version} = app.graph.serialize();
   return JSON.stringify({version, last_node_id, last_link_id, nodes: saved, links, groups: []});
 }"""
 
 GAP = 26
-GROWS, PREVIEW = re.compile("KSampler(Advanced)?|SamplerCustom|SaveVideo"), 170  # when they show a preview
+SHOWS_PREVIEW = re.compile("KSampler(Advanced)?|SamplerCustom|SaveVideo")
+PREVIEW_HEIGHT = 170  # how much those nodes grow when they show one
 VIEW = (1500, 790)  # the canvas in a 1600x900 window
 
 
 def columns_of(sizes: list[tuple[float, float]], height: float) -> list[list[int]]:
-    """Fill columns of at most this height, in order."""
+    """Pack boxes (width, height), in order, into columns of at most `height`. Returns each column's indices."""
     columns: list[list[int]] = []
     free = 0.0
     for index, (_, tall) in enumerate(sizes):
@@ -69,19 +72,26 @@ def columns_of(sizes: list[tuple[float, float]], height: float) -> list[list[int
 
 
 def lay_out(workflow: dict[str, Any], room: dict[str, tuple[float, float]]) -> None:
-    """Place the note and then the nodes, in the columns that show largest. `room` is by id, with the title."""
+    """Place the note and then the nodes in columns, at the column height that allows the largest zoom.
+
+    `room` is each node's (width, height), title bar included, by its id.
+    """
     nodes = sorted(workflow["nodes"], key=lambda node: (node["type"] != "MarkdownNote", int(node["id"])))
     sizes = []
     for node in nodes:
         width, height = room[str(node["id"])]
-        sizes.append((width, height + PREVIEW * bool(GROWS.fullmatch(node["type"]))))
+        if SHOWS_PREVIEW.fullmatch(node["type"]):
+            height += PREVIEW_HEIGHT
+        sizes.append((width, height))
 
     def scale(columns: list[list[int]]) -> float:
         width = sum(max(sizes[index][0] for index in column) + 2 * GAP for column in columns)
         height = max(sum(sizes[index][1] + GAP for index in column) for column in columns)
         return min(1, VIEW[0] / width, VIEW[1] / height)
 
-    columns, left = max((columns_of(sizes, height) for height in range(500, 1600, 10)), key=scale), 0
+    layouts = [columns_of(sizes, height) for height in range(500, 1600, 10)]
+    columns = max(layouts, key=scale)
+    left = 0
     for column in columns:
         top = 0
         for index in column:
@@ -103,20 +113,20 @@ def room_needed(page: Any, workflow: dict[str, Any]) -> dict[str, tuple[float, f
 
 
 def thumbnail(title: str) -> Image.Image:
-    """A title card, with the title's first letters as rows of eight bits. It shows no model's output."""
-    card = Image.new("RGB", (400, 400), "#1c1b33")
-    pen = ImageDraw.Draw(card)
+    """The title, below its first four letters drawn as rows of eight bits. It shows no model's output."""
+    image = Image.new("RGB", (400, 400), "#1c1b33")
+    pen = ImageDraw.Draw(image)
     for row, letter in enumerate(title.encode()[:4]):
         for bit in range(8):
             x, y = 44 + 40 * bit, 84 + 40 * row
             lit = (255 - 9 * bit, 176 - 14 * bit + 8 * row, 110 + 14 * bit)
             pen.rounded_rectangle((x, y, x + 32, y + 32), 7, lit if letter >> (7 - bit) & 1 else "#2c2b4d")
     pen.text((200, 288), title, "#f2f2f5", ImageFont.load_default(29), anchor="mm")
-    return card
+    return image
 
 
 def write_json(path: Path, entries: dict[str, object]) -> None:
-    """One node a line: small, and a change to a node is a change to a line."""
+    """Write JSON with one node on each line, so that the file is small and its diffs are readable."""
 
     def text(value: object) -> str:
         if isinstance(value, list) and value and isinstance(value[0], dict):

@@ -1,1 +1,1 @@
-"""`octavo bench`: one Linear at a time, ours beside bf16 and the peers, in one process."""
+"""`octavo bench`: time one Linear in bf16, stock ComfyUI, torchao and Octavo, in one process, and tune the tiles."""

@@ -1,4 +1,4 @@
-"""The Linears that race. Each is a module as a sampler would call it, made from the same bf16 weight and bias."""
+"""The Linears to compare. Each is a module as a sampler would call it, made from the same bf16 weight and bias."""
 
 import importlib.util
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from ...quant.formats import format_for
 
 Maker = Callable[[Tensor, Tensor], Callable[[Tensor], Tensor]]
 
-_STOCK_FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # the tag, and the quantizer's options
+_STOCK_FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # layer metadata, and quantizer options
     "int8": ({"format": "int8_tensorwise", "convrot": True}, {"convrot": True, "per_channel": True}),
     "fp8": ({"format": "float8_e4m3fn"}, {"scale": "recalculate"}),
     "mxfp8": ({"format": "mxfp8"}, {}),
@@ -29,7 +29,8 @@ def stock_entries(weight: Tensor, format: str) -> dict[str, Tensor]:
     metadata, options = _STOCK_FORMATS[format]
     if "convrot" in metadata:
         group = format_for("int8", weight.shape[1]).rotation
-        metadata, options = {**metadata, "convrot_groupsize": group}, {**options, "convrot_groupsize": group}
+        metadata = {**metadata, "convrot_groupsize": group}
+        options = {**options, "convrot_groupsize": group}
     layout = comfy.ops.QUANT_ALGOS[metadata["format"]]["comfy_tensor_layout"]
     entries = QuantizedTensor.from_float(weight, layout, **options).state_dict("weight")
     return {**entries, "comfy_quant": metadata_tensor(metadata)}
@@ -61,10 +62,12 @@ def _torchao(weight: Tensor, bias: Tensor) -> Any:
 
 
 def _ours(precision: str, weight_only: bool, weight: Tensor, bias: Tensor) -> nn.Module:
-    return OctavoLinear(Layer(format_for(precision, weight.shape[1]).quantize(weight), weight_only), bias, weight.dtype)
+    quantized = format_for(precision, weight.shape[1]).quantize(weight)
+    return OctavoLinear(Layer(quantized, weight_only), bias, weight.dtype)
 
 
 def contenders() -> dict[str, Maker]:
+    """By name, a function that builds each Linear from a weight [N, K] and a bias [N]."""
     return {
         "bf16": _float,
         **{f"stock {format}": partial(_stock, format) for format in _STOCK_FORMATS},

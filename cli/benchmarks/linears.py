@@ -1,4 +1,4 @@
-"""Racing the contenders on the shapes of real models."""
+"""Measure each contender's speed and accuracy on the Linear shapes of real models."""
 
 import functools
 import statistics
@@ -30,20 +30,21 @@ _CHECKED_ROWS = 256
 
 
 @torch.inference_mode()
-def race(shape: tuple[int, int, int]) -> dict[str, dict[str, float]]:
-    """Each contender's time on the GPU and in Python, in microseconds, and its SNR against float32."""
-    (m, k, n), generator = shape, torch.Generator("cuda").manual_seed(0)
-    x, weight, bias = (
-        torch.randn(size, generator=generator, device="cuda").bfloat16() for size in ((1, m, k), (n, k), (n,))
-    )
+def measure(shape: tuple[int, int, int]) -> dict[str, dict[str, float]]:
+    """For one shape (M, K, N): each contender's microseconds on the GPU and in Python, and its SNR against float32."""
+    m, k, n = shape
+    generator = torch.Generator("cuda").manual_seed(0)
+    x = torch.randn((1, m, k), generator=generator, device="cuda").bfloat16()
+    weight = torch.randn((n, k), generator=generator, device="cuda").bfloat16()
+    bias = torch.randn((n,), generator=generator, device="cuda").bfloat16()
     x[..., ::128] *= 50  # outlier channels, as trained models have: Gaussian inputs hide what the formats differ in
     weight *= k**-0.5
-    truth = torch.nn.functional.linear(x[0, :_CHECKED_ROWS].float(), weight.float(), bias.float())
+    reference = torch.nn.functional.linear(x[0, :_CHECKED_ROWS].float(), weight.float(), bias.float())
     calls, results = {}, {}
     for name, make in contenders().items():
         try:
             call = functools.partial(make(weight, bias), x)
-            results[name] = {"snr_db": decibels(relative_error(call()[0, :_CHECKED_ROWS], truth))}
+            results[name] = {"snr_db": decibels(relative_error(call()[0, :_CHECKED_ROWS], reference))}
             calls[name] = call
         except torch.OutOfMemoryError:
             raise
@@ -57,16 +58,22 @@ def race(shape: tuple[int, int, int]) -> dict[str, dict[str, float]]:
     return results
 
 
-def races() -> Iterator[dict[str, Any]]:
+def measure_shapes() -> Iterator[dict[str, Any]]:
+    """Yield one row of linear.json for each shape that fits in the GPU's memory."""
     for shape in LARGE + SMALL:
         try:
-            yield {"shape": shape, "large": shape in LARGE, "results": race(shape)}
+            yield {"shape": shape, "large": shape in LARGE, "results": measure(shape)}
         except torch.OutOfMemoryError:
-            warn_once(f"the shape {shape} does not fit in this card's memory, and is left out.")
+            warn_once(f"the shape {shape} does not fit in this GPU's memory, and is left out.")
 
 
 def speed_ups(rows: list[dict[str, Any]]) -> dict[str, float]:
-    """Over bf16, as the geometric mean of the large shapes, for each contender that ran them all."""
+    """Speed over bf16, as the geometric mean of the large shapes, for each contender that ran them all."""
     large = [row["results"] for row in rows if row["large"]]
-    names = [name for name in (large[0] if large else ()) if all({name, "bf16"} <= results.keys() for results in large)]
-    return {name: statistics.geometric_mean(each["bf16"]["us"] / each[name]["us"] for each in large) for name in names}
+    if not large:
+        return {}
+    speeds = {}
+    for name in large[0]:
+        if all(name in results and "bf16" in results for results in large):
+            speeds[name] = statistics.geometric_mean(results["bf16"]["us"] / results[name]["us"] for results in large)
+    return speeds

@@ -14,22 +14,22 @@ _FLUSH_BYTES = 256 << 20  # more than any GPU's L2
 def device_microseconds(
     calls: Mapping[_Name, Callable[[], object]], rounds: int = 3, repeats: int = 10
 ) -> dict[_Name, float]:
-    """Each call's median time with a cold L2. They take turns, so that a GPU that slows as it warms slows them all."""
+    """Each call's median GPU time with a cold L2. The calls take turns, so that thermal throttling slows all alike."""
     flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    spans: dict[_Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
+    events: dict[_Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             call()
-            spans[name] += [
+            events[name] += [
                 (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)
             ]
-            for start, end in spans[name][-repeats:]:
+            for start, end in events[name][-repeats:]:
                 flush.zero_()
                 start.record()
                 call()
                 end.record()
             torch.cuda.synchronize()
-    return {name: statistics.median(start.elapsed_time(end) for start, end in spans[name]) * 1e3 for name in calls}
+    return {name: statistics.median(start.elapsed_time(end) for start, end in events[name]) * 1e3 for name in calls}
 
 
 def host_microseconds(call: Callable[[], object], rounds: int = 5, repeats: int = 20) -> float:

@@ -1,4 +1,4 @@
-"""Measuring each GEMM tile's speed on this GPU, once, for the tile choice to use from then on."""
+"""`octavo bench --tune`: measure each GEMM tile's speed on this GPU, and save it for `tiles.choose_tiles`."""
 
 import functools
 from pathlib import Path
@@ -17,20 +17,20 @@ _COLUMNS = 3072
 
 
 def tune(device: torch.device) -> tuple[Path, dict[str, float]]:
-    """Where the speeds were stored, and each tile's, in trillions of int8 operations a second."""
+    """Measure and save every tile's speed. Returns the file, and the int8 TOP/s by tile name."""
     gpu = gpu_of(device)
     if reason := triton_unsupported(gpu):
         raise OctavoError(f"There is nothing to tune: {reason}. `octavo doctor` gives the remedy.")
-    ops, found = (
-        triton_ops(),
-        {tile: 0.0 for kernel in ("hopper", "tma", "pointer") for tile in tiles.candidates(gpu, kernel)},
-    )
-    rows = 128 * gpu.sms  # every tile then fills its last round
+    ops = triton_ops()
+    mean_tops = {tile: 0.0 for kernel in ("hopper", "tma", "pointer") for tile in tiles.candidates(gpu, kernel)}
+    rows = 128 * gpu.sms  # every tile then fills its last wave
     for width in _WIDTHS:
-        a, b = (ops.quantize_rows(torch.randn(count, width, device=device), torch.int8) for count in (rows, _COLUMNS))
-        product = functools.partial(ops.gemm, *a, b[0], WeightScale(b[1], "row"), torch.bfloat16)
-        calls = {tile: functools.partial(product, tile=tile) for tile in found}
+        a, a_scale = ops.quantize_rows(torch.randn(rows, width, device=device), torch.int8)
+        b, b_scale = ops.quantize_rows(torch.randn(_COLUMNS, width, device=device), torch.int8)
+        gemm = functools.partial(ops.gemm, a, a_scale, b, WeightScale(b_scale, "row"), torch.bfloat16)
+        calls = {tile: functools.partial(gemm, tile=tile) for tile in mean_tops}
+        operations = 2 * rows * width * _COLUMNS
         for tile, microseconds in device_microseconds(calls, repeats=4).items():
-            found[tile] += 2 * rows * width * _COLUMNS / microseconds / 1e6 / len(_WIDTHS)
-    speeds = {tile.name: round(speed, 1) for tile, speed in found.items()}
+            mean_tops[tile] += operations / microseconds / 1e6 / len(_WIDTHS)
+    speeds = {tile.name: round(speed, 1) for tile, speed in mean_tops.items()}
     return tuning.store(gpu, speeds), speeds
