@@ -1,5 +1,6 @@
 """From any file to a native one, in little memory, with reading, quantizing and writing overlapped."""
 
+import math
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator
@@ -21,7 +22,7 @@ from .dialects import INPUT_SCALES
 from .kinds import is_recognized
 from .layer_metadata import METADATA_PART
 from .model import ModelFile, stamped
-from .pipeline import Action, LayerJob, on_disk, plan_steps
+from .pipeline import Action, LayerJob, Target, on_disk, plan_steps
 from .writer import checked_target, write_file
 
 _WORKERS = 6
@@ -55,7 +56,8 @@ def _layer_job(key: str, step: LayerJob, device: torch.device, float_dtype: torc
     if step.smooth is not None or step.stored.smooth_part:
         parts.add("weight_smooth")
     in_float = step.stored.rounded and step.action in (Action.DECODE, Action.QUANTIZE)
-    return _Job([f"{key}.{part}" for part in parts], step.stored.nbytes * (4 if in_float else 1), run)
+    size = 4 * math.prod(step.stored.shape) if in_float else step.stored.nbytes
+    return _Job([f"{key}.{part}" for part in parts], size, run)
 
 
 def _copy_job(key: str, size: int, read: Callable[[], Tensor]) -> _Job:
@@ -102,7 +104,7 @@ def _plan(model: ModelFile, options: Options, recipe: Recipe | None, stock: bool
             "renames them. Open it with OctavoLoadDiffusionModel and write it with OctavoSaveModel."
         )
     linears = {name: (layer.shape[0], layer.shape[1]) for name, layer in model.layers.items() if len(layer.shape) == 2}
-    steps = plan_steps(model.layers, linears, options, recipe, stock)
+    steps = plan_steps(model.layers, linears, options, recipe, Target.STOCK_FILE if stock else Target.FILE)
     if options.precision != AS_SAVED and not any(step.format for step in steps.values()):
         why = count_reasons(steps[name].reason for name in linears) or "it has no Linear layers"
         raise OctavoError(

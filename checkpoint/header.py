@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from ..errors import OctavoError, quoted
+from ..kernels.gguf_types import BLOCK_TYPES
 
 LARGEST_HEADER = 64 << 20
 MOST_TENSORS = 100_000  # diffusion checkpoints hold under 10,000
@@ -37,7 +38,6 @@ _PICKLE = (
     "Open it with ComfyUI's own loader, then use OctavoQuantizeModel."
 )
 _OTHER_KINDS = {
-    (b"GGUF",): "a GGUF file, which Octavo cannot read or quantize. Get a safetensors file of the model.",
     (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): _PICKLE,
     (b"<",): "a web page, perhaps a sign-in or error page. Download the model itself.",
     (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`, or download the model itself.",
@@ -67,6 +67,7 @@ class Entry(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     start: int  # from the start of the file
+    block_type: str = ""  # a key of BLOCK_TYPES, for GGUF blocks. `dtype` is then what they are decoded to.
 
     @property
     def numel(self) -> int:
@@ -74,6 +75,8 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        if kind := BLOCK_TYPES.get(self.block_type):
+            return self.numel // kind.values * kind.nbytes
         return self.numel * self.dtype.itemsize
 
 
@@ -155,7 +158,8 @@ def _entry(path: Path, name: str, info: Any, base: int) -> Entry:
     return entry._replace(start=base + offsets[0])
 
 
-def _end_of_data(entries: dict[str, Entry], end: int) -> int:
+def end_of_data(entries: dict[str, Entry], end: int) -> int:
+    """Where the last tensor ends, given where the header does. Tensors that overlap raise a ValueError."""
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].start, item[1].nbytes)):
         if entry.start < end:
             raise ValueError(f"tensor {quoted(name)} starts before the one before it ends")
@@ -177,7 +181,7 @@ def read_header(path: Path, file: BinaryIO, size: int) -> Header:
             raise ValueError("its metadata is not an object")
         check_tensor_count(len(document))
         entries = {name: _entry(path, name, info, 8 + length) for name, info in document.items()}
-        end = _end_of_data(entries, 8 + length)
+        end = end_of_data(entries, 8 + length)
     except OctavoError:
         raise
     except LimitError as error:

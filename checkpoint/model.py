@@ -14,7 +14,9 @@ from ..quant.formats import PRECISIONS
 from ..quant.plan import Choice
 from ..quant.recipe import FLOAT, Recipe
 from ..quant.recipe import LayerRecipe as RecipeEntry
+from ..units import counted
 from .dialects import FOREIGN_FORMATS, SCALES, describe
+from .gguf_file import GgufFile, GgufLayer, open_file
 from .header import Entry, json_object
 from .kinds import float_only_kind
 from .layer_metadata import HEADER_METADATA, METADATA_PART, RawMetadata, match_name, metadata_in_header
@@ -89,7 +91,7 @@ class ModelFile:
         foreign_formats: Collection[str] = FOREIGN_FORMATS,
         whole: bool = False,
     ) -> None:
-        self.file = source if isinstance(source, TensorFile) else TensorFile(source)
+        self.file = source if isinstance(source, TensorFile) else open_file(source)
         self.stamp = self._read_stamp()
         self.float_only = float_only_kind(self.file.entries)
         """Words for its kind, if that is one whose quantized layers ComfyUI misreads."""
@@ -120,7 +122,7 @@ class ModelFile:
         return _HOST_PREFIXES[0] if unfit and not self.float_only else self.prefix
 
     def other_header_metadata(self) -> dict[str, str]:
-        """The header's tags for what is outside the model, as metadata."""
+        """The header's quantization metadata for the layers outside the model."""
         all_metadata = {"format_version": "1.0", "layers": self.other_layer_metadata}
         return {HEADER_METADATA: json.dumps(all_metadata)} if self.other_layer_metadata else {}
 
@@ -139,6 +141,8 @@ class ModelFile:
                 found[problem].append(name)
             if self.float_only and not layer.plain:
                 found[f"it is {self.float_only}, in which stock takes quantized codes for values"].append(name)
+            if isinstance(self.file, GgufFile):
+                found["it is a GGUF file, which stock does not open"].append(name)
             for quirk in self.file.quirks:
                 found[f"the file has {quirk}, which the safetensors library refuses"].append(name)
             if self.prefix in _OTHER_PREFIXES:
@@ -153,8 +157,8 @@ class ModelFile:
         """Log each way in which reading it departs from stock ComfyUI."""
         for quirk in self.file.quirks:
             warn_once(f"{quoted(self.file.path.name)} has {quirk}. It was read all the same.")
-        for problem, names in self.problems().items():
-            where = f"{len(names)} layers of {quoted(self.file.path.name)}, such as {quoted(names[0])}"
+        for problem, names in ({} if isinstance(self.file, GgufFile) else self.problems()).items():
+            where = f"{counted(len(names), 'layer')} of {quoted(self.file.path.name)}, such as {quoted(names[0])}"
             log.info("Octavo: repairing %s: %s.", where, problem)
 
     def _read_stamp(self) -> dict[str, Any]:
@@ -187,24 +191,34 @@ class ModelFile:
                 parts[layer][part] = entry
         for layer, found in parts.items():
             if "weight" not in found and found.keys() & {METADATA_PART, *SCALES}:
-                raise self.file.error_for(self.prefix + layer, "has a tag or a scale, but its weight is missing")
+                raise self.file.error_for(self.prefix + layer, "has metadata or a scale, but its weight is missing")
         names = {layer: found for layer, found in parts.items() if "weight" in found}
         listed, strays = self._match_header_metadata(names)
         legacy = own.get(_LEGACY_MARKER) or self.file.entries.get(_LEGACY_MARKER)
         layers = {}
         for name, found in names.items():
             key = self.prefix + name
+            if isinstance(self.file, GgufFile) and found["weight"].block_type:
+                layers[name] = self._gguf_layer(self.file, key, found)
+                continue
             listed_as, metadata = listed.get(name, (key, None))
             layers[name] = describe(RawLayer(self.file, key, found, metadata, listed_as, legacy), foreign_formats)
             if strays and metadata is None and METADATA_PART not in found and not layers[name].plain:
                 raise self.file.error_for(
-                    key, f"has no tag, while the header tags {quoted(strays[0])}, which is no layer"
+                    key, f"has no metadata, while the header has some for {quoted(strays[0])}, which is no layer"
                 )
         settle(layer for layer in layers.values() if isinstance(layer, BlockScaled))
         return layers
 
+    @staticmethod
+    def _gguf_layer(file: GgufFile, key: str, parts: Collection[str]) -> Stored:
+        if scales := {METADATA_PART, *SCALES}.intersection(parts):
+            cause = f"is in GGUF blocks and also has {quoted(min(scales))}, as when an fp8 file was taken for floats"
+            raise file.error_for(key, cause, "Get a GGUF file that was made from the float model.")
+        return GgufLayer.of(file, key)
+
     def _match_header_metadata(self, names: Collection[str]) -> tuple[dict[str, tuple[str, RawMetadata]], list[str]]:
-        """Each layer's name and tag in the header, and the names there that fit nothing."""
+        """Each layer's name and metadata in the header, and the names there that fit nothing."""
         listed: dict[str, tuple[str, RawMetadata]] = {}
         strays, others = [], set(self.others)
         for listed_as, metadata in metadata_in_header(self.file).items():
@@ -215,5 +229,5 @@ class ModelFile:
             elif (name := match_name(listed_as, names)) is None:
                 strays.append(listed_as)
             elif listed.setdefault(name, (listed_as, metadata))[1] != metadata:
-                raise self.file.error_for(self.prefix + name, "has two tags in the header that disagree")
+                raise self.file.error_for(self.prefix + name, "has two entries in the header's metadata that disagree")
         return listed, strays

@@ -13,6 +13,7 @@ from ..errors import log, warn_once
 from ..quant.formats import AS_SAVED, Format, Weight, can_stay, quantize_smoothed
 from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
 from ..quant.recipe import FLOAT, Recipe
+from ..units import counted
 from .layer_metadata import METADATA_PART, metadata_tensor
 from .reader import CPU
 from .stored import Foreign, Stored
@@ -26,6 +27,14 @@ class Action(Enum):
     KEEP = auto()  # the stored values, for our kernels
     HAND_OVER = auto()  # the stored values, for ComfyUI's
     QUANTIZE = auto()
+
+
+class Target(Enum):
+    """What the layers are for."""
+
+    MEMORY = auto()  # where a packed layer is never widened
+    FILE = auto()
+    STOCK_FILE = auto()  # one that stock ComfyUI reads
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class LayerJob:
 
 
 def on_disk(weight: Weight, weight_only: bool) -> dict[str, Tensor]:
-    """A Weight's tensors and tag, by what follows the layer's name."""
+    """A Weight's tensors and metadata, by what follows the layer's name."""
     return {**weight.tensors(), METADATA_PART: metadata_tensor(weight.metadata(weight_only))}
 
 
@@ -71,16 +80,18 @@ def _as_float(stored: Stored, reason: str) -> LayerJob:
 
 
 def _step(
-    stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None, options: Options, stock: bool
+    stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None, options: Options, target: Target
 ) -> LayerJob:
     if isinstance(stored, Foreign) or (choice.format is None and (stored.plain or stored.padded)):
         return _as_float(stored, choice.reason)
     if as_saved and not stored.rounded:
         return _as_float(stored, "saved as float")
     held = stored.format
-    if stock and held and (stored.smooth_part or not held.stock):
-        held = None
     unchanged = as_saved or choice.format is None
+    if held and target is not Target.MEMORY:
+        is_widened = held.is_packed and choice.format and not unchanged and held.bits < choice.format.bits
+        misread = target is Target.STOCK_FILE and (stored.smooth_part or not held.stock)
+        held = None if held.is_read_only or is_widened or misread else held
     if held and (unchanged or (choice.format and can_stay(held, choice.format) and smooth is None)):
         return LayerJob(stored, Action.KEEP, held, stored.weight_only or choice.weight_only or options.weight_only)
     if unchanged and stored.host_metadata:
@@ -97,15 +108,16 @@ def plan_steps(
     linears: Mapping[str, tuple[int, int]],
     options: Options,
     recipe: Recipe | None = None,
-    stock: bool = False,
+    target: Target = Target.MEMORY,
 ) -> dict[str, LayerJob]:
-    """A step for each layer. `linears` are those that may be quantized; `stock` asks for what stock ComfyUI reads."""
+    """A step for each layer. `linears` are those that may be quantized."""
     choices = recipe.plan(linears, options) if recipe else plan_layers(linears, options)
     entries, smoothing = (recipe.layers, recipe.smoothing) if recipe else ({}, {})
     if options.precision != AS_SAVED:
         choices = leave_floats(choices, {name for name, stored in layers.items() if stored.rounded}, entries)
-    if stock and smoothing:
+    if target is Target.STOCK_FILE and smoothing:
         warn_once("the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
+        smoothing = {}
     steps = {}
     for name, stored in layers.items():
         choice = choices.get(name, Choice(None, reason="not a Linear"))
@@ -115,24 +127,24 @@ def plan_steps(
             steps[name] = replace(_as_float(stored, choice.reason), float_by_request=wants_float)
         else:
             as_saved = options.precision == AS_SAVED and name not in entries
-            steps[name] = _step(stored, choice, as_saved, None if stock else smoothing.get(name), options, stock)
+            steps[name] = _step(stored, choice, as_saved, smoothing.get(name), options, target)
     _say_what_changes(steps, options)
     return steps
 
 
 def _say_what_changes(steps: Mapping[str, LayerJob], options: Options) -> None:
-    def counted(action: Action) -> str:
+    def changes_by(action: Action) -> str:
         changes = Counter(
             step.stored.label + (f" to {step.format.precision}" if step.format else "")
             for step in steps.values()
             if step.action is action and step.stored.rounded
         )
-        return ", ".join(f"{count} layers of {change}" for change, count in changes.items())
+        return ", ".join(f"{counted(count, 'layer')} of {change}" for change, count in changes.items())
 
-    if twice := counted(Action.QUANTIZE):
+    if twice := changes_by(Action.QUANTIZE):
         why = "They cannot be kept as stored. " if options.precision == AS_SAVED else ""
         warn_once(f"converting {twice}. {why}They are rounded twice; the float original would do better.")
-    if decoded := counted(Action.DECODE):
+    if decoded := changes_by(Action.DECODE):
         log.info("Octavo: turning %s back to float.", decoded)
-    if handed := counted(Action.HAND_OVER):
+    if handed := changes_by(Action.HAND_OVER):
         log.info("Octavo: leaving %s untouched, for ComfyUI's own kernels.", handed)

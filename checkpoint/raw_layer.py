@@ -1,4 +1,4 @@
-"""What a file holds about one layer, before anything is made of it."""
+"""One layer's tensors and quantization metadata, before its format is detected."""
 
 from dataclasses import dataclass
 

@@ -103,8 +103,12 @@ class TensorFile:
     def read(self, name: str, device: torch.device = CPU, rows: int | None = None) -> Tensor:
         """A tensor in memory of its own, or only its first `rows`."""
         entry = self.entries[name]
-        shape = entry.shape if rows is None else (min(rows, entry.shape[0]), *entry.shape[1:])
-        tensor = torch.empty(shape, dtype=entry.dtype, device=device if device.type == "cuda" else CPU)
+        if rows is not None:
+            entry = entry._replace(shape=(min(rows, entry.shape[0]), *entry.shape[1:]))
+        return self._read_entry(entry, device)
+
+    def _read_entry(self, entry: Entry, device: torch.device) -> Tensor:
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device if device.type == "cuda" else CPU)
         with self._open(entry.path) as file:
             file.seek(entry.start)
             if tensor.is_cuda and tensor.numel():

@@ -26,7 +26,7 @@ def _check(model: ModelFile, weights: bool) -> None:
 
 
 def summarize(path: Path, check_weights: bool = False) -> dict[str, Any]:
-    """The summary, as JSON values. It reads the tags and scales, and the weights only if asked."""
+    """The summary, as JSON values. It reads the metadata and scales, and the weights only if asked."""
     model = ModelFile(path)
     _check(model, check_weights)
     entries = model.file.entries

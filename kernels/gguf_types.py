@@ -15,7 +15,7 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 
 
 class Plane(NamedTuple):
-    """A list of bit fields. The first `run` lie in the lowest bits of `run` bytes, the next `run` above them, and so on.
+    """A list of bit fields. The first `run` lie in the lowest bits of `run` bytes, the next `run` above them, etc.
 
     Fields of 8 bits are signed.
     """

@@ -6,6 +6,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..host.files import loading
+from ..host.files.listing import model_names
 from ..host.files.recipes import NO_RECIPE, recipe_names, recipe_path
 from ..quant.plan import Options
 from ..quant.recipe import Recipe
@@ -16,9 +17,7 @@ _MODEL_TIP = "The quantized model."
 
 def _inputs(name: str, folder: str) -> list[io.Input]:
     return [
-        io.Combo.Input(
-            name, options=folder_paths.get_filename_list(folder), tooltip="A safetensors file, float or quantized."
-        ),
+        io.Combo.Input(name, options=model_names(folder), tooltip="A safetensors or GGUF file, float or quantized."),
         *quantize_inputs(loader=True),
         io.Combo.Input(
             "recipe",

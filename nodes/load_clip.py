@@ -6,6 +6,7 @@ from comfy_api.latest import io
 
 from ..errors import OctavoError, quoted
 from ..host.files.encoder_loading import load_clip
+from ..host.files.listing import model_names
 from ..quant.plan import Options
 from .inputs import CATEGORY, quantize_inputs
 from .load import fingerprint
@@ -36,8 +37,8 @@ class OctavoLoadCLIP(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "clip_name",
-                    options=folder_paths.get_filename_list("text_encoders"),
-                    tooltip="A text encoder, float or quantized.",
+                    options=model_names("text_encoders"),
+                    tooltip="A text encoder, float or quantized, also in GGUF.",
                 ),
                 io.Combo.Input(
                     "type", options=clip_types(), tooltip="The model that it is for, as in ComfyUI's Load CLIP."

@@ -132,7 +132,7 @@ def check(backend: Backend, call: Call) -> None:
     size = probe.truth(bare).square().mean().sqrt().item()
     if not 1e-3 < size < 1e3:  # beyond float16, or NaN: this weight would prove nothing
         values = torch.randn(weight.shape, generator=probe.generator, device=call.x.device) * weight.shape[1] ** -0.5
-        made_up = weight.format.quantize(values)._replace(smooth=bare.weight.smooth)
+        made_up = weight.format.example(values)._replace(smooth=bare.weight.smooth)
         bare, size = bare._replace(weight=made_up), 1.0
     whole, site = probe.whole(bare, size), replay.Site()
     for _ in range(3):  # launched, recorded, replayed

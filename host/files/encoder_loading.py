@@ -15,6 +15,7 @@ import comfy.utils
 import torch
 from torch import Tensor, nn
 
+from ...checkpoint.gguf_file import GGUF_SUFFIX, is_gguf, open_file
 from ...checkpoint.in_memory import InMemoryFile
 from ...checkpoint.layer_metadata import INT8_NAME, METADATA_PART, metadata_tensor
 from ...checkpoint.model import ModelFile
@@ -62,8 +63,8 @@ def _building(path: str | Path, clip_type: str) -> AbstractContextManager[None]:
 
 def _open(path: str) -> tuple[TensorFile, dict[str, Any]]:
     """The file's tensors, and what else it holds: a pickle may have its tokenizer as bytes."""
-    if is_safetensors(path):
-        return TensorFile(path), {}
+    if is_safetensors(path) or path.lower().endswith(GGUF_SUFFIX) or is_gguf(path):
+        return open_file(path), {}
     with _naming_the_file(path, "read", "Download it again, or get a safetensors file of the text encoder."):
         contents = comfy.utils.load_torch_file(path, safe_load=True)
         tensors = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
@@ -72,7 +73,7 @@ def _open(path: str) -> tuple[TensorFile, dict[str, Any]]:
 
 
 def _placeholder(shape: tuple[int, ...]) -> dict[str, Tensor]:
-    """A layer that takes no memory. It is tagged as quantized, because ComfyUI would cast, and so copy, a float one."""
+    """A layer that takes no memory. It is int8, because ComfyUI would cast, and so copy, a float one."""
     return {
         "weight": torch.zeros((), dtype=torch.int8).expand(shape),
         "weight_scale": torch.ones(()),

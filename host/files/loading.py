@@ -13,7 +13,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
-from ...checkpoint.layer_metadata import HEADER_METADATA, METADATA_PART, metadata_tensor
+from ...checkpoint.layer_metadata import E4M3_NAME, HEADER_METADATA, INT8_NAME, METADATA_PART, metadata_tensor
 from ...checkpoint.model import ModelFile
 from ...checkpoint.pipeline import Action, LayerJob, plan_steps
 from ...checkpoint.stored import read_again
@@ -21,6 +21,7 @@ from ...errors import OctavoError, collect_warnings, quoted
 from ...quant.formats import Weight
 from ...quant.plan import Options
 from ...quant.recipe import Recipe
+from .. import compat
 from ..model.linear import Layer
 from ..model.quantize import make_room
 from ..model.state import DIFFUSION_MODEL, ModelState
@@ -45,12 +46,18 @@ def _naming_the_file(model: ModelFile) -> Iterator[None]:
         ) from error
 
 
-def _host_metadata(weight: Weight) -> dict[str, Any]:
-    """The weight's metadata or, for a format that ComfyUI does not know, that of one with the same kind of codes."""
+def _placeholder(weight: Weight) -> dict[str, Tensor]:
+    """Tensors for the Linear that ComfyUI builds, which holds the place until ours is swapped in. They take no memory.
+
+    Model detection reads their shapes, so a packed weight is stood in for by one of the full width.
+    """
+    if weight.format.is_packed:
+        tensors = {"weight": torch.zeros((), dtype=torch.int8).expand(weight.shape), "weight_scale": torch.ones(())}
+        return {**tensors, METADATA_PART: metadata_tensor({"format": INT8_NAME})}
     metadata = weight.format.metadata()
-    if metadata["format"] in comfy.quant_ops.QUANT_ALGOS:
-        return metadata
-    return {"format": "int8_tensorwise" if weight.codes.dtype == torch.int8 else "float8_e4m3fn"}
+    if metadata["format"] not in comfy.quant_ops.QUANT_ALGOS:
+        metadata = {"format": INT8_NAME if weight.codes.dtype == torch.int8 else E4M3_NAME}
+    return {**weight._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(metadata)}
 
 
 class _Load:
@@ -91,8 +98,7 @@ class _Load:
         if step.action is Action.KEEP:
             result = step.stored.for_device(result, device)
         self.layers[DIFFUSION_MODEL + module] = Layer(result, step.weight_only)
-        # ComfyUI's Linear only holds the place, over the same memory, until ours is swapped in.
-        return {**result._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(_host_metadata(result))}
+        return _placeholder(result)
 
     @property
     def host_arguments(self) -> dict[str, Any]:
@@ -106,7 +112,7 @@ class _Load:
             name, _, part = key.rpartition(".")
             module = parent.model.get_submodule(name)
             setattr(module, part, nn.Parameter(tensor.to(getattr(module, part).device, torch.float32), False))
-            setattr(module, f"{part}_comfy_model_dtype", torch.float32)
+            compat.declare_dtype(module, part, torch.float32)
 
     def _swap_into(self, parent: ModelPatcher) -> ModelPatcher:
         if self.is_quantized:
@@ -154,7 +160,7 @@ class _Load:
 
 @collect_warnings()
 def load_diffusion_model(path: str, options: Options, recipe: Recipe | None = None) -> ModelPatcher:
-    """The diffusion model of any safetensors file."""
+    """The diffusion model of any safetensors or GGUF file."""
     return _Load(path, options, recipe).diffusion_model()
 
 

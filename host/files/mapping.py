@@ -12,6 +12,7 @@ import comfy.memory_management
 import comfy.utils
 from torch import Tensor
 
+from ...checkpoint.gguf_file import GgufFile
 from ...checkpoint.joined import Joined
 from ...checkpoint.pipeline import Action, LayerJob
 from ...checkpoint.reader import TensorFile
@@ -47,4 +48,6 @@ def _is_worth_mapping(steps: Collection[LayerJob]) -> bool:
 def mapping(file: TensorFile, steps: Collection[LayerJob]) -> AbstractContextManager[None]:
     """Inside it, the steps that keep a weight as it is stored take it from a map, if most of the file is so kept."""
     host_copies = comfy.utils.DISABLE_MMAP and not comfy.memory_management.aimdo_enabled  # --disable-mmap
-    return file.mapping(_map_file) if _is_worth_mapping(steps) and not host_copies else nullcontext()
+    if host_copies or isinstance(file, GgufFile) or not _is_worth_mapping(steps):
+        return nullcontext()
+    return file.mapping(_map_file)

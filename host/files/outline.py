@@ -148,6 +148,13 @@ def _noting_dtypes(operations: Any) -> Any:
     return type(operations.__name__, (operations,), {"Linear": Linear})
 
 
+def _restore_unit_dimensions(tensors: dict[str, Tensor], skeleton: torch.nn.Module) -> None:
+    """llama.cpp's tools drop leading dimensions of size 1, as of Z-Image's pad tokens."""
+    for name, parameter in skeleton.named_parameters():
+        if name in tensors and tensors[name].squeeze().shape == parameter.squeeze().shape:
+            tensors[name] = tensors[name].reshape(parameter.shape)
+
+
 def outline(model: ModelFile) -> Outline:
     """Build the model without its weights, and refuse a file that would not fill it."""
     config, layers, tensors = _detect(model)
@@ -177,6 +184,7 @@ def outline(model: ModelFile) -> Outline:
     if missing := set(needed) - processed.keys():
         cause = f"is missing ({len(missing)} in all), so the model would run on whatever its memory held"
         raise model.file.error_for(min(missing), cause, f"Get a complete file of the model. {_STOCK_REMEDY}")
+    _restore_unit_dimensions(tensors, skeleton)
     whole = {module: linears[module] for module in modules.values()}
     in_float32 = {name for name in whole if skeleton.get_submodule(name).asked_dtype == torch.float32 != compute_dtype}
     return Outline(layers, tensors, modules, whole, in_float32, weight_dtype, compute_dtype, operations)

@@ -13,12 +13,15 @@ from ...calibration.folding import folded_tensors
 from ...checkpoint.model import is_parameter, stamped
 from ...checkpoint.writer import write_file
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ...quant.formats import Int8
 from ...quant.plan import Choice
-from ...units import byte_size
+from ...units import byte_size, counted
+from .. import compat
 from ..lora.adapters import check_finite
 from ..model.copying import foreign_weights, unload
 from ..model.patcher import baked_layer
 from ..model.state import DIFFUSION_MODEL, FOLDED, layers_of, source_metadata
+from ..protocols import Patcher
 from ..ui.progress import tracked
 from .file_names import next_free_path
 from .stock_form import stock_form_of, stock_layer
@@ -40,22 +43,21 @@ def _markers(model: Any) -> dict[str, Tensor]:
     return {}
 
 
-def _patched(patcher: Any, key: str) -> dict[str, Tensor]:
+def _patched(patcher: Patcher, key: str) -> dict[str, Tensor]:
     """The tensors of a weight that is not ours, with its patches on."""
     weight = patcher.patch_weight_to_device(key, patcher.load_device, return_weight=True)
     return weight.state_dict(key) if isinstance(weight, QuantizedTensor) else {key: weight}
 
 
-def _applied_patches(patcher: Any) -> set[str]:
+def _applied_patches(patcher: Patcher) -> set[str]:
     """The keys whose patches ComfyUI applies when it samples.
 
     It passes over buffers, and the parameters of a module that has child layers, such as Wan's `modulation`.
     """
-    loaded = {f"{name}.{part}" for *_, name, _module, parts in patcher._load_list() for part in parts}
-    return loaded & patcher.patches.keys()
+    return compat.loaded_keys(patcher) & patcher.patches.keys()
 
 
-def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tuple[str, Tensor]]:
+def _tensors(patcher: Patcher, state: dict[str, Tensor], stock: bool) -> Iterator[tuple[str, Tensor]]:
     ours, patched = layers_of(patcher), _applied_patches(patcher)
     form = stock_form_of(patcher) if stock else None
     modules: dict[str, dict[str, Tensor]] = {}
@@ -80,7 +82,7 @@ def _tensors(patcher: Any, state: dict[str, Tensor], stock: bool) -> Iterator[tu
             yield key, tensor.view(torch.uint8) if unreadable else tensor
 
 
-def _check_saveable(patcher: Any) -> None:
+def _check_saveable(patcher: Patcher) -> None:
     """Refuse a model that a file of its diffusion model's tensors would not bring back."""
     if why := foreign_weights(patcher):
         raise OctavoError(f"The model cannot be saved, because {why}. Load a safetensors file of the model instead.")
@@ -103,7 +105,7 @@ def _check_saveable(patcher: Any) -> None:
 
 
 @collect_warnings()
-def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
+def save_model(patcher: Patcher, filename_prefix: str, stock: bool = True) -> Path:
     """Write a new file. Unless `stock`, it may hold layers that only Octavo reads, and that stock ComfyUI refuses."""
     _check_saveable(patcher)
     path = next_free_path(filename_prefix)
@@ -112,7 +114,11 @@ def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
     # ComfyUI's Load Diffusion Model drops whatever is outside the prefix, so a model with markers goes without one.
     prefix = "" if markers else next(iter(patcher.model.model_config.process_unet_state_dict_for_saving({"": None})))
     layers = {name.removeprefix(DIFFUSION_MODEL): module.layer() for name, module in layers_of(patcher).items()}
-    made = {name: Choice(layer.weight.format, layer.weight_only) for name, layer in layers.items()}
+    widened = {name for name, layer in layers.items() if layer.weight.format.is_read_only}
+    made = {
+        name: Choice(Int8.rotated(weight.shape[1]) if name in widened else weight.format, weight_only)
+        for name, (weight, weight_only) in layers.items()
+    }
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         yield from markers.items()
@@ -123,7 +129,10 @@ def save_model(patcher: Any, filename_prefix: str, stock: bool = True) -> Path:
     form = stock_form_of(patcher) if stock else None
     metadata = source_metadata(patcher) | ({FOLDED: "true"} if form and form.folds else {})
     write_file(path, names, tensors(), stamped(metadata, made))
-    if stock and not form and (changed := sum(not layer.weight.stock for layer in layers.values())):
-        warn_once(f"{changed} layers were rounded again for stock ComfyUI. readable_by=octavo keeps them.")
+    if widened:
+        warn_once(f"{counted(len(widened), 'GGUF layer')} went into the file as int8: Octavo does not write GGUF.")
+    changed = sum(not layer.weight.stock for name, layer in layers.items() if name not in widened)
+    if stock and not form and changed:
+        warn_once(f"{counted(changed, 'layer')} got rounded again for stock ComfyUI. readable_by=octavo keeps them.")
     log.info("Octavo: saved %s, %s.", quoted(path), byte_size(path.stat().st_size))
     return path

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import comfy.lora
 import comfy.utils
@@ -77,6 +78,14 @@ def _lora(name: str, module: OctavoLinear, factors: Factors) -> LoraBranch:
     return LoraBranch.beside(module.layer().weight, *factors)
 
 
+class Prepared(NamedTuple):
+    """Patches that are ready to go on, by layer."""
+
+    loras: dict[str, LoraBranch]
+    at_each_call: Mapping[str, Callable[[Tensor], Tensor]]
+    """For packed layers, where rounding a second time would lose too much: functions of the dequantized weight."""
+
+
 class Adapters:
     """The patches that are on one model's layers now. Clones of a patcher share the model, and so share this."""
 
@@ -87,6 +96,7 @@ class Adapters:
         self._in_float: dict[str, Callable[[Tensor], Tensor]] = {}  # by layer: a hook's weight function
         self._unhooked: dict[str, LoraBranch | None] = {}
         self._rounded: tuple[object, dict[str, Layer]] = (None, {})  # outlives an unload, so that we round once
+        self._at_each_call: Mapping[str, Callable[[Tensor], Tensor]] = {}  # weight functions of packed layers
 
     def original(self, name: str) -> Layer:
         """What a layer holds when no patch is on it."""
@@ -96,33 +106,45 @@ class Adapters:
     def replaces_weights(self) -> bool:
         return bool(self._originals)
 
-    def prepare(self, key: object, patches: Patches, state: ModelState, device: torch.device) -> dict[str, LoraBranch]:
+    def prepare(self, key: object, patches: Patches, state: ModelState, device: torch.device) -> Prepared:
         """Work out the LoRA factors and merged weights. Nothing changes yet, so an error leaves all as it was."""
         known = self._rounded[1] if self._rounded[0] == key else {}
-        self._rounded, rounded, loras = (None, {}), {}, {}
+        self._rounded, rounded, loras, at_each_call = (None, {}), {}, {}, {}
         for name, layer_patches in patches.items():
             original = self.original(name)
             merged, factors = split_patches(name, layer_patches, original.weight.shape, device)
+            if merged and original.weight.format.is_packed and name not in known and state.source(name) is None:
+                warn_once(
+                    "a patch that is no plain LoRA is applied to packed layers in float, at every step, which is slow. "
+                    "For speed, use an int8 or float file."
+                )
+                at_each_call[name] = functools.partial(_merged_like, name, layer_patches)
+                continue
             if merged:
                 rounded[name] = known.get(name) or rounded_again(name, original, merged, state, device)
             if factors is not None:
                 loras[name] = _lora(name, self.layers[name], factors).to(original.weight.codes.device)
         self._rounded = (key, rounded)
-        return loras
+        return Prepared(loras, at_each_call)
 
     @property
     def will_replace_weights(self) -> bool:
         return bool(self._rounded[1])
 
-    def put_on(self, loras: dict[str, LoraBranch]) -> None:
+    def put_on(self, prepared: Prepared) -> None:
         """Apply what `prepare` worked out."""
         self.take_off()
         self.applied, rounded = self._rounded
         for name, layer in rounded.items():
             self._originals[name] = self.layers[name].layer()
             self.layers[name].hold(layer)
-        for name, lora in loras.items():
+        for name, lora in prepared.loras.items():
             self.layers[name].slot.lora = lora
+        self._at_each_call = prepared.at_each_call
+
+    def _remove_function(self, name: str, function: Callable[[Tensor], Tensor]) -> None:
+        module = self.layers[name]
+        module.weight_function = [other for other in module.weight_function if other is not function]
 
     def take_off(self) -> None:
         self.unhook()
@@ -130,10 +152,18 @@ class Adapters:
             self.layers[name].hold(layer)
         for module in self.layers.values():
             module.slot.lora = None
-        self.applied, self._originals, self._unhooked = None, {}, {}
+        for name, function in self._at_each_call.items():
+            self._remove_function(name, function)
+        self.applied, self._originals, self._unhooked, self._at_each_call = None, {}, {}, {}
 
     def place(self, device: torch.device | None) -> None:
-        """Move the LoRA factors to a device, or each pair to where its weight is."""
+        """Move the LoRA factors to a device, or each pair to where its weight is. Call it after each load.
+
+        Loading also clears weight functions, so ours are put back.
+        """
+        for name, function in self._at_each_call.items():
+            self._remove_function(name, function)
+            self.layers[name].weight_function.insert(0, function)
         for module in self.layers.values():
             module.slot.lora = module.slot.on(device or module.weight.device)
 
@@ -157,9 +187,7 @@ class Adapters:
 
     def unhook(self) -> None:
         while self._in_float:
-            name, function = self._in_float.popitem()
-            module = self.layers[name]
-            module.weight_function = [other for other in module.weight_function if other is not function]
+            self._remove_function(*self._in_float.popitem())
         while self._unhooked:
             name, lora = self._unhooked.popitem()
             self.layers[name].slot.lora = lora

@@ -71,10 +71,10 @@ class _OctavoPatcher(_Base):
         adapters = self._adapters
         if adapters.applied != self.patches_uuid:
             patches = self._ours(self.patches)
-            loras = adapters.prepare(self.patches_uuid, patches, self.model.octavo_state, self.load_device)
+            prepared = adapters.prepare(self.patches_uuid, patches, self.model.octavo_state, self.load_device)
             if adapters.replaces_weights or adapters.will_replace_weights:
                 self._drop_weight_copies()
-            adapters.put_on(loras)
+            adapters.put_on(prepared)
         if lowvram_model_memory > 0:  # 0 means no limit
             lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
         with self._hiding_ours():
@@ -227,6 +227,6 @@ def adopt(patcher: Patcher) -> None:
 def baked_layer(patcher: Patcher, name: str, stock: bool) -> Layer:
     """A layer with the patcher's LoRAs merged in. With `stock`, in a form that stock ComfyUI reads."""
     layer, patches = patcher.model.octavo_adapters.original(name), patcher.patches.get(name + _SUFFIX, ())
-    if not patches and (layer.weight.stock or not stock):
+    if not patches and (layer.weight.stock or not (stock or layer.weight.format.is_read_only)):
         return layer
     return rounded_again(name, layer, patches, patcher.model.octavo_state, patcher.load_device, stock)

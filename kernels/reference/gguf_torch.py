@@ -38,18 +38,28 @@ def _float16(blocks: Tensor, offset: int) -> Tensor:
     return blocks[:, offset : offset + 2].clone(memory_format=torch.contiguous_format).view(torch.float16).float()
 
 
+def has_finite_scales(packed: Tensor, type_name: str) -> bool:
+    """Whether all the values in some contiguous bytes of blocks are finite, which only their float16s decide."""
+    kind = BLOCK_TYPES[type_name]
+    blocks = packed.view(torch.uint8).view(-1, kind.nbytes)
+    offsets = (offset for offset in (kind.scale_offset, kind.minimum_offset) if offset is not None)
+    return all(bool(_float16(blocks, offset).isfinite().all()) for offset in offsets)
+
+
 def steps_and_offsets(blocks: Tensor, kind: BlockType) -> tuple[Tensor, Tensor | None]:
     """For uint8 blocks [B, bytes]: what each sub-block's codes are multiplied by, and what is then added, [B, subs]."""
     count = kind.values // kind.sub_block
     steps = _float16(blocks, kind.scale_offset)
-    offsets = None if kind.minimum_offset is None else _float16(blocks, kind.minimum_offset)
+    if kind.sub_scales is not None:
+        steps = steps * _integers(blocks, kind.sub_scales, count)
+    if kind.minimum_offset is None:
+        return steps, None
+    offsets = _float16(blocks, kind.minimum_offset)
     if kind.pairs_offset is not None:
         sub_scales, sub_minimums = _six_bit_pairs(blocks, kind.pairs_offset)
         return steps * sub_scales, -(offsets * sub_minimums)
-    if kind.sub_scales is not None:
-        steps = steps * _integers(blocks, kind.sub_scales, count)
     if kind.sub_minimums is not None:
-        offsets = -(offsets * _integers(blocks, kind.sub_minimums, count))
+        return steps, -(offsets * _integers(blocks, kind.sub_minimums, count))
     return steps, offsets
 
 

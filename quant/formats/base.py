@@ -90,6 +90,10 @@ class Format(ABC):
     def quantize(self, weight: Tensor, seed: int | None = None) -> Weight:
         """Quantize a float [N, K] matrix on its device: to nearest, or stochastically if there is a seed."""
 
+    def example(self, like: Tensor) -> Weight:
+        """A weight in this format with the shape and about the size of a float [N, K] matrix, to try kernels on."""
+        return self.quantize(like)
+
     @abstractmethod
     def encode(self, values: Tensor) -> Tensor:
         """The nearest codes to float32 values that are already divided by their scales."""

@@ -55,6 +55,17 @@ class Gguf(Packed):
         """The result is int8."""
         return self._int8.quantize(weight, seed)
 
+    def example(self, like: Tensor) -> Weight:
+        """Random blocks."""
+        kind, generator = BLOCK_TYPES[self.type_name], torch.Generator().manual_seed(0)
+        blocks = torch.randint(256, (like.numel() // kind.values, kind.nbytes), generator=generator, dtype=torch.uint8)
+        places = [offset // 2 for offset in (kind.scale_offset, kind.minimum_offset) if offset is not None]
+        blocks.view(torch.float16)[:, places] = 1
+        size = torch_ops.decode_gguf(blocks, self.type_name, kind.values, torch.float32).square().mean().sqrt()
+        signs = torch.randint(2, (len(blocks), 1), generator=generator) * 2 - 1
+        blocks.view(torch.float16)[:, places] = (signs * float(like.std()) / size).half()
+        return Weight(self, blocks.view(torch.int8), torch.ones(()), (like.shape[0], like.shape[1])).to(like.device)
+
     def encode(self, values: Tensor) -> Tensor:
         return self._int8.encode(values)
 

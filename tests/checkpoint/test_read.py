@@ -207,7 +207,6 @@ BAD_FILES = {
     "web page": (lambda _: b"\n<!DOCTYPE html><html>Sign in</html>", "web page"),
     "server error": (lambda _: b'{"error":{"code": 401}}', "JSON text"),
     "lfs pointer": (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "gguf": (lambda _: b"GGUF\3\0\0\0" + bytes(64), "Get a safetensors file"),
     "pickle": (lambda _: pickle.dumps(_Trap()), "never unpickles"),
     "torch zip": (lambda _: b"PK\3\4" + bytes(64), "ComfyUI's own loader"),
     "huge header": (lambda data: (header.LARGEST_HEADER + 1).to_bytes(8, "little") + data[8:], "cut off inside"),

@@ -261,7 +261,7 @@ def test_many_float_rows_go_through_a_decoded_weight(monkeypatch, format):
     monkeypatch.setitem(
         backends.BACKENDS,
         "triton_weight_only",
-        backends.DECODED._replace(needs=(), product=_raises),
+        backends.DECODED["triton_weight_only"]._replace(needs=(), product=_raises),
     )
     x, (weight, lora) = torch.randn(1024, 320, device=DEVICE).half(), _layer(format)
     assert snr(linear(x, weight, None, True, lora), x.float() @ dense(weight, lora).T) > 55

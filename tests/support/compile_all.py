@@ -21,6 +21,7 @@ from triton.compiler import ASTSource
 from comfyui_octavo.kernels import triton_ops as ops
 from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.gemm.indexed_dot import octavo_indexed_dot
+from comfyui_octavo.kernels.gguf_types import BLOCK_TYPES
 from comfyui_octavo.kernels.operands import E4M3, Epilogue, HeadOps, Prologue, RowOp, WeightScale
 
 from .offline import GPUS, compiling_for
@@ -95,6 +96,12 @@ def other_calls(gpu):
     yield None, "MXFP8", lambda: ops.dequantize_mx(*ops.quantize_mx(x), torch.float32)
     if gpu.sm == 80:  # it is slow to compile, and has nothing that depends on the GPU
         yield None, "quantize_tensor", partial(ops.quantize_tensor, x, True)
+
+    # Between them these take every branch of the kernel.
+    for name in ("Q4_K", "Q5_1", "Q2_K", "IQ4_XS") if gpu.sm == 89 else ("Q4_K",):
+        packed = empty(N, K // BLOCK_TYPES[name].values * BLOCK_TYPES[name].nbytes, dtype=torch.int8)
+        yield "float", f"unpack {name}", partial(ops.unpack_gguf, packed, name, K, 256)
+    yield None, "decode, reshaped", partial(ops.decode_gguf, empty(1, 50 * 210, dtype=torch.int8), "Q6_K", 640, x.dtype)
 
     one_table = HeadOps(128, 128, 1e-6, empty(128), 1.0, empty(M, 1, 64, 2, 2, dtype=torch.float32))
     many_tables = HeadOps(128, K, 1e-6, vector, 0.0, empty(M, 24, 48, 2, 2), split_half=True)

@@ -1,0 +1,157 @@
+"""A GGUF file, offered as a safetensors one is, and its layers, which stay in their blocks."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import OctavoError, first_line, log, quoted
+from ..kernels.gguf_types import BLOCK_TYPES
+from ..kernels.reference.gguf_torch import decode_gguf, has_finite_scales
+from ..quant.formats import Weight
+from ..quant.formats.gguf import Gguf
+from .gguf_encoders import PROJECTORS, Contents, add_vision_tower, encoder_contents, is_language_model
+from .gguf_header import MAGIC, GgufHeader, read_gguf_header
+from .header import AGAIN, Entry
+from .reader import CPU, DAMAGED, TensorFile
+from .stored import Stored
+
+GGUF_SUFFIX = ".gguf"
+
+_CONTAINER_FIELDS = (
+    "GGUF.",
+    "general.",
+    "tokenizer.",
+    "quantize.",
+)  # others, like LTX's config, are the model's
+_QUANTIZATION_IN_A_NAME = re.compile(r"[-_.]?(ud-)?(i?q\d\w*|b?f(16|32))$")
+_TOKEN_PROJECTIONS = (".proj_in.weight", ".proj_out.weight")
+
+
+def is_gguf(path: str | os.PathLike[str]) -> bool:
+    """By its first bytes, whatever its name. A file that cannot be opened is not, and its reader then says why."""
+    try:
+        if not os.path.isfile(path):
+            return False
+        with open(path, "rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def _with_sdxl_linears(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """stable-diffusion.cpp writes some of SDXL's Linears as 1 x 1 convolutions, by which ComfyUI would not know it."""
+    if not any("label_emb." in name for name in entries):
+        return entries
+    return entries | {
+        name: entry._replace(shape=entry.shape[:2])
+        for name, entry in entries.items()
+        if name.endswith(_TOKEN_PROJECTIONS) and entry.shape[2:] == (1, 1)
+    }
+
+
+class GgufFile(TensorFile):
+    """`read` decodes a tensor's blocks, and `blocks` gives them as they are."""
+
+    def _header(self, path: Path) -> GgufHeader:
+        with self._open(path):
+            return read_gguf_header(path)
+
+    def _read_headers(self) -> None:
+        header = self._header(self.path)
+        if "clip.projector_type" in header.fields:
+            raise OctavoError(f"{quoted(self.path)} is a vision tower. Pick the text encoder that it goes with.")
+        try:
+            self._contents = self._encoder(header) if is_language_model(header) else Contents(header.entries)
+        except OctavoError:
+            raise
+        except (LookupError, ValueError, TypeError, RuntimeError) as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            raise OctavoError(f"{quoted(self.path)} is not as llama.cpp writes it ({cause}). {AGAIN}") from None
+        self.entries = _with_sdxl_linears(self._contents.entries)
+        texts = {key: value for key, value in header.fields.items() if isinstance(value, str)}
+        self.metadata = {key: value for key, value in texts.items() if not key.startswith(_CONTAINER_FIELDS)}
+        self.shard_metadata = [self.metadata]
+
+    def _encoder(self, header: GgufHeader) -> Contents:
+        contents, architecture = encoder_contents(header, self.path), header.fields["general.architecture"]
+        if architecture not in PROJECTORS:
+            return contents
+        if found := self._find_tower(PROJECTORS[architecture], header.entries["token_embd.weight"].shape[-1]):
+            log.info("Octavo: %s takes its vision tower from %s.", quoted(self.path.name), quoted(found[1].name))
+            add_vision_tower(contents, architecture, *found)
+        elif architecture == "qwen3vl":
+            raise OctavoError(
+                f"{quoted(self.path)} is Qwen3-VL without its vision tower, and ComfyUI would run it as plain Qwen3. "
+                "Put the model's mmproj file, from the same download page, in the same folder."
+            )
+        return contents
+
+    def _find_tower(self, projector: str, width: int) -> tuple[GgufHeader, Path] | None:
+        """The `mmproj` file beside this one that fits it. One that has the model's name is tried first."""
+        model = _QUANTIZATION_IN_A_NAME.sub("", self.path.stem.lower())
+        paths = [path for path in self.path.parent.iterdir() if "mmproj" in path.name.lower() and is_gguf(path)]
+        for path in sorted(paths, key=lambda path: (model not in path.name.lower(), path.name)):
+            header = self._header(path)
+            kind = header.fields.get("clip.projector_type"), header.fields.get("clip.vision.projection_dim")
+            if kind == (projector, width):
+                return header, path
+        return None
+
+    def _as_stored(self, name: str, entry: Entry, device: torch.device) -> Tensor:
+        """An entry's values or, if it is in blocks, its bytes: [rows, bytes a row] where rows are whole blocks."""
+        if entry.block_type:
+            rows = entry.shape[0] if entry.shape[-1] % BLOCK_TYPES[entry.block_type].values == 0 else 1
+            entry = Entry(entry.path, torch.int8, (rows, entry.nbytes // max(rows, 1)), entry.start)
+        tensor = self._read_entry(entry, device)
+        if heads := self._contents.interleaved_heads.get(name):
+            tensor = tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).reshape(tensor.shape)
+        return tensor
+
+    def _values(self, name: str, entry: Entry, device: torch.device) -> Tensor:
+        tensor = self._as_stored(name, entry, device)
+        if not entry.block_type:
+            return tensor
+        width = BLOCK_TYPES[entry.block_type].values
+        return decode_gguf(tensor, entry.block_type, width, entry.dtype).view(entry.shape)
+
+    def read(self, name: str, device: torch.device = CPU, rows: int | None = None) -> Tensor:
+        if make := self._contents.made.get(name):
+            tensor = make(lambda entry: self._values(name, entry, device)).to(device)
+        else:
+            tensor = self._values(name, self.entries[name], device)
+        return tensor if rows is None else tensor[:rows]
+
+    def blocks(self, name: str) -> Tensor:
+        """The bytes of a tensor that is in blocks, as int8."""
+        return self._as_stored(name, self.entries[name], CPU)
+
+
+def open_file(path: str | os.PathLike[str]) -> TensorFile:
+    """A GGUF or safetensors file, or a set of shards."""
+    return GgufFile(path) if is_gguf(path) else TensorFile(path)
+
+
+@dataclass(kw_only=True)
+class GgufLayer(Stored):
+    """A weight in GGUF blocks."""
+
+    file: GgufFile
+
+    @classmethod
+    def of(cls, file: GgufFile, key: str) -> "GgufLayer":
+        entry = file.entries[f"{key}.weight"]
+        format = Gguf(entry.block_type, entry.shape[1]) if len(entry.shape) == 2 else None
+        return cls(
+            file=file, key=key, shape=entry.shape, label=entry.block_type, rounded=True, plain=False, format=format
+        )
+
+    def weight(self, device: torch.device) -> Weight:
+        assert self.format is not None, "only a layer with a format has a Weight"
+        blocks = self.file.blocks(f"{self.key}.weight")
+        if not has_finite_scales(blocks, self.label):
+            raise self.file.error_for(self.key, "has scales that are not finite (NaN or infinity)", DAMAGED)
+        return Weight(self.format, blocks, torch.ones(()), (self.shape[0], self.shape[1])).to(device)
