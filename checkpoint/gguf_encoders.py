@@ -125,7 +125,7 @@ def _t5(header: GgufHeader, path: Path) -> Contents:
     own = (name for name in header.entries if not name.startswith((*_NOT_OF_THE_ENCODER, "output.")))
     contents = Contents({_renamed(name, table, path): header.entries[name] for name in own})
     _hold_floats_in_16_bits(contents, "shared.weight", "encoder.final_layer_norm.weight")
-    if header.fields.get("tokenizer.ggml.model") == "t5":  # ComfyUI has no tokenizer of its own for Wan's UMT5
+    if "enc.blk.1.attn_rel_b.weight" in header.entries:  # UMT5, for which ComfyUI has no tokenizer of its own
         model = _sentencepiece_model(header.fields)
         contents.entries["spiece_model"] = Entry(path, model.dtype, tuple(model.shape), start=0)
         contents.made["spiece_model"] = lambda _: model.clone()

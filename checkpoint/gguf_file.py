@@ -61,6 +61,15 @@ class GgufFile(TensorFile):
             return read_gguf_header(path)
 
     def _read_headers(self) -> None:
+        try:
+            self._read_contents()
+        except ImportError as error:  # they are imported only here, so an update without them loses only GGUF
+            raise OctavoError(
+                f"{quoted(self.path)} is a GGUF file, which needs the gguf and protobuf packages "
+                f"({first_line(error)}). Install Octavo's requirements.txt again."
+            ) from None
+
+    def _read_contents(self) -> None:
         header = self._header(self.path)
         if "clip.projector_type" in header.fields:
             raise OctavoError(f"{quoted(self.path)} is a vision tower. Pick the text encoder that it goes with.")

@@ -12,7 +12,7 @@ from ..kernels.gguf_types import BLOCK_TYPES
 from .header import AGAIN, Entry, LimitError, check_tensor_count, end_of_data
 
 MAGIC = b"GGUF"
-_MOST_READS = 4_000_000  # of numbers and strings in a header; the largest vocabularies take 1,800,000
+_MOST_VALUES = 2_000_000  # numbers and strings in a header; the largest vocabularies take about 1,000,000
 _RESHAPED = "comfy.gguf.orig_shape."  # ComfyUI-GGUF stores some tensors as [n, 256], to make them whole blocks
 _PLAIN_TYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -26,35 +26,55 @@ class GgufHeader(NamedTuple):
     """Numbers, text and lists of those. Text in a list stays bytes, since a vocabulary may hold parts of characters."""
 
 
+def _strings(data: np.ndarray, offset: int, count: int) -> tuple[list[memoryview], int]:
+    """Strings that each follow their 64-bit length, and where the last one ends."""
+    view, strings = data.data, []
+    for _ in range(count):
+        start = offset + 8
+        offset = start + int.from_bytes(view[offset:start], "little")
+        if offset > len(view):
+            raise EOFError
+        strings.append(view[start:offset])
+    return strings, offset
+
+
 def _reader(path: Path) -> Any:
-    try:
-        import gguf
-    except ImportError:
-        raise OctavoError(
-            f"{quoted(path)} is a GGUF file, which needs the gguf package. Install Octavo's requirements.txt again."
-        ) from None
+    import gguf
 
     class BoundedReader(gguf.GGUFReader):
-        """The package's own reads go on past the end of the file, for as long as a damaged count says."""
+        """The package's reader goes on past the end of a damaged file, and takes seconds over a vocabulary."""
 
-        reads = 0
+        values = 0
+
+        def _count(self, values: int) -> None:
+            self.values += values
+            if self.values > _MOST_VALUES:
+                raise LimitError(f"its header has more than {_MOST_VALUES:,} values")
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            self.reads += 1
-            if self.reads > _MOST_READS:
-                raise LimitError(f"its header has more than {_MOST_READS:,} values")
+            self._count(1)
             if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
                 raise EOFError
             return np.frombuffer(self.data, dtype, int(count), offset)
 
         def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-            if raw_type == gguf.GGUFValueType.ARRAY:  # its items' type comes first, and then its length
-                length = int(self._get(orig_offs + 4, np.uint64)[0])
-                if length > len(self.data):
-                    raise EOFError
-                if length > _MOST_READS:
-                    raise LimitError(f"its header has a list of more than {_MOST_READS:,} values")
-            return super()._get_field_parts(orig_offs, raw_type)
+            """A field's size, its parts, which of those are its values, and its types. Flat lists are read here."""
+            kinds = gguf.GGUFValueType
+            if raw_type != kinds.ARRAY:
+                return super()._get_field_parts(orig_offs, raw_type)
+            kind, length = kinds(self._get(orig_offs, np.uint32)[0]), int(self._get(orig_offs + 4, np.uint64)[0])
+            if length > len(self.data):
+                raise EOFError
+            self._count(length)
+            if kind == kinds.ARRAY:
+                return super()._get_field_parts(orig_offs, raw_type)
+            start = orig_offs + 12
+            if kind == kinds.STRING:
+                parts, end = _strings(self.data, start, length)
+            else:
+                parts = [self._get(start, self.gguf_scalar_to_np[kind], length)]
+                end = start + parts[0].nbytes
+            return end - orig_offs, parts, list(range(len(parts))), [kinds.ARRAY, kind]
 
         def _build_fields(self, offs: int, count: int) -> int:
             if self.byte_order != "I":
@@ -71,7 +91,7 @@ def _contents(field: Any) -> Any:
     if kinds[-1] == "STRING":
         texts = [part.tobytes() for part in parts]
         return texts if kinds[0] == "ARRAY" else texts[0].decode(errors="replace")
-    numbers = [part.item() for part in parts]
+    numbers = [number for part in parts for number in part.tolist()]
     return numbers if kinds[0] == "ARRAY" else numbers[0]
 
 

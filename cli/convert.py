@@ -10,7 +10,7 @@ _SUFFIXES = (".safetensors", ".sft")  # ComfyUI would unpickle a file of any oth
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="IN", type=Path, help="a safetensors file, or the index of a sharded one")
+    parser.add_argument("source", metavar="IN", type=Path, help="a safetensors or GGUF file, or a shard index")
     parser.add_argument("target", metavar="OUT", type=Path, help="the .safetensors file to write")
     parser.add_argument(
         "--precision",

@@ -11,7 +11,7 @@ from ..units import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", type=Path, help="a safetensors file, or the index of a sharded one")
+    parser.add_argument("file", metavar="FILE", type=Path, help="a safetensors or GGUF file, or a shard index")
     parser.add_argument("--json", action="store_true", help="print JSON, with every layer")
     parser.add_argument("--check-weights", action="store_true", help="also read every weight, to find NaN and infinity")
 
