@@ -111,7 +111,7 @@ def _trim_padding(layer: BlockScaled, sample: Tensor) -> None:
 
 
 def settle(layers: Iterable[BlockScaled]) -> None:
-    """Fix each layer's shape and scale order from its first rows, then the whole file's, and last the tag."""
+    """Fix each layer's shape and scale order from its first rows, then the whole file's, and last its metadata."""
     unsure, votes = [], []
     for layer in layers:
         sample = layer.sample()

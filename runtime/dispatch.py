@@ -10,6 +10,7 @@ import torch
 from ..errors import OctavoError, first_line, is_out_of_memory, quoted, warn_once
 from ..kernels import hardware
 from ..kernels.availability import triton_unsupported
+from ..kernels.operands import E4M3
 from ..quant.formats import Format
 from .backends import BACKENDS, DECODED, WEIGHT_ONLY_BACKENDS, Backend
 from .call import Call
@@ -113,7 +114,13 @@ class Dispatcher:
     def warn_of_fallback(self, format: Format, weight_only: bool) -> None:
         """Warn if layers of this kind have run on a fallback. Replayed calls do not do so themselves."""
         name, reason = self._picks.get((format, weight_only), ("", None))
-        if reason:
+        gpu = hardware.gpu_of(self.device)
+        if name and format.code_dtype == E4M3 and not weight_only and gpu.has_int8_dot and not gpu.has_e4m3:
+            warn_once(
+                f"{gpu.arch} has no fp8 tensor cores, so fp8 and mxfp8 layers save memory and no time. "
+                "For speed on this GPU, load or quantize the model as int8."
+            )
+        elif reason:
             warn_once(f"running {BACKENDS[name].description}, because {reason}. `octavo doctor` gives the remedy.")
 
     def step_down(self, name: str, error: Exception) -> None:

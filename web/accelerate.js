@@ -11,7 +11,7 @@ const QUANTIZERS = [QUANTIZE, "OctavoCalibrate"];
 // These read the weights themselves, so our nodes before them would change what they save, merge or train.
 const READS_WEIGHTS = /^(ModelSave|(ImageOnly)?CheckpointSave|OctavoSaveModel|ModelMerge.*|TrainLoraNode)$/;
 const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i;
-const QUANTIZED_NAME = /fp[48]|int[48]|nf4|w[468]a\d|convrot|\.gguf$/i;
+const QUANTIZED_NAME = /fp[48]|int[48]|nf4|w[468]a\d|convrot/i;
 
 const isModel = (slot) => slot?.type === "MODEL";
 const modelSlot = (node) => node.outputs?.findIndex(isModel) ?? -1;
@@ -88,6 +88,10 @@ async function planFor(loader, prompt, readers) {
   const reader = later.find((node) => READS_WEIGHTS.test(node.type));
   if (reader) return plan(`left alone, as ${reader.title} needs its weights unchanged`);
 
+  if (!loader.comfyClass.startsWith("Octavo") && files.some((name) => /\.gguf$/i.test(name))) {
+    const advice = "for int8 speed as well, open the file with Load Diffusion Model (Octavo)";
+    return plan(`added Accelerate; ${advice}`, [loader], [ACCELERATE]);
+  }
   const { isFloat, guessed } = await inspect(loader, files);
   const how = guessed ? " (going by its name, as the file could not be read)" : "";
   if (isFloat) return plan(`added Quantize Model and Accelerate${how}`, [loader], [QUANTIZE, ACCELERATE]);

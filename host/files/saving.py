@@ -85,7 +85,7 @@ def _tensors(patcher: Patcher, state: dict[str, Tensor], stock: bool) -> Iterato
 def _check_saveable(patcher: Patcher) -> None:
     """Refuse a model that a file of its diffusion model's tensors would not bring back."""
     if why := foreign_weights(patcher):
-        raise OctavoError(f"The model cannot be saved, because {why}. Load a safetensors file of the model instead.")
+        raise OctavoError(f"The model cannot be saved, because {why}. Open its file with Octavo's loader instead.")
     objects = patcher.object_patches.items()
     own = set(patcher.model.modules())
     replaced = ((key, getattr(value, "_orig_mod", value)) for key, value in objects if key.startswith(DIFFUSION_MODEL))

@@ -2,13 +2,28 @@
 
 from typing import Any
 
+import nodes as comfy_nodes
 from comfy_execution.graph_utils import GraphBuilder, is_link
 
+from ...checkpoint.gguf_file import GGUF_SUFFIX
+from ...errors import OctavoError, quoted
+
+_GGUF_LOADER = "UnetLoaderGGUF"
 _PASS_THROUGH = ("OctavoAccelerate", "OctavoQuantizeModel", "OctavoCalibrate")
 _LOADERS: dict[str, tuple[str, str, dict[str, str]]] = {  # ComfyUI's own, the input to keep, and its other inputs
     "OctavoLoadDiffusionModel": ("UNETLoader", "unet_name", {"weight_dtype": "default"}),
     "OctavoLoadCheckpoint": ("CheckpointLoaderSimple", "ckpt_name", {}),
 }
+
+
+def _gguf_loader(graph: GraphBuilder, node_id: str, name: str) -> list[Any]:
+    """ComfyUI opens a GGUF file only through the ComfyUI-GGUF extension."""
+    if _GGUF_LOADER not in comfy_nodes.NODE_CLASS_MAPPINGS:
+        raise OctavoError(
+            f"ComfyUI cannot open {quoted(name)} by itself, so there is nothing to compare with. "
+            "Connect another model to stock_model, or install ComfyUI-GGUF."
+        )
+    return graph.node(_GGUF_LOADER, node_id, unet_name=name).out(0)
 
 
 def without_octavo(prompt: Any, link: list[Any], graph: GraphBuilder) -> list[Any]:
@@ -29,6 +44,8 @@ def without_octavo(prompt: Any, link: list[Any], graph: GraphBuilder) -> list[An
             return stock(inputs["model"])
         if kind in _LOADERS and output == 0:
             loader, name, others = _LOADERS[kind]
+            if str(inputs[name]).lower().endswith(GGUF_SUFFIX):
+                return _gguf_loader(graph, node_id, inputs[name])
             return graph.node(loader, node_id, **{name: inputs[name]}, **others).out(0)
         changed = {name: stock(value) for name, value in inputs.items()}
         if changed == inputs:

@@ -7,10 +7,14 @@ from support import models, snr  # isort: skip  (starts ComfyUI)
 
 import comfy.sd
 import folder_paths
+from comfy_execution.graph import DynamicPrompt
+from comfy_execution.graph_utils import GraphBuilder
 
+from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.accelerate import accelerate, status
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.files.saving import save_model
+from comfyui_octavo.host.measure.stock_graph import without_octavo
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.nodes.load import OctavoLoadDiffusionModel
@@ -127,3 +131,9 @@ def test_our_loader_lists_it_and_comfyuis_does_not(tmp_path, monkeypatch):
     (name,) = OctavoLoadDiffusionModel.INPUT_TYPES()["required"]["unet_name"][1]["options"]
     assert precisions(OctavoLoadDiffusionModel.execute(name, "int8")[0]) == {"Q4_K"}
     assert not folder_paths.get_filename_list("diffusion_models")
+
+
+def test_benchmark_says_that_stock_cannot_open_it():
+    prompt = DynamicPrompt({"1": {"class_type": "OctavoLoadDiffusionModel", "inputs": {"unet_name": "a.gguf"}}})
+    with pytest.raises(OctavoError, match=r"a\.gguf.*stock_model"):
+        without_octavo(prompt, ["1", 0], GraphBuilder())

@@ -268,6 +268,17 @@ def test_many_float_rows_go_through_a_decoded_weight(monkeypatch, format):
     assert not failures()
 
 
+@pytest.mark.parametrize("format", [Fp8(), MxFp8(folded=True), MxFp8()], ids=str)
+@pytest.mark.parametrize(("arch", "times"), [("sm_86", 1), ("sm_89", 0)])
+def test_fp8_on_a_gpu_without_it_says_once_that_int8_would_be_faster(monkeypatch, caplog, format, arch, times):
+    pretend_gpu(monkeypatch, arch)
+    monkeypatch.setattr(dispatch, "check", lambda *_: None)
+    call = Call(torch.randn(40, 320, device=DEVICE), _layer(format)[0]._replace(format=format), torch.float32)
+    for _ in range(2):
+        dispatch.dispatcher_for(DEVICE).backend_for(call, False, 40)
+    assert caplog.text.count("the model as int8") == times
+
+
 def test_a_weight_of_zeros_does_not_let_a_wrong_backend_through(monkeypatch):
     _break(monkeypatch, "triton_int8_hopper", lambda *args: _correct(*args) * 0)
     linear(torch.randn(40, 320, device=DEVICE), Int8(64).quantize(torch.zeros(96, 320, device=DEVICE)))
