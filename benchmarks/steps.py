@@ -41,10 +41,14 @@ from comfyui_octavo.cli.benchmarks.contenders import stock_entries  # noqa: E402
 from comfyui_octavo.cli.support.diagnosis import versions  # noqa: E402
 from comfyui_octavo.host import accelerate  # noqa: E402
 from comfyui_octavo.host.accelerate.blocks import find_blocks  # noqa: E402
+from comfyui_octavo.host.model.linear import Layer  # noqa: E402
 from comfyui_octavo.host.model.quantize import linears, short_name  # noqa: E402
+from comfyui_octavo.host.model.state import ModelState  # noqa: E402
+from comfyui_octavo.host.model.swap import swap_layers  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
 from comfyui_octavo.nodes.quantize import OctavoQuantizeModel  # noqa: E402
+from comfyui_octavo.quant.formats.gguf import Gguf  # noqa: E402
 from comfyui_octavo.quant.plan import Options, plan_layers  # noqa: E402
 from comfyui_octavo.report.chart import draw_chart  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
@@ -54,6 +58,7 @@ MORE_TOKENS = 13  # in the prompt of another length
 
 STOCK = ("bf16", "bf16, cuDNN", "stock int8", "stock int8, cuDNN")
 """The quickest of these is stock's best."""
+_OTHER_WEIGHTS = ("LoRA", "Q8_0", "Q4_K")  # in the names of contenders that are not meant to match bf16
 USUAL = (*STOCK, "octavo int8", "octavo int8, accelerated", "octavo mxfp8, accelerated")
 
 
@@ -71,6 +76,17 @@ def stock(model: Any, format: str) -> Any:
             entries = stock_entries(weights[f"{name}.weight"], format)
             weights |= {f"{name}.{part}": tensor for part, tensor in entries.items()}
     return load(weights)
+
+
+def in_gguf(model: Any, type_name: str) -> Any:
+    """The layers that Octavo would pick, as random GGUF blocks. Only its time and memory mean anything."""
+    modules, layers = linears(model), {}
+    shapes = {short_name(name): tuple(module.weight.shape) for name, module in modules.items()}
+    choices = plan_layers(shapes, Options())
+    for name, module in modules.items():
+        if choices[short_name(name)].format:
+            layers[name] = Layer(Gguf(type_name, module.in_features).example(module.weight))
+    return swap_layers(model, layers, ModelState())
 
 
 def with_cudnn(model: Any) -> Any:
@@ -128,6 +144,10 @@ def contenders(model: Any, latent: Any, positive: list[Any]) -> dict[str, Callab
         "octavo int8, accelerated": faster(int8),
         "octavo mxfp8, accelerated": faster(mxfp8),
         "octavo mxfp8": mxfp8,
+        "octavo w6a8, accelerated": faster(partial(ours, "w6a8")),
+        "octavo w4a8, accelerated": faster(partial(ours, "w4a8")),
+        "octavo Q8_0, accelerated": faster(partial(in_gguf, model, "Q8_0")),
+        "octavo Q4_K, accelerated": faster(partial(in_gguf, model, "Q4_K")),
         "octavo int8, fused only": faster(int8, attention="unchanged"),
         "octavo int8 + LoRA": with_lora(int8),
         "octavo int8 + LoRA, accelerated": faster(with_lora(int8)),
@@ -203,7 +223,7 @@ def race(family: Family, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
         if name == "bf16":
             truth = result["output"]
         error = relative_error(result.pop("output"), truth)
-        result["snr_db"] = decibels(error) if error and "LoRA" not in name else None
+        result["snr_db"] = decibels(error) if error and not any(word in name for word in _OTHER_WEIGHTS) else None
         print_result(name, result)
         comfy.model_management.unload_all_models()
     best = min(results[name]["ms"] for name in STOCK if name in results)

@@ -156,16 +156,23 @@ class Adapters:
             self._remove_function(name, function)
         self.applied, self._originals, self._unhooked, self._at_each_call = None, {}, {}, {}
 
-    def place(self, device: torch.device | None) -> None:
-        """Move the LoRA factors to a device, or each pair to where its weight is. Call it after each load.
-
-        Loading also clears weight functions, so ours are put back.
-        """
+    def restore_functions(self) -> None:
+        """Put back our weight functions, which ComfyUI clears when it loads or unloads a layer."""
         for name, function in self._at_each_call.items():
             self._remove_function(name, function)
             self.layers[name].weight_function.insert(0, function)
+
+    def place_with_weights(self) -> None:
+        """Move each layer's LoRA factors to where its weight is."""
         for module in self.layers.values():
-            module.slot.lora = module.slot.on(device or module.weight.device)
+            module.slot.lora = module.slot.on(module.weight.device)
+
+    def place(self, device: torch.device, budget: int) -> None:
+        """Keep up to `budget` bytes of LoRA factors on a device. The rest wait in RAM, and are copied for each call."""
+        for module in self.layers.values():
+            if module.slot.lora is not None:
+                budget -= module.slot.lora.nbytes
+                module.slot.lora = module.slot.on(device if budget >= 0 else torch.device("cpu"))
 
     def bytes_on(self, device: torch.device) -> int:
         loras = (module.slot.lora for module in self.layers.values())

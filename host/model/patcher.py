@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import comfy.model_management
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
@@ -27,6 +28,7 @@ else:
     _Base = object
 
 _SUFFIX = ".weight"
+_LORA_SHARE = 1 / 8  # of VRAM: dynamic VRAM cannot evict LoRA factors, and LTX's distilling LoRA is 7 GB
 
 
 class _OctavoPatcher(_Base):
@@ -63,7 +65,12 @@ class _OctavoPatcher(_Base):
 
     def _place_loras(self) -> None:
         self._adapters.unhook()
-        self._adapters.place(self.load_device if self.is_dynamic() else None)
+        self._adapters.restore_functions()
+        if self.is_dynamic():
+            budget = comfy.model_management.get_total_memory(self.load_device) * _LORA_SHARE
+            self._adapters.place(self.load_device, int(budget))
+        else:
+            self._adapters.place_with_weights()
         if self.current_hooks is not None:
             self._hook(self.current_hooks)
 

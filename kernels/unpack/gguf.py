@@ -106,14 +106,15 @@ def _chunk(row: tl.tensor, lead: tl.tensor, START: tl.constexpr, S: tl.constexpr
     if S.kind.minimum_offset is None:
         values = codes.to(tl.float32) * step
     else:
-        offset = _float16(blocks + S.kind.minimum_offset)
+        minimum = _float16(blocks + S.kind.minimum_offset)
         if S.kind.pairs_offset is not None:
             sub_scale, sub_minimum = _six_bit_pair(blocks + S.kind.pairs_offset, sub_block)
-            step *= sub_scale.to(tl.float32)
-            offset *= -sub_minimum.to(tl.float32)
+            values = codes.to(tl.float32) * (step * sub_scale.to(tl.float32)) - minimum * sub_minimum.to(tl.float32)
         elif S.kind.sub_minimums is not None:
-            offset *= -_integers(blocks, sub_block, 0, S.kind.sub_minimums, False).to(tl.float32)
-        values = codes.to(tl.float32) * step + offset
+            sub_minimum = _integers(blocks, sub_block, 0, S.kind.sub_minimums, False)
+            values = codes.to(tl.float32) * step - minimum * sub_minimum.to(tl.float32)
+        else:
+            values = codes.to(tl.float32) * step + minimum
     if START + S.chunk > S.width:
         values = tl.where(inside, values, 0.0)
     return tl.reshape(values, (S.chunk,))

@@ -191,3 +191,17 @@ def test_offloaded_layers_keep_our_kernels_and_the_branch(model, quantized, shar
         assert torch.equal(layers_of(patched)[LAYER](x), resident)
         assert not any(module.weight_function for module in layers_of(patched).values())
         patched.detach()
+
+
+def test_only_a_budget_of_lora_factors_stays_on_the_gpu(model, quantized):
+    patched = models.with_lora(quantized, models.lora(model))
+    sample(patched)
+    held, gpu = patched.model.octavo_adapters, torch.device("meta")
+    sizes = [module.slot.lora.nbytes for module in held.layers.values() if module.slot.lora]
+    budget = sum(sizes) // 2
+    held.place(gpu, budget)
+    try:
+        assert budget - max(sizes) < held.bytes_on(gpu) <= budget
+        assert held.bytes_on(gpu) + held.bytes_on(torch.device("cpu")) == sum(sizes)
+    finally:
+        held.take_off()
