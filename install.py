@@ -53,6 +53,9 @@ def main() -> int:
         torch_version = metadata.version("torch")
     except metadata.PackageNotFoundError:
         sys.exit(f"{sys.executable} has no torch. Run this with the Python that runs ComfyUI.")
+    if torch_version.endswith(("+cpu", "+xpu")) or release(torch_version) < min(_TRITON_FOR_TORCH):
+        print(f"triton-windows is not for torch {torch_version}, so nothing was installed.")
+        return 0
     return subprocess.run([sys.executable, *pip_arguments(torch_version)]).returncode
 
 

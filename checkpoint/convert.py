@@ -19,6 +19,7 @@ from ..quant.formats import AS_SAVED, Weight
 from ..quant.plan import Choice, Options, count_reasons
 from ..quant.recipe import Recipe
 from .dialects import INPUT_SCALES
+from .gguf_file import GgufFile
 from .kinds import is_recognized
 from .layer_metadata import METADATA_PART
 from .model import ModelFile, stamped
@@ -86,6 +87,8 @@ def _float_dtype(model: ModelFile) -> torch.dtype:
     """The dtype for layers that go back to float: that of the model's other float matrices."""
     floats = (layer for layer in model.layers.values() if not layer.rounded and len(layer.shape) > 1)
     dtypes = Counter(model.file.entries[f"{layer.key}.weight"].dtype for layer in floats)
+    if isinstance(model.file, GgufFile):  # which keeps small matrices in float32, whatever the model was
+        del dtypes[torch.float32]
     return max(dtypes, key=lambda dtype: dtypes[dtype], default=torch.bfloat16)
 
 

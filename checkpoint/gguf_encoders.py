@@ -62,6 +62,7 @@ _QWEN3_TOWER = _TOWER | {
 _NOT_OF_THE_ENCODER = ("dec.", "rope_freqs.")  # T5's decoder, and a table that ComfyUI computes
 _ARCHITECTURES = ("t5", "t5encoder", "llama", "qwen2", "qwen2vl", "qwen3", "qwen3vl")
 _MISTRAL_WIDTH = 5120  # by which ComfyUI knows it
+_QWEN3_VL_32B_WIDTH = 5120
 
 PROJECTORS = {"qwen2vl": "qwen2.5vl_merger", "qwen3vl": "qwen3vl_merger"}
 """For each architecture that has a vision tower, the projector type of the `mmproj` file that holds it."""
@@ -112,8 +113,9 @@ def _sentencepiece_model(fields: Mapping[str, Any]) -> Tensor:
 
 def _hold_floats_in_16_bits(contents: Contents, table: str, final_norm: str) -> None:
     """ComfyUI holds all float weights in the final norm's dtype, which llama.cpp widens to float32."""
-    if contents.entries[table].block_type:
-        contents.entries[table] = contents.entries[table]._replace(dtype=torch.float16)
+    for name in (table, "lm_head.weight"):
+        if name in contents.entries and contents.entries[name].block_type:
+            contents.entries[name] = contents.entries[name]._replace(dtype=torch.float16)
     if (norm := contents.entries.get(final_norm)) is not None:
         dtype = contents.entries[table].dtype
         contents.entries[final_norm] = norm._replace(dtype=dtype)
@@ -159,6 +161,14 @@ def encoder_contents(header: GgufHeader, path: Path) -> Contents:
     return _t5(header, path) if architecture.startswith("t5") else _language_model(header, architecture, path)
 
 
+def is_tower_of(tower: GgufHeader, encoder: GgufHeader) -> bool:
+    """Whether an `mmproj` file fits an encoder. Qwen3.5's differs from Qwen3-VL's only by having no DeepStack."""
+    architecture, width = encoder.fields["general.architecture"], encoder.entries["token_embd.weight"].shape[-1]
+    kind = tower.fields.get("clip.projector_type"), tower.fields.get("clip.vision.projection_dim")
+    has_deepstack = any(name.startswith("v.deepstack.") for name in tower.entries)
+    return kind == (PROJECTORS[architecture], width) and has_deepstack == (architecture == "qwen3vl")
+
+
 def _joined(contents: Contents, name: str, pieces: list[Entry], join: Callable[[list[Tensor]], Tensor]) -> None:
     like = join([torch.empty(piece.shape, dtype=piece.dtype, device="meta") for piece in pieces])
     contents.entries[name] = Entry(pieces[0].path, like.dtype, tuple(like.shape), start=0)
@@ -168,6 +178,8 @@ def _joined(contents: Contents, name: str, pieces: list[Entry], join: Callable[[
 def add_vision_tower(contents: Contents, architecture: str, tower: GgufHeader, path: Path) -> None:
     """Add the tensors of the `mmproj` file at `path`."""
     table, prefix = (_QWEN2_TOWER, "visual.") if architecture == "qwen2vl" else (_QWEN3_TOWER, "model.visual.")
+    if contents.entries["model.embed_tokens.weight"].shape[-1] == _QWEN3_VL_32B_WIDTH:
+        prefix = "visual."  # by which ComfyUI knows MiniMax H3's encoder
     # The file numbers a DeepStack merger by the block that feeds it, and the model by its place among them.
     blocks = sorted({int(name.split(".")[2]) for name in tower.entries if name.startswith("v.deepstack.")})
     for index, block in enumerate(blocks):

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import OctavoError, first_line, log, quoted
+from ..errors import OctavoError, first_line, log, quoted, warn_once
 from ..kernels.gguf_types import BLOCK_TYPES
 from ..kernels.reference.gguf_torch import decode_gguf, has_finite_scales
 from ..quant.formats import Weight
 from ..quant.formats.gguf import Gguf
-from .gguf_encoders import PROJECTORS, Contents, add_vision_tower, encoder_contents, is_language_model
+from .gguf_encoders import PROJECTORS, Contents, add_vision_tower, encoder_contents, is_language_model, is_tower_of
 from .gguf_header import MAGIC, GgufHeader, read_gguf_header
 from .header import AGAIN, Entry
 from .reader import CPU, DAMAGED, TensorFile
@@ -28,6 +28,7 @@ _CONTAINER_FIELDS = (
     "quantize.",
 )  # others, like LTX's config, are the model's
 _QUANTIZATION_IN_A_NAME = re.compile(r"[-_.]?(ud-)?(i?q\d\w*|b?f(16|32))$")
+_TOWER_NAME = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
 _TOKEN_PROJECTIONS = (".proj_in.weight", ".proj_out.weight")
 
 
@@ -42,15 +43,22 @@ def is_gguf(path: str | os.PathLike[str]) -> bool:
         return False
 
 
-def _with_sdxl_linears(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """stable-diffusion.cpp writes some of SDXL's Linears as 1 x 1 convolutions, by which ComfyUI would not know it."""
-    if not any("label_emb." in name for name in entries):
-        return entries
-    return entries | {
-        name: entry._replace(shape=entry.shape[:2])
-        for name, entry in entries.items()
-        if name.endswith(_TOKEN_PROJECTIONS) and entry.shape[2:] == (1, 1)
-    }
+def towers_beside(path: Path) -> list[Path]:
+    """The `mmproj` files in a GGUF encoder's folder, starting with those that have its name in theirs."""
+    model = _QUANTIZATION_IN_A_NAME.sub("", path.stem.lower())
+    found = (other for other in path.parent.iterdir() if _TOWER_NAME.search(other.name) and is_gguf(other))
+    return sorted(found, key=lambda other: (model not in other.name.lower(), other.name))
+
+
+def _with_model_shapes(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Undo the changes of shape by which ComfyUI's model detection would fail."""
+    is_sdxl, repaired = any("label_emb." in name for name in entries), dict(entries)
+    for name, entry in entries.items():
+        if is_sdxl and name.endswith(_TOKEN_PROJECTIONS) and entry.shape[2:] == (1, 1):
+            repaired[name] = entry._replace(shape=entry.shape[:2])  # stable-diffusion.cpp writes convolutions
+        elif name.endswith("txtfusion.projector.weight") and len(entry.shape) == 1:
+            repaired[name] = entry._replace(shape=(1, *entry.shape))  # llama.cpp drops the 1 of this Krea 2 Linear
+    return repaired
 
 
 class GgufFile(TensorFile):
@@ -80,7 +88,7 @@ class GgufFile(TensorFile):
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise OctavoError(f"{quoted(self.path)} is not as llama.cpp writes it ({cause}). {AGAIN}") from None
-        self.entries = _with_sdxl_linears(self._contents.entries)
+        self.entries = _with_model_shapes(self._contents.entries)
         texts = {key: value for key, value in header.fields.items() if isinstance(value, str)}
         self.metadata = {key: value for key, value in texts.items() if not key.startswith(_CONTAINER_FIELDS)}
         self.shard_metadata = [self.metadata]
@@ -89,24 +97,24 @@ class GgufFile(TensorFile):
         contents, architecture = encoder_contents(header, self.path), header.fields["general.architecture"]
         if architecture not in PROJECTORS:
             return contents
-        if found := self._find_tower(PROJECTORS[architecture], header.entries["token_embd.weight"].shape[-1]):
-            log.info("Octavo: %s takes its vision tower from %s.", quoted(self.path.name), quoted(found[1].name))
+        name, remedy = quoted(self.path.name), "Put its mmproj file, from the same download page, in the same folder."
+        if found := self._find_tower(header):
+            log.info("Octavo: %s takes its vision tower from %s.", name, quoted(found[1].name))
             add_vision_tower(contents, architecture, *found)
         elif architecture == "qwen3vl":
-            raise OctavoError(
-                f"{quoted(self.path)} is Qwen3-VL without its vision tower, and ComfyUI would run it as plain Qwen3. "
-                "Put the model's mmproj file, from the same download page, in the same folder."
-            )
+            raise OctavoError(f"{name} has no vision tower, and ComfyUI would run it as plain Qwen3. {remedy}")
+        else:
+            warn_once(f"{name} has no vision tower, which a prompt with a picture needs. {remedy}")
         return contents
 
-    def _find_tower(self, projector: str, width: int) -> tuple[GgufHeader, Path] | None:
-        """The `mmproj` file beside this one that fits it. One that has the model's name is tried first."""
-        model = _QUANTIZATION_IN_A_NAME.sub("", self.path.stem.lower())
-        paths = [path for path in self.path.parent.iterdir() if "mmproj" in path.name.lower() and is_gguf(path)]
-        for path in sorted(paths, key=lambda path: (model not in path.name.lower(), path.name)):
-            header = self._header(path)
-            kind = header.fields.get("clip.projector_type"), header.fields.get("clip.vision.projection_dim")
-            if kind == (projector, width):
+    def _find_tower(self, encoder: GgufHeader) -> tuple[GgufHeader, Path] | None:
+        for path in towers_beside(self.path):
+            try:
+                header = self._header(path)
+            except OctavoError as error:  # it may be another model's
+                warn_once(str(error))
+                continue
+            if is_tower_of(header, encoder):
                 return header, path
         return None
 

@@ -1,9 +1,12 @@
 """The text encoder's loader, which quantizes while it reads."""
 
+from pathlib import Path
+
 import folder_paths
 import nodes as comfy_nodes
 from comfy_api.latest import io
 
+from ..checkpoint.gguf_file import is_gguf, towers_beside
 from ..errors import OctavoError, quoted
 from ..host.files.encoder_loading import load_clip
 from ..host.files.listing import model_names
@@ -58,7 +61,9 @@ class OctavoLoadCLIP(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, clip_name: str | None = None, **_: object) -> str:
-        return fingerprint("text_encoders", clip_name)
+        path = clip_name and folder_paths.get_full_path("text_encoders", clip_name)
+        towers = towers_beside(Path(path)) if path and is_gguf(path) else []
+        return fingerprint("text_encoders", clip_name) + str([(tower, tower.stat().st_mtime_ns) for tower in towers])
 
     @classmethod
     def execute(

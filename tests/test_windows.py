@@ -55,13 +55,17 @@ def test_the_table_agrees_with_the_installed_torch():
     assert install.release(next(iter(pins[0].specifier)).version) == match
 
 
-def test_the_script_runs_pip_only_on_windows(monkeypatch):
+def test_the_script_runs_pip_only_on_windows_and_for_a_torch_that_can_use_it(monkeypatch):
     commands = []
     monkeypatch.setattr(subprocess, "run", lambda words: commands.append(words) or subprocess.CompletedProcess([], 7))
     monkeypatch.setattr(sysconfig, "get_platform", lambda: "linux-x86_64")
     assert install.main() == 0 and not commands
     monkeypatch.setattr(sysconfig, "get_platform", lambda: "win-amd64")
-    assert install.main() == 7 and commands == [[sys.executable, *install.pip_arguments(torch.__version__)]]
+    for version in ("2.9.0+xpu", "2.9.0+cpu", "2.5.1+cu124"):  # Intel's torch brings a Triton of its own
+        monkeypatch.setattr(metadata, "version", lambda _, version=version: version)
+        assert install.main() == 0 and not commands
+    monkeypatch.setattr(metadata, "version", lambda _: "2.11.0+cu130")
+    assert install.main() == 7 and commands == [[sys.executable, *install.pip_arguments("2.11.0")]]
 
 
 def test_a_complete_install_has_no_problem(complete):

@@ -28,7 +28,7 @@ from ...quant.plan import Options, count_reasons
 from ..model.linear import Layer, is_quantized
 from ..model.quantize import make_room, quantize_clip
 from ..model.state import ModelState
-from ..model.swap import swap_layers
+from ..model.swap import fill_placeholders
 from ..protocols import Clip, Patcher
 from ..ui.progress import tracked
 from .encoder_gaps import close_gaps
@@ -175,7 +175,7 @@ class _EncoderLoad:
             warn_once(f"no layer was quantized ({count_reasons(state.reasons.values())}).")
         make_room((self.outline.linears[module] for module in ours), clip.patcher.load_device)
         layers = {module: self._layer(module, ours[module], clip.patcher) for module in tracked(ours)}
-        clip.patcher = swap_layers(clip.patcher, layers, state)
+        clip.patcher = fill_placeholders(clip.patcher, layers, state)
         clip.cond_stage_model = clip.patcher.model
         return clip
 

@@ -25,7 +25,7 @@ from .. import compat
 from ..model.linear import Layer
 from ..model.quantize import make_room
 from ..model.state import DIFFUSION_MODEL, ModelState
-from ..model.swap import swap_layers
+from ..model.swap import fill_placeholders
 from ..ui.progress import tracked
 from .mapping import mapping
 from .outline import Outline, outline
@@ -126,7 +126,7 @@ class _Load:
             reasons={name: step.reason for name, step in self.steps.items() if name not in self.layers},
             source_bytes=sum(entry.nbytes for key, entry in self.model.file.entries.items() if key not in others),
         )
-        return swap_layers(parent, self.layers, state)
+        return fill_placeholders(parent, self.layers, state)
 
     def diffusion_model(self) -> ModelPatcher:
         state = self._take_state(f"model.{DIFFUSION_MODEL}")

@@ -21,6 +21,7 @@ from ...checkpoint.reader import CPU
 from ...checkpoint.stored import Foreign, Stored
 from ...errors import OctavoError, quoted
 from ...kernels.encoding import MX_BLOCK, round_up
+from ...kernels.gguf_types import BLOCK_TYPES
 
 _ROW_BITS = 32
 _IN_A_BLOCK = re.compile(r"\.\d+\.(?!.*parametrizations)")  # torch loads those from keys of other names
@@ -110,6 +111,8 @@ def _dtypes(config: Any, layers: Mapping[str, Stored], parameters: int) -> tuple
             sizes[layer.file.entries[f"{layer.key}.weight"].dtype] += layer.nbytes
     supported = list(config.supported_inference_dtypes)
     saved = max(sizes, key=lambda dtype: sizes[dtype], default=None)
+    if any(layer.label in BLOCK_TYPES for layer in layers.values()):
+        saved = None  # GGUF's converters write F16 also for models that were not, and may overflow in it
     dtype = comfy.model_management.unet_dtype(model_params=parameters, supported_dtypes=supported, weight_dtype=saved)
     cast = comfy.model_management.unet_manual_cast(dtype, comfy.model_management.get_torch_device(), supported)
     return dtype, cast or dtype

@@ -183,7 +183,7 @@ class Adapters:
         for name, layer_patches in patches.items():
             module = self.layers[name]
             merged, factors = split_patches(name, layer_patches, module.layer().weight.shape, device)
-            if merged:
+            if merged or name in self._at_each_call:  # a hook comes after the model's own patches
                 self._in_float[name] = functools.partial(_merged_like, name, layer_patches)
                 module.weight_function = [*module.weight_function, self._in_float[name]]
             elif factors is not None:

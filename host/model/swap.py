@@ -55,6 +55,14 @@ def unchanged(parent: Patcher, why: str) -> Patcher:
     return parent.clone()
 
 
+def fill_placeholders(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Patcher:
+    """`swap_layers` for a loader. With --highvram, offloading the parent would give its placeholders real VRAM."""
+    offload_device, parent.offload_device = parent.offload_device, torch.device("cpu")
+    unload(parent)
+    parent.offload_device = offload_device
+    return _with_layers(parent, layers, state, ())
+
+
 def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Patcher:
     """A new model with these layers. The parent's weight patches for the `merged` names are already in them.
 
@@ -63,6 +71,10 @@ def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, me
     if why := foreign_weights(parent):
         return unchanged(parent, why)
     unload(parent)
+    return _with_layers(parent, layers, state, merged)
+
+
+def _with_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, merged: Collection[str]) -> Patcher:
     base = copy_patcher(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
     for name in merged:
         base.patches.pop(name + ".weight", None)

@@ -68,6 +68,12 @@ def test_convert_widens_it_to_int8_and_keeps_the_models_metadata(tmp_path, path,
     assert "1 layer of Q4_K to int8" in caplog.text
 
 
+def test_convert_writes_decoded_tables_in_16_bits(tmp_path, path):
+    write_gguf(path, state() | {"blocks.0.embed.weight": torch.randn(128, 256)})
+    convert(path, tmp_path / "out.safetensors", Options(keep_float="*.embed"))
+    assert ModelFile(tmp_path / "out.safetensors").layers["blocks.0.embed"].label == "bfloat16"
+
+
 @pytest.mark.parametrize("name", ["MODEL.GGUF", "model.safetensors", "model.gguf.bin"])
 def test_its_name_and_trailing_bytes_do_not_matter(tmp_path, path, name):
     exact = write_gguf(path, state())
@@ -75,7 +81,9 @@ def test_its_name_and_trailing_bytes_do_not_matter(tmp_path, path, name):
     assert torch.equal(ModelFile(tmp_path / name).layers[LAYER].values(CPU), exact[f"{LAYER}.weight"])
 
 
-def test_sdxl_projections_that_were_written_as_convolutions_are_linears(path):
+def test_linears_whose_shape_a_tool_changed_get_it_back(path):
+    write_gguf(path, {"txtfusion.projector.weight": torch.randn(12)})
+    assert ModelFile(path).layers["txtfusion.projector"].shape == (1, 12)
     write_gguf(path, {"label_emb.0.0.weight": torch.randn(4, 4), "mid.1.proj_in.weight": torch.randn(8, 8, 1, 1)})
     assert ModelFile(path).layers["mid.1.proj_in"].shape == (8, 8)
 

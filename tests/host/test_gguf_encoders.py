@@ -12,12 +12,14 @@ from sentencepiece import sentencepiece_model_pb2
 from support import models, snr  # isort: skip  (starts ComfyUI)
 
 import comfy.sd
+import folder_paths
 from comfy.text_encoders import llama, z_image
 
 from comfyui_octavo.checkpoint.gguf_file import open_file
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.encoder_loading import load_clip
 from comfyui_octavo.host.model.state import layers_of
+from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
 from comfyui_octavo.quant.plan import Options
 from support.gguf_files import write_gguf
 
@@ -131,13 +133,17 @@ def write_tower(path, projector, tensors, width=64):
     write_gguf(path, tensors, "F32", "clip", fields)
 
 
-def test_qwen2_vl_takes_the_vision_tower_that_fits_and_has_its_name(tmp_path, path):
+def test_qwen2_vl_takes_the_vision_tower_that_fits_and_has_its_name(tmp_path, path, caplog, monkeypatch):
     expected, qkv, patches = (
         write_encoder(path, language_model(), "qwen2vl"),
         torch.randn(12, 4),
         torch.randn(4, 3, 2, 2, 2),
     )
     assert_same(read_all(path), expected)
+    assert "Put its mmproj file" in caplog.text
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "text_encoders", ([str(tmp_path)], set()))
+    alone = OctavoLoadCLIP.fingerprint_inputs(path.name)
+    (tmp_path / "a-mmproj-encoder.gguf").write_bytes(b"GGUF")
     tower = {f"v.blk.0.attn_{name}.weight": rows for name, rows in zip("qkv", qkv.chunk(3), strict=True)}
     tower |= {"v.patch_embd.weight": patches[:, :, 0], "v.patch_embd.weight.1": patches[:, :, 1], "mm.2.bias": qkv[0]}
     write_tower(tmp_path / "encoder-mmproj-a.gguf", "qwen2.5vl_merger", {}, width=128)
@@ -145,17 +151,21 @@ def test_qwen2_vl_takes_the_vision_tower_that_fits_and_has_its_name(tmp_path, pa
     write_tower(tmp_path / "mmproj-ENCODER-F16.gguf", "qwen2.5vl_merger", tower)
     visual = {"blocks.0.attn.qkv.weight": qkv, "patch_embed.proj.weight": patches, "merger.mlp.2.bias": qkv[0]}
     assert_same(read_all(path), expected | {f"visual.{name}": tensor for name, tensor in visual.items()})
+    assert OctavoLoadCLIP.fingerprint_inputs(path.name) != alone
     with pytest.raises(OctavoError, match="is a vision tower"):
         open_file(tmp_path / "another-mmproj.gguf")
 
 
-def test_qwen3_vl_needs_its_vision_tower(tmp_path, path):
-    expected, first, second = write_encoder(path, language_model(), "qwen3vl"), torch.randn(4), torch.randn(4)
+@pytest.mark.parametrize(("width", "prefix"), [(64, "model.visual"), (5120, "visual")], ids=["Krea 2", "MiniMax H3"])
+def test_qwen3_vl_needs_its_own_vision_tower(tmp_path, path, width, prefix):
+    expected = write_encoder(path, {"model.embed_tokens.weight": torch.randn(2, width)}, "qwen3vl")
+    first, second = torch.randn(2, 4)
+    write_tower(tmp_path / "mmproj-BF16.gguf", "qwen3vl_merger", {"mm.0.bias": first}, width)  # Qwen3.5's
     with pytest.raises(OctavoError, match=r"would run it as plain Qwen3.*mmproj"):
         open_file(path)
     tower = {"v.deepstack.11.fc1.bias": second, "v.deepstack.5.norm.weight": first}
-    write_tower(tmp_path / "mmproj-F16.gguf", "qwen3vl_merger", tower)
-    mergers = "model.visual.deepstack_merger_list"
+    write_tower(tmp_path / "mmproj-F16.gguf", "qwen3vl_merger", tower, width)
+    mergers = f"{prefix}.deepstack_merger_list"
     assert_same(read_all(path), expected | {f"{mergers}.0.norm.weight": first, f"{mergers}.1.linear_fc1.bias": second})
 
 

@@ -5,6 +5,8 @@ import torch
 
 from support import models, snr  # isort: skip  (starts ComfyUI)
 
+import comfy.hooks
+import comfy.model_management
 import comfy.sd
 import folder_paths
 from comfy_execution.graph import DynamicPrompt
@@ -100,6 +102,41 @@ def test_a_patch_that_is_no_lora_is_not_rounded_and_comes_off(path, fused, caplo
     assert snr(models.sample(patched), truth) > 90 > 60 > snr(before, truth)
     assert precisions(patched) == {"Q4_K"} and caplog.text.count("at every step") == 1
     assert torch.equal(models.sample(loaded), before)
+
+
+def test_a_hook_lora_comes_after_a_merge(path):
+    exact = exact_model(path)
+    loaded, lora = load_diffusion_model(path, Options("as_saved", "float")), models.lora(exact, 0.3)
+
+    def merged_and_hooked(model):
+        model = model.clone()
+        model.add_patches({f"{QKV}.weight": ("diff", (torch.zeros(768, 256),))}, 0.5, 0.5)
+        hooks = comfy.hooks.create_hook_lora({key: t for key, t in lora.items() if QKV in key}, 1.0, 0.0)
+        return models.sample(model, positive=comfy.hooks.set_hooks_for_conditioning(models.conditioning(model), hooks))
+
+    assert snr(merged_and_hooked(loaded), merged_and_hooked(exact)) > 90
+
+
+def test_float16_leftovers_do_not_decide_the_compute_dtype(path, monkeypatch):
+    monkeypatch.setattr(comfy.cli_args.args, "fp32_unet", False)
+    for probe in ("should_use_fp16", "should_use_bf16"):  # as on an RTX GPU
+        monkeypatch.setattr(comfy.model_management, probe, lambda *_, **__: True)
+    write_gguf(path, models.state_dict(), "Q8_0", rest="F16")
+    assert load_diffusion_model(path, Options("int8")).model.get_dtype() == torch.bfloat16
+
+
+def test_with_highvram_the_placeholders_are_not_moved_to_the_gpu(path, monkeypatch):
+    exact_model(path)
+    build, parents = comfy.sd.load_diffusion_model_state_dict, []
+
+    def with_highvram(*args, **kwargs):
+        parents.append(build(*args, **kwargs))
+        parents[0].offload_device = torch.device("meta")
+        return parents[0]
+
+    monkeypatch.setattr(comfy.sd, "load_diffusion_model_state_dict", with_highvram)
+    assert load_diffusion_model(path, Options("int8")).offload_device.type == "meta"
+    assert parents[0].model.get_submodule(QKV).weight._qdata.untyped_storage().nbytes() == 1
 
 
 @pytest.mark.parametrize("stock", [True, False])

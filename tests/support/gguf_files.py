@@ -29,14 +29,14 @@ def in_blocks(name, tensor):
     return tensor.ndim == 2 and min(tensor.shape) >= 128 and bool(re.search(r"\.\d+\.[^.]+\.", name))
 
 
-def write_gguf(path, state, type_name="Q4_0", architecture="flux", fields=None, chosen=in_blocks):
+def write_gguf(path, state, type_name="Q4_0", architecture="flux", fields=None, chosen=in_blocks, rest="F32"):
     """Returns the float32 state dict that the file holds. `fields` are added by their Python types."""
     writer, exact = gguf.GGUFWriter(path, architecture), {}
     for key, value in (fields or {}).items():
         kind = gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY if isinstance(value, bytes) else kind)
     for name, tensor in state.items():
-        kind = type_name if chosen(name, tensor) else "F32"
+        kind = type_name if chosen(name, tensor) else rest
         block = gguf.GGML_QUANT_SIZES[TYPES[kind]][0]
         stored = tensor
         if tensor.shape[-1] % block:
