@@ -62,7 +62,9 @@ def accuracy(folder: Path) -> None:
         loaded = encode(OctavoLoadCLIP.execute("model.safetensors", "stable_audio", precision)[0])
         from_half = encode(OctavoLoadCLIP.execute("half.safetensors", "stable_audio", precision)[0])
         weights = [module.layer().weight for module in layers_of(quantized.patcher).values()]
-        share = sum(weight.nbytes for weight in weights) / sum(2 * weight.codes.numel() for weight in weights)
+        share = sum(weight.nbytes for weight in weights) / sum(
+            2 * weight.shape[0] * weight.shape[1] for weight in weights
+        )
         print(f"{precision}: {len(weights)} layers at {share:.3f} of their 16-bit size")
         print(f"  Quantize Text Encoder: {loss(results, truths)}")
         print(f"  Load CLIP:             {loss(loaded, truths)}")

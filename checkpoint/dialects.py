@@ -1,4 +1,4 @@
-"""From a layer's tensors and tags, in any dialect, to one description of it. What is ambiguous is refused."""
+"""From a layer's tensors and metadata, in any dialect, to one description of it. What is ambiguous is refused."""
 
 import math
 from collections.abc import Collection
@@ -13,12 +13,13 @@ from ..quant.formats.int8 import LARGEST_GROUP
 from .header import DTYPES, Entry, dtype_name
 from .layer_metadata import E5M2_NAME, METADATA_PART, MXFP8_NAME, LayerMetadata, merge_metadata, read_metadata
 from .mx import BlockScaled, swizzled_shape
+from .narrow import CORRECTION, describe_narrow, narrow_kind
 from .raw_layer import CODE_DTYPES, MATRIX, SHORT_NAMES, RawLayer
 from .stock import metadata_seen, reads_legacy, stock_problem
 from .stored import Foreign, Native, Scaled, Stored
 
 FOREIGN_FORMATS = ("nvfp4", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8")
-"""What ComfyUI is known to decode and Octavo does not, for use where there is no ComfyUI to ask."""
+"""What ComfyUI is known to decode and Octavo may not, for use where there is no ComfyUI to ask."""
 
 SCALES = ("weight_scale", "scale_weight", "weight_scale_inv", "SCB")
 _SMOOTHING = ("weight_smooth", "pre_quant_scale", "hadanorm_sigma")
@@ -41,6 +42,13 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
         own_metadata is None or not raw_layer.key.endswith(raw_layer.header_key)
     ):
         common["problems"].append("the header names it under another prefix than its tensors")
+    if narrow := describe_narrow(raw_layer, metadata, common):
+        return narrow
+    if narrow_kind(metadata) and metadata.name not in foreign_formats:
+        raise raw_layer.error_for(
+            f"is a variant of {quoted(metadata.name)} that neither Octavo nor this ComfyUI runs",
+            "Update ComfyUI, or quantize the float original.",
+        )
     if not metadata.family and (native := _native(raw_layer, metadata, common)):
         return native
     if metadata.name and not metadata.family and metadata.name not in foreign_formats:
@@ -55,9 +63,11 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
     if metadata.name and (not metadata.family or ("num_experts" in metadata.raw and metadata.name in CODE_DTYPES)):
         if raw_layer.parts.keys() <= {"weight", METADATA_PART}:  # each format has its own names for them
             raise raw_layer.error_for(f"is {quoted(metadata.name)} but its scales are missing")
+        if CORRECTION in raw_layer.parts:
+            common["problems"].append(f"ComfyUI 0.33 ignores its {CORRECTION}, and so computes with wrong weights")
         return Foreign(**common, label=metadata.name, host_metadata=metadata.raw)
     if own_metadata == {} and not raw_layer.header_metadata and weight.dtype == torch.int8:
-        raise raw_layer.error_for("has int8 codes under a blank tag, so nothing says whether they are rotated")
+        raise raw_layer.error_for("has int8 codes under blank metadata, so nothing says whether they are rotated")
     unknown = raw_layer.parts.keys() - _KNOWN
     if raw_layer.parts.keys() & _KNOWN == {
         "weight"
@@ -83,7 +93,7 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
         else _scaled(raw_layer, metadata, codes, scale, common)
     )
     if (metadata.name or "").startswith(NEEDS_OCTAVO) and not layer.smooth_part and layer.format != Fp8(per_row=True):
-        raise raw_layer.error_for(f"is tagged {quoted(metadata.name)}, but its weight_smooth is missing")
+        raise raw_layer.error_for(f"is marked as {quoted(metadata.name)}, but its weight_smooth is missing")
     if problem := next(filter(None, (stock_problem(raw_layer, layer, codes, seen) for seen in seen_by_stock)), None):
         layer.problems.append(problem)
     return layer
@@ -109,25 +119,25 @@ def _float(raw_layer: RawLayer, metadata: LayerMetadata, labelled: bool, common:
     scale = raw_layer.one_of(SCALES)
     if metadata.name or metadata.rotation or MATRIX in raw_layer.parts:
         said = quoted(metadata.name) if metadata.name else "rotated"
-        raise raw_layer.error_for(f"is tagged as {said} but its weight is {dtype}, which may be values or codes")
+        raise raw_layer.error_for(f"is marked as {said} but its weight is {dtype}, which may be values or codes")
     if scale and not (raw_layer.parts[scale].dtype in _FLOATS and bool((raw_layer.read(scale) == 1).all())):
         raise raw_layer.error_for(f"has a {dtype} weight and a scale, and nothing says whether the scale was applied")
     if smoothing := raw_layer.one_of(_SMOOTHING):
         raise raw_layer.error_for(f"has a {dtype} weight and {smoothing}, and nothing says whether it was applied")
     if labelled:
-        common["problems"].append("it is a float weight under a tag, which stock refuses or casts")
+        common["problems"].append("it is a float weight with quantization metadata, which stock refuses or casts")
     return Stored(**common, parts=tuple(part for part in raw_layer.parts if part in _KNOWN), label=dtype)
 
 
 def _code_dtype(raw_layer: RawLayer, metadata: LayerMetadata) -> torch.dtype:
-    """The dtype knows better than the tag which fp8 it is, and the tag what plain bytes are."""
+    """The dtype knows better than the metadata which fp8 it is, and the metadata what plain bytes are."""
     held = raw_layer.parts["weight"].dtype
     said = CODE_DTYPES[metadata.family] if metadata.family else None
     if held == torch.uint8 and said is None and raw_layer.legacy and "scale_weight" in raw_layer.parts:
         said = torch.float8_e5m2 if raw_layer.legacy.dtype == torch.float8_e5m2 else torch.float8_e4m3fn
     codes = said if held == torch.uint8 and said != torch.int8 else held
     if codes is None or codes not in SHORT_NAMES or (said and (said == torch.int8) != (codes == torch.int8)):
-        labelled = f"the tag {quoted(metadata.name)}" if metadata.name else "no format tag"
+        labelled = f"the format {quoted(metadata.name)}" if metadata.name else "no format in its metadata"
         raise raw_layer.error_for(
             f"has a {dtype_name(held)} weight and {labelled}, so nothing says what its bytes mean"
         )

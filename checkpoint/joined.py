@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import Format, Weight
+from .narrow import NarrowStored
 from .stored import Stored
 
 Piece = tuple[Stored, slice]
@@ -44,7 +45,8 @@ def join_rows(pieces: list[Piece]) -> Stored:
             raise layer.file.error_for(layer.key, f"has the shape {list(layer.shape)}, unlike the layers that it joins")
     shape = (sum(rows.stop - rows.start for _, rows in pieces), *first.shape[1:])
     formats = {_by_rows(layer) for layer, _ in pieces}
-    format = formats.pop() if len(formats) == 1 else None
+    codebooks = {layer.codebook() for layer, _ in pieces if isinstance(layer, NarrowStored)}
+    format = formats.pop() if len(formats) == 1 and len(codebooks) <= 1 else None
     return Joined(
         file=first.file,
         key=first.key,

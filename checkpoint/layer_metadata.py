@@ -31,7 +31,7 @@ RawMetadata = dict[str, Any]
 
 
 class LayerMetadata(NamedTuple):
-    """The tags of one layer, merged and in one spelling."""
+    """One layer's metadata, merged and in one spelling."""
 
     name: str | None  # the format as written
     family: str | None  # INT8, E4M3, E5M2 or MXFP8; None for any other, or none
@@ -50,20 +50,20 @@ def metadata_tensor(metadata: RawMetadata) -> Tensor:
 
 
 def read_metadata(file: TensorFile, layer: str) -> RawMetadata | None:
-    """A layer's tag tensor. It is empty if it is only a placeholder."""
+    """A layer's `comfy_quant` JSON. It is empty if it is only a placeholder."""
     if (entry := file.entries.get(f"{layer}.{METADATA_PART}")) is None:
         return None
     if entry.nbytes > LARGEST_METADATA:
-        raise file.error_for(layer, f"has a tag of {entry.nbytes} bytes; the limit is {LARGEST_METADATA}")
+        raise file.error_for(layer, f"has metadata of {entry.nbytes} bytes; the limit is {LARGEST_METADATA}")
     text = bytes(raw_bytes(file.read(f"{layer}.{METADATA_PART}"))).rstrip(b"\0")
     try:
         return json_object(text) if text else {}
     except ValueError as error:
-        raise file.error_for(layer, f"has bad JSON in its tag: {error}") from None
+        raise file.error_for(layer, f"has bad JSON in its metadata: {error}") from None
 
 
 def metadata_in_header(file: TensorFile) -> dict[str, RawMetadata]:
-    """The tags in the header, by whatever names it uses."""
+    """The layers' metadata in the header, by whatever names it uses."""
     all_metadata: dict[str, RawMetadata] = {}
     for text in dict.fromkeys(metadata.get(HEADER_METADATA, "{}") for metadata in file.shard_metadata):
         try:
@@ -73,7 +73,7 @@ def metadata_in_header(file: TensorFile) -> dict[str, RawMetadata]:
             check_tensor_count(len(all_metadata) + len(layers))
             for name, metadata in layers.items():
                 if not isinstance(metadata, dict | str) or len(json.dumps(metadata)) > LARGEST_METADATA:
-                    raise ValueError(f"the tag of {quoted(name)} is not an object of at most {LARGEST_METADATA} bytes")
+                    raise ValueError(f"the entry {quoted(name)} is not an object of at most {LARGEST_METADATA} bytes")
                 all_metadata[name] = {"format": metadata} if isinstance(metadata, str) else metadata
         except LimitError as error:
             raise error.error_for(file.path) from None
@@ -111,12 +111,14 @@ def merge_metadata(file: TensorFile, layer: str, *raws: RawMetadata | None) -> L
             if key not in ("format", *_SWITCHES, *_SIZES) or value is None:
                 continue
             if not _is_valid(key, value):
-                raise file.error_for(layer, f"has the impossible {spelling} {quoted(value)} in its tag")
+                raise file.error_for(layer, f"has the impossible {spelling} {quoted(value)} in its metadata")
             held = found.setdefault(key, value)
             if key == "full_precision_matrix_mult":
                 found[key] = held or value
             elif held != value and not (key == "format" and _family(held) and _family(held) == _family(value)):
-                raise file.error_for(layer, f"has tags that disagree: {key} is both {quoted(held)} and {quoted(value)}")
+                raise file.error_for(
+                    layer, f"has conflicting metadata: {key} is both {quoted(held)} and {quoted(value)}"
+                )
             elif key == "format" and value.endswith("_blockwise"):
                 found[key] = value
     rotation = found.get("convrot_groupsize", DEFAULT_ROTATION) if found.get("convrot") else 0

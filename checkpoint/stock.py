@@ -15,7 +15,7 @@ def reads_legacy(raw_layer: RawLayer) -> bool:
 
 
 def metadata_seen(raw_layer: RawLayer, own_metadata: RawMetadata | None) -> list[RawMetadata | None]:
-    """The one tag that each of its loaders goes by. Only Load Diffusion Model tries the header without the prefix."""
+    """The metadata that each of its loaders goes by. Only Load Diffusion Model tries the header without the prefix."""
     if "scale_weight" in raw_layer.parts and reads_legacy(raw_layer):
         return [{"format": E4M3_NAME}]
     if raw_layer.header_metadata is None or not raw_layer.key.endswith(raw_layer.header_key):
@@ -37,11 +37,13 @@ def stock_problem(raw_layer: RawLayer, layer: Stored, codes: torch.dtype, metada
     """What goes wrong when stock ComfyUI, which sees only `metadata`, reads a quantized layer."""
     if metadata is None:
         if codes == torch.int8 and not (raw_layer.header_metadata or MATRIX in raw_layer.parts):
-            return "it has no tag, so stock takes its codes for values and Octavo takes them as not rotated"
-        return None if layer.plain else "a stock loader finds no tag for it, and takes its codes for values"
+            return "it has no metadata, so stock takes its codes for values and Octavo takes them as not rotated"
+        return None if layer.plain else "a stock loader finds no metadata for it, and takes its codes for values"
     name = metadata.get("format")
     if name not in CODE_DTYPES:
-        return f"stock refuses the format {quoted(name)}" if name else "its tag names no format, which stock refuses"
+        return (
+            f"stock refuses the format {quoted(name)}" if name else "its metadata names no format, which stock refuses"
+        )
     if raw_layer.parts["weight"].dtype != CODE_DTYPES[name]:
         held = dtype_name(raw_layer.parts["weight"].dtype)
         return f"its weight is stored as {held}, and stock converts it as numbers to {name}"

@@ -8,6 +8,7 @@ from .quantize.mxfp8 import dequantize_mx, quantize_mx
 from .quantize.rows import quantize_rows, transform_rows
 from .quantize.tensor import quantize_tensor
 from .unpack.gguf import decode_gguf, unpack_gguf
+from .unpack.narrow import unpack_narrow
 
 __all__ = [
     "decode_gguf",
@@ -20,5 +21,6 @@ __all__ = [
     "quantize_tensor",
     "transform_rows",
     "unpack_gguf",
+    "unpack_narrow",
     "weight_only_gemm",
 ]

@@ -15,7 +15,7 @@ class OctavoQuantizeModel(io.ComfyNode):
             node_id="OctavoQuantizeModel",
             display_name="Quantize Model (Octavo)",
             category=CATEGORY,
-            description="Makes an 8-bit copy of a loaded model. The original stays in RAM: the loaders avoid that.",
+            description="Makes a quantized copy of a loaded model. The original stays in RAM: the loaders avoid that.",
             inputs=[
                 io.Model.Input("model", tooltip="Any diffusion model. LoRAs on it are merged before rounding."),
                 *quantize_inputs(),

@@ -34,8 +34,8 @@ class OctavoSaveModel(io.ComfyNode):
                     default="stock",
                     optional=True,
                     advanced=True,
-                    tooltip="stock writes a file that ComfyUI opens without Octavo. octavo keeps a calibrated "
-                    "model exactly, in a file that only Octavo's loaders open.",
+                    tooltip="stock writes a file that ComfyUI opens without Octavo, if it knows the precision. "
+                    "octavo keeps a calibrated model exactly, in a file that only Octavo's loaders open.",
                 ),
             ],
             is_output_node=True,

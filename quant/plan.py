@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ..errors import OctavoError, quoted, warn_once
-from .formats import AS_SAVED, Format, format_for
+from ..units import counted
+from .formats import AS_SAVED, Format, Int8, format_for
 
 ACTIVATIONS = ("quantized", "float")
 KEEP_FLOAT = "keep_float"
@@ -18,6 +19,11 @@ _SMALLEST_SIDE = 128  # below it the scales eat into the saving, and the layer i
 _SIDE_STACK_SHARE = 1 / 8  # of the largest stack's weights; refiners and guidance networks come to 3-7%
 _BLOCK = re.compile(r"(.+?)\.\d+\.(?:\d+\.)*[^\d.]")  # a numbered child with named parts: no plain Sequential
 _NOT_A_PROJECTION = re.compile(r"embed|(^|[._])(emb|router|relative_attention_bias)$")
+# ComfyUI tells U-Nets, LTX, CogVideoX and Stable Audio by the width of these weights in the file.
+_WIDTH_IS_READ = re.compile(
+    r"(^|\.)(transformer_blocks\.0\.attn2\.to_k|blocks\.0\.norm1\.linear"
+    r"|transformer\.layers\.0\.(self_attn\.to_qkv|to_local_embed\.0))$"
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,22 @@ def _stack(name: str) -> str | None:
     return match[1] if match else None
 
 
+def why_not_packed(name: str, in_features: int, precision: str) -> str | None:
+    """Why a layer gets int8 in place of a packed precision. None if it does not."""
+    if not format_for(precision, 0).is_packed:
+        return None
+    if not format_for(precision, in_features).is_packed:
+        return f"{precision} cannot pack a width of {in_features}"
+    return f"{precision} would mislead ComfyUI's model detection" if _WIDTH_IS_READ.search(name) else None
+
+
+def layer_format(name: str, in_features: int, precision: str) -> Format:
+    """The format that a precision means for one layer."""
+    if why_not_packed(name, in_features, precision):
+        return Int8.rotated(in_features)
+    return format_for(precision, in_features)
+
+
 def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict[str, Choice]:
     """A choice for each Linear, given its name inside the model and its (out_features, in_features).
 
@@ -78,7 +100,7 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
             warn_once(f"keep_float pattern {quoted(pattern)} matches no layer. Names look like {example}.")
 
     def choose(name: str, shape: tuple[int, int]) -> Choice:
-        format = format_for("int8" if options.precision == AS_SAVED else options.precision, shape[1])
+        format = layer_format(name, shape[1], "int8" if options.precision == AS_SAVED else options.precision)
         stack = _stack(name)
         if any(_matches(name, pattern) for pattern in patterns):
             return Choice(None, reason=KEEP_FLOAT)
@@ -109,8 +131,8 @@ def leave_floats(
     left = [name for name, choice in plan.items() if choice.format and name not in quantized and name not in asked]
     if left:
         warn_once(
-            f"{len(left)} layers, such as {quoted(left[0])}, stay in float, as they were left when this model was "
-            "first quantized. To quantize them too, start from the float model."
+            f"{counted(len(left), 'layer')}, such as {quoted(left[0])}, will stay in float, as when this model was "
+            "first quantized. To quantize every layer, start from the float model."
         )
     return {**plan, **dict.fromkeys(left, Choice(None, reason=LEFT_IN_FLOAT))}
 

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, quoted, warn_once
+from ..units import counted
 from .formats import AS_SAVED, PRECISIONS, format_for
-from .plan import ACTIVATIONS, KEEP_FLOAT, Choice, Options, plan_layers
+from .plan import ACTIVATIONS, KEEP_FLOAT, Choice, Options, layer_format, plan_layers
 
 VERSION = 1
 FLOAT = "float"
@@ -55,7 +56,7 @@ class Recipe:
             if entry.precision == FLOAT:
                 plan[layer] = Choice(None, reason="kept in float by the recipe")
             elif plan[layer].reason != KEEP_FLOAT:
-                format = format_for(entry.precision, shapes[layer][1])
+                format = layer_format(layer, shapes[layer][1], entry.precision)
                 plan[layer] = Choice(format, entry.weight_only or options.weight_only)
         self._say_overrides(plan, options)
         return plan
@@ -64,10 +65,11 @@ class Recipe:
         followed = [entry.precision for layer, entry in self.layers.items() if plan[layer].format]
         others = Counter(precision for precision in followed if precision != options.precision)
         if others and options.precision != AS_SAVED:
-            layers = " and ".join(f"{count} layers {precision}" for precision, count in others.items())
+            layers = " and ".join(f"{counted(count, 'layer')} {precision}" for precision, count in others.items())
             warn_once(f"recipe {quoted(self.name)} makes {layers}, although precision is {options.precision}.")
         if kept := sum(plan[layer].reason == KEEP_FLOAT for layer in self.layers):
-            warn_once(f"keep_float leaves {kept} layers in float that recipe {quoted(self.name)} would quantize.")
+            layers = counted(kept, "layer")
+            warn_once(f"keep_float leaves {layers} in float that recipe {quoted(self.name)} would quantize.")
 
     def _misfit(self, layer: str, shape: tuple[int, int] | None) -> str | None:
         entry = self.layers[layer]

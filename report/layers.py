@@ -13,18 +13,19 @@ from ..calibration.error import relative_error
 from ..errors import OctavoError, quoted
 from ..host.model.linear import OctavoLinear
 from ..host.model.quantize import linears, short_name
-from ..host.model.state import ModelState, source_bytes, state_of
+from ..host.model.state import ModelState, layers_of, source_bytes, state_of
 from ..host.protocols import Patcher
 from ..host.ui.monitor import acceleration, warnings_of
 from ..host.ui.progress import tracked
-from ..quant.formats import Weight
+from ..quant.formats import Narrow, Weight
+from ..quant.plan import why_not_packed
 from ..units import byte_size, counted, decibels
 
 ACTIVATIONS, WEIGHTS, ESTIMATE = "activations", "weights", "estimate"
 BASES = {
     ACTIVATIONS: "measured on activations",
     WEIGHTS: "measured on weights alone",
-    ESTIMATE: "estimated from the weights' step sizes (the float weights are not at hand)",
+    ESTIMATE: "estimated from the weights' format and step sizes (the float weights are not at hand)",
 }
 _WORST = 8
 
@@ -41,6 +42,7 @@ class Row(NamedTuple):
     snr: float = math.inf
     promoted: bool = False
     harm: float | None = None  # its share of the output's error before promotion, if calibration measured that
+    fallback: str | None = None  # why it is wider than the model's precision
 
 
 def _table(lines: list[tuple[str, ...]], alignment: str) -> list[str]:
@@ -72,9 +74,11 @@ class Report:
         formats = Counter(row.format for row in self.quantized)
         counts = [f"{count} in {format}" for format, count in formats.items()]
         counts.append(f"{len(self.rows) - len(self.quantized)} left as they were")
+        fallbacks = Counter(row.fallback for row in self.rows if row.fallback)
         lines = [
             f"Size: {byte_size(self.bytes)}, from {byte_size(self.source_bytes)} as loaded",
             f"Linears: {', '.join(counts)}",
+            *(f"Wider than the rest: {counted(count, 'layer')}, because {why}" for why, count in fallbacks.items()),
             *(f"Path of {count}: {path}" for path, count in Counter(row.path for row in self.quantized).items()),
         ]
         if (found := self.calibration) and found.accepted:
@@ -123,7 +127,8 @@ def _measure(patcher: Patcher, state: ModelState, name: str, weight: Weight) -> 
     )
 
 
-def _row(patcher: Patcher, state: ModelState, name: str, module: Any) -> Row:
+def _row(patcher: Patcher, state: ModelState, name: str, module: Any, narrow: str | None) -> Row:
+    """`narrow` is the model's precision, if that is w4a8 or w6a8."""
     calibration = state.notes.get("calibration")
     harm = calibration.harm.get(name) if calibration else None
     promoted = calibration is not None and name in calibration.promoted
@@ -141,7 +146,9 @@ def _row(patcher: Patcher, state: ModelState, name: str, module: Any) -> Row:
     if name not in measured:
         measured[name] = _measure(patcher, state, name, weight)
     basis, snr = measured[name]
-    return Row(label, format, path, weight.nbytes, weights, basis, snr, promoted, harm)
+    fallback = why_not_packed(short_name(name), module.in_features, narrow) if narrow else None
+    fallback = None if weight.format.is_packed else fallback
+    return Row(label, format, path, weight.nbytes, weights, basis, snr, promoted, harm, fallback)
 
 
 @torch.no_grad()
@@ -154,7 +161,9 @@ def report_of(patcher: Patcher) -> Report:
         )
     state = state_of(patcher) or ModelState()
     modules = linears(patcher)
-    rows = [_row(patcher, state, name, modules[name]) for name in tracked(modules)]
+    formats = (module.layer().weight.format for module in layers_of(patcher).values())
+    narrow = next((format.precision for format in formats if isinstance(format, Narrow)), None)
+    rows = [_row(patcher, state, name, modules[name], narrow) for name in tracked(modules)]
     patched = sum(isinstance(modules[name], OctavoLinear) and name + ".weight" in patcher.patches for name in modules)
     calibration = state.notes.get("calibration")
     kind = type(patcher.model).__name__

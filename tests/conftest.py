@@ -38,6 +38,7 @@ SLOW = (
     "kernels/test_compile.py",
     "host/test_calibrate.py",
     "host/test_graph.py",
+    "host/test_narrow.py",
     "host/test_quantize_model.py",
     "host/test_saving.py",
 )

@@ -57,7 +57,7 @@ def _placeholder(weight: Weight) -> dict[str, Tensor]:
     metadata = weight.format.metadata()
     if metadata["format"] not in comfy.quant_ops.QUANT_ALGOS:
         metadata = {"format": INT8_NAME if weight.codes.dtype == torch.int8 else E4M3_NAME}
-    return {**weight._replace(smooth=None).tensors(), METADATA_PART: metadata_tensor(metadata)}
+    return {**weight.format.tensors(weight), METADATA_PART: metadata_tensor(metadata)}
 
 
 class _Load:

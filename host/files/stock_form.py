@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import comfy.quant_ops
+
 from ...calibration import Calibration, StockForm
+from ...quant.formats import Weight, stock_support_notes
+from ...units import counted
 from ..model.linear import Layer
 from ..model.patcher import baked_layer
 from ..model.state import layers_of, state_of
@@ -29,17 +33,28 @@ def stock_layer(patcher: Any, name: str, form: StockForm) -> Layer:
     return baked_layer(patcher, name, stock=True)
 
 
+def _who_opens(weights: list[Weight], stock: bool) -> list[str]:
+    if not stock and not all(weight.stock for weight in weights):
+        return ["Only Octavo's loaders open it."]
+    newer = {weight.format for weight in weights if weight.format.stock_support}
+    unknown = sorted({format.precision for format in newer if format.disk_name not in comfy.quant_ops.QUANT_ALGOS})
+    if unknown:
+        return ["In this ComfyUI, only Octavo's loaders open it.", *stock_support_notes(unknown)]
+    return ["This ComfyUI opens it without Octavo." if newer else "ComfyUI opens it without Octavo."]
+
+
 def what_is_kept(patcher: Any, stock: bool) -> list[str]:
     """Sentences for the screen, on who reads the saved file and how much of a calibration it has."""
     layers = layers_of(patcher)
-    ours_alone = sum(not module.layer().weight.stock for module in layers.values())
-    lines = ["Only Octavo's loaders open it." if ours_alone and not stock else "ComfyUI opens it without Octavo."]
+    weights = [module.layer().weight for module in layers.values()]
+    ours_alone, lines = not all(weight.stock for weight in weights), _who_opens(weights, stock)
     found = _calibration_of(patcher)
     if not (found and found.accepted):
         return lines
     gain, form = found.snr - found.plain_snr, found.stock_form
     if patched := sum(f"{name}.weight" in patcher.patches for name in layers):
-        lines.append(f"{patched} layers were rounded again to bake in a LoRA. To keep all, put it before Calibrate.")
+        were = counted(patched, "layer was", "layers were")
+        lines.append(f"{were} rounded again to bake in a LoRA. To keep all, put it before Calibrate.")
     elif not (stock and ours_alone):
         lines.append(f"It keeps all of calibration's gain, {gain:.1f} dB.")
     elif form:
@@ -49,7 +64,7 @@ def what_is_kept(patcher: Any, stock: bool) -> list[str]:
         lines.append("Of the calibration it keeps only the choice of float layers.")
     if stock and form and form.folds:
         lines.append(
-            f"Smoothing is folded into {len(form.folds)} inputs, so a LoRA put on this file acts a little differently. "
-            "For LoRAs, calibrate with smooth off."
+            f"Smoothing is folded into {counted(len(form.folds), 'input')}, so a LoRA put on this file acts a little "
+            "differently. For LoRAs, calibrate with smooth off."
         )
     return lines

@@ -7,9 +7,11 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from ...checkpoint.narrow import CORRECTION
 from ...checkpoint.pipeline import on_disk
 from ...errors import OctavoError, quoted
-from ...quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Fp8, Weight
+from ...quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Fp8, Narrow, Weight
+from ...quant.formats.narrow import CODEBOOK_PART, GROUP_SCALES, ROW_SCALES
 from ...runtime.dispatch import dispatcher_for
 from .. import compat
 from .dense_view import DenseView
@@ -129,8 +131,17 @@ def _unscaled_fp8(module: Any) -> Layer | None:
     return Layer(stored, weight_only=not isinstance(module, comfy.ops.fp8_ops.Linear))
 
 
+def _narrow(module: Any, kind: type[Narrow]) -> Layer | None:
+    params = vars(module.weight._params)
+    fields = {GROUP_SCALES: "scale", ROW_SCALES: "s_channel", CODEBOOK_PART: "codebook", CORRECTION: "correction"}
+    tensors = {part: params[field] for part, field in fields.items() if params.get(field) is not None}
+    tensors["weight"] = module.weight._qdata
+    format = kind.from_stored(params, tensors)
+    return None if format is None else Layer(format.assemble(tensors), compat.is_weight_only(module))
+
+
 def stored_layer(module: nn.Module) -> Layer | None:
-    """What an 8-bit Linear holds, ours or ComfyUI's, if our kernels can run it. Nothing is copied."""
+    """What a quantized Linear holds, ours or ComfyUI's, if our kernels can run it. The codes are not copied."""
     if isinstance(module, OctavoLinear):
         return module.layer()
     tensor: Any = getattr(module, "weight", None)
@@ -138,9 +149,11 @@ def stored_layer(module: nn.Module) -> Layer | None:
         return None
     if not is_quantized(module):
         return _unscaled_fp8(module)
+    kind = BY_DISK_NAME.get(getattr(module, "quant_format", ""))
+    if kind and issubclass(kind, Narrow):
+        return _narrow(module, kind)
     params, shape = tensor._params, (tensor.shape[0], tensor.shape[1])
     codes, scale = tensor.layout_cls.get_plain_tensors(tensor)[:2]
-    kind = BY_DISK_NAME.get(getattr(module, "quant_format", ""))
     # comfy-kitchen's parameters have the names that the metadata has.
     format = kind.from_metadata(vars(params), scale.numel() == 1) if kind else None
     if format is None:

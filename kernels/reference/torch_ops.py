@@ -21,6 +21,7 @@ from ..operands import (
     WeightScale,
 )
 from .gguf_torch import decode_gguf
+from .unpack_narrow import unpack_narrow as unpack_narrow
 
 _ROW_OPS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "mul": torch.mul,

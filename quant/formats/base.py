@@ -42,6 +42,10 @@ class Format(ABC):
     """A float format rounds the same at any scale, so smoothing gains it nothing."""
     stock_scales_input: ClassVar[bool] = False
     """Whether stock ComfyUI's kernel uses the file's `input_scale`, which a converted file must then keep."""
+    stock_support: ClassVar[str] = ""
+    """For a format that only some releases of ComfyUI know: which do, in words."""
+    scale_parts: ClassVar[tuple[str, ...]] = ("weight_scale",)
+    """The names that `tensors` may give its scales."""
 
     # What it is
 
@@ -94,9 +98,9 @@ class Format(ABC):
         """A weight in this format with the shape and about the size of a float [N, K] matrix, to try kernels on."""
         return self.quantize(like)
 
-    @abstractmethod
     def encode(self, values: Tensor) -> Tensor:
-        """The nearest codes to float32 values that are already divided by their scales."""
+        """The nearest codes to float32 values that are already divided by their scales. Packed formats have none."""
+        raise NotImplementedError
 
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
         """The float32 matrix that the codes stand for, rotated back, in the codes' shape."""
@@ -142,6 +146,10 @@ class Format(ABC):
         """Its part of the layer's `comfy_quant` JSON."""
         return {"format": self.disk_name}
 
+    def tensors(self, weight: Weight) -> dict[str, Tensor]:
+        """A weight's codes and scales as a file holds them, by the name that follows the layer's."""
+        return {"weight": weight.codes.view(self.disk_dtype), "weight_scale": weight.scale}
+
     @classmethod
     @abstractmethod
     def from_metadata(cls, metadata: Mapping[str, Any], one_scale: bool) -> Format | None:
@@ -168,7 +176,7 @@ class Weight(NamedTuple):
     """A quantized weight: codes and scales in a format, and perhaps smoothing factors."""
 
     format: Format
-    codes: Tensor  # [N, K], perhaps padded
+    codes: Tensor  # [N, K], perhaps padded or packed
     scale: Tensor  # laid out as `format.scale_kind` says
     shape: tuple[int, int]  # (N, K) without padding
     smooth: Tensor | None = None  # [K]: the input is multiplied by it, and the codes hold weight / smooth
@@ -193,7 +201,7 @@ class Weight(NamedTuple):
 
     def tensors(self) -> dict[str, Tensor]:
         """Its on-disk tensors, by the name that follows the layer's."""
-        tensors = {"weight": self.codes.view(self.format.disk_dtype), "weight_scale": self.scale}
+        tensors = self.format.tensors(self)
         return tensors if self.smooth is None else {**tensors, "weight_smooth": self.smooth}
 
     def metadata(self, weight_only: bool = False) -> dict[str, Any]:

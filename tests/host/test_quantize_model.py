@@ -18,7 +18,7 @@ from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.quant.plan import Options
 
-LEAST_DB = {"int8": 30, "int8_per_row": 29, "int8_per_tensor": 28, "mxfp8": 24}
+LEAST_DB = {"int8": 30, "int8_per_row": 29, "int8_per_tensor": 28, "mxfp8": 24, "w6a8": 26, "w4a8": 17}
 
 
 @torch.inference_mode()
@@ -70,12 +70,13 @@ def test_every_precision_samples_and_is_as_close_as_stock(family, dtype):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", models.FAMILIES)
-def test_layers_take_half_the_bytes_and_the_host_is_told(family, precision):
+def test_layers_take_their_share_of_the_bytes_and_the_host_is_told(family, precision):
     model = models.load(family, torch.bfloat16)
     quantized = quantize_model(model, Options(precision))
     weights = [module.layer().weight for module in layers_of(quantized).values()]
     before, after = sum(2 * w.shape[0] * w.shape[1] for w in weights), sum(w.nbytes for w in weights)
-    assert 0.5 < after / before <= 0.52
+    bits = {"w6a8": 6.5, "w4a8": 4.5}.get(precision, 8)
+    assert bits / 16 < after / before <= bits / 16 + 0.02
     assert quantized.model_size() == pytest.approx(model.model_size() - before + after, abs=100 * len(weights))
 
 

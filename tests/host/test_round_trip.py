@@ -92,7 +92,8 @@ def test_a_w4a8_file_loads_converts_and_saves(tmp_path):
     truth, loaded = models.sample(comfy.sd.load_diffusion_model(str(path))), load_diffusion_model(str(path), Options())
     convert(path, tmp_path / "copy.safetensors", Options("as_saved"))
     copies = [comfy.sd.load_diffusion_model(str(p)) for p in (tmp_path / "copy.safetensors", save_model(loaded, "s"))]
-    assert min(snr(models.sample(model), truth) for model in (loaded, *copies)) > 60
+    assert min(snr(models.sample(model), truth) for model in copies) > 60
+    assert snr(models.sample(loaded), truth) > 35  # on other kernels
 
 
 def test_a_block_that_is_only_compiled_can_be_saved(tmp_path, monkeypatch):

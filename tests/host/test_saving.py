@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from support import models  # isort: skip  (starts ComfyUI)
 
 import comfy.model_base
+import comfy.quant_ops
 import comfy.sd
 import comfy.supported_models
 import comfy.utils
@@ -27,7 +28,7 @@ from comfyui_octavo.host.files.saving import _markers, save_model
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.nodes.save import OctavoSaveModel
-from comfyui_octavo.quant.formats import PRECISIONS
+from comfyui_octavo.quant.formats import PRECISIONS, format_for
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.quant.recipe import LayerRecipe, Recipe
 from support import snr, stock_weights
@@ -63,6 +64,8 @@ def weights(patcher):
 def test_stock_comfyui_without_octavo_finds_the_same_weights(source, tmp_path):
     expected = {}
     for precision in PRECISIONS:
+        if format_for(precision, 256).disk_name not in comfy.quant_ops.QUANT_ALGOS:
+            continue
         loaded = load(source, Options(precision))
         convert(source, tmp_path / f"{precision}.safetensors", Options(precision))
         comfy.sd.save_checkpoint(str(tmp_path / f"stock_{precision}.safetensors"), loaded)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from comfyui_octavo.quant.formats import PRECISIONS, Fp8, Int8, MxFp8, format_for
+from comfyui_octavo.quant.formats import PRECISIONS, W4A8, W6A8, Fp8, Int8, MxFp8, format_for
 from comfyui_octavo.runtime.dispatch import FEW_ROWS
 from comfyui_octavo.runtime.linear import linear
 from support import DEVICE, snr, with_outliers
@@ -11,6 +11,23 @@ def test_on_outliers_the_formats_rank_as_published():
     x, values = with_outliers(64, 1024, device=DEVICE), torch.randn(256, 1024, device=DEVICE)
     found = {p: snr(linear(x, format_for(p, 1024).quantize(values)), x @ values.T) for p in PRECISIONS}
     assert found["int8"] > 38 and 32 > found["mxfp8"] > found["int8_per_row"] > found["int8_per_tensor"] > 24
+    assert found["int8"] > found["w6a8"] > 32 and found["w4a8"] > 22.5
+
+
+@pytest.mark.parametrize(("format", "least"), [(W6A8(), 33.8), (W4A8(), 22.9), (W4A8(64, 32, True), 21.7)], ids=str)
+def test_narrow_formats_keep_their_accuracy_and_size_whatever_the_rows_hold(format, least):
+    values = torch.randn(128, 2048, device=DEVICE)
+    sizes = torch.logspace(-15, 15, 128, device=DEVICE)[:, None]
+    weight = format.quantize(values * sizes)
+    assert snr(weight.dequantize() / sizes, values) > least and weight.nbytes == format.nbytes(values.shape)
+    assert not format.quantize(values * 0).dequantize().any()
+    values[3, 5] = torch.nan
+    assert format.quantize(values).dequantize()[3].isnan().all()
+
+
+def test_a_width_that_cannot_be_packed_gets_int8():
+    assert [format_for("w4a8", width) for width in (320, 144, 136)] == [W4A8(64), W4A8(16), Int8()]
+    assert [format_for("w6a8", width) for width in (160, 144)] == [W6A8(16), Int8(16)]
 
 
 def test_few_rows_keep_float_activations():
@@ -19,7 +36,7 @@ def test_few_rows_keep_float_activations():
     assert snr(linear(x[1:], weight), exact[1:]) > 60 > snr(linear(x, weight), exact)
 
 
-@pytest.mark.parametrize("format", [Int8(64), Int8(per_tensor=True), Fp8(), MxFp8()], ids=str)
+@pytest.mark.parametrize("format", [Int8(64), Int8(per_tensor=True), Fp8(), MxFp8(), W6A8(64), W4A8(64)], ids=str)
 def test_stochastic_rounding_is_seeded_and_unbiased(format):
     values = torch.randn(32, 64, device=DEVICE)
     rounds = torch.stack([format.quantize(values, seed).dequantize() for seed in range(1, 65)])

@@ -103,6 +103,11 @@ def other_calls(gpu):
         yield "float", f"unpack {name}", partial(ops.unpack_gguf, packed, name, K, 256)
     yield None, "decode, reshaped", partial(ops.decode_gguf, empty(1, 50 * 210, dtype=torch.int8), "Q6_K", 640, x.dtype)
 
+    nibbles, six_bits = (empty(N, K * bits // 8, dtype=torch.int8) for bits in (4, 6))
+    e4m3_scales, float_scales = empty(N, K // 16, dtype=E4M3), empty(N, K // 32, dtype=torch.float32)
+    yield None, "unpack w4a8", partial(ops.unpack_narrow, nibbles, e4m3_scales, empty(16, dtype=torch.float32))
+    yield None, "unpack w6a8", partial(ops.unpack_narrow, six_bits, float_scales, None)
+
     one_table = HeadOps(128, 128, 1e-6, empty(128), 1.0, empty(M, 1, 64, 2, 2, dtype=torch.float32))
     many_tables = HeadOps(128, K, 1e-6, vector, 0.0, empty(M, 24, 48, 2, 2), split_half=True)
     yield None, "norm_rope, one table", partial(ops.norm_rope, x, one_table, x)
