@@ -53,7 +53,7 @@ def _layer_job(key: str, step: LayerJob, device: torch.device, float_dtype: torc
 
     parts = {"weight"}
     if step.action not in (Action.COPY, Action.DECODE):
-        parts |= {"weight_scale", METADATA_PART, *step.stored.parts}
+        parts |= {"weight_scale", METADATA_PART, *step.stored.parts, *(step.format.scale_parts if step.format else ())}
     if step.smooth is not None or step.stored.smooth_part:
         parts.add("weight_smooth")
     in_float = step.stored.rounded and step.action in (Action.DECODE, Action.QUANTIZE)

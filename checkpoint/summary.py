@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from .model import ModelFile
 from .mx import BlockScaled
+from .narrow import NarrowStored
 from .reader import CPU
 from .stored import Foreign, Scaled
 
@@ -17,6 +18,8 @@ def _check(model: ModelFile, weights: bool) -> None:
         if isinstance(layer, Scaled | BlockScaled):
             layer.scale(CPU)
             layer.smooth(CPU)
+        if isinstance(layer, NarrowStored):
+            layer.scales()
         if weights and isinstance(layer, Foreign):
             layer.for_host()
         elif weights:

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         metavar="P",
         default="int8",
-        help="int8 (the default), int8_per_row, int8_per_tensor, mxfp8, or as_saved to repair only",
+        help="int8 (the default), int8_per_row, int8_per_tensor, mxfp8, w6a8, w4a8, or as_saved to repair only",
     )
     parser.add_argument(
         "--activations", choices=("quantized", "float"), default="quantized", help="float marks the layers weight-only"
@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
         raise OctavoError(f"ComfyUI would not open {quoted(args.target)}. Give a name that ends in .safetensors.")
 
     from ..checkpoint.convert import convert
+    from ..quant.formats import stock_support_notes
     from ..quant.plan import Options
     from ..quant.recipe import Recipe
 
@@ -52,4 +53,6 @@ def run(args: argparse.Namespace) -> int:
     layers = ", ".join(f"{counted(count, 'layer')} in {precision}" for precision, count in done.layers.items())
     sizes = f"{done.bytes_before / 1e6:,.1f} MB to {done.bytes_after / 1e6:,.1f} MB"
     print(f"Wrote {quoted(args.target)}: {layers or 'every layer as saved'}; {sizes}.")
+    for note in stock_support_notes(done.layers):
+        print(note)
     return 0

@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    from ..quant.formats import stock_support_notes
+
     yield f"{quoted(summary['file'])}: {summary['bytes'] / 1e6:,.1f} MB"
     if summary["octavo"]:
         yield f"Written by Octavo, format version {summary['octavo']['format_version']}."
@@ -28,6 +30,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield from (f"{name:<24}{layers:>7}{size / 1e6:>12,.1f}" for name, layers, size in rows if size)
     if summary["stock_reads_correctly"]:
         yield "\nStock ComfyUI reads these formats correctly."
+        yield from stock_support_notes(summary["formats"])
         return
     yield "\nStock ComfyUI would not read it correctly:"
     for problem in summary["stock_problems"]:

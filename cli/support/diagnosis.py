@@ -18,7 +18,7 @@ from ...runtime.dispatch import dispatcher_for
 from ...runtime.linear import linear
 from ...units import decibels
 
-_LEAST_DECIBELS = 24  # MXFP8, the coarsest, has 28
+_LEAST_DECIBELS = 20  # w4a8, the coarsest, has 23
 
 
 def _installed(*distributions: str) -> str:
