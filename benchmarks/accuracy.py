@@ -1,4 +1,4 @@
-"""End-to-end SNR of every precision, of Q8_0 and of calibration, on the demo model and three trained transformers.
+"""End-to-end SNR of the 8-bit precisions, Q8_0 and calibration, on the demo model and three trained transformers.
 
 Needs `pip install transformers scikit-image`, and downloads 1.2 GB of models from Hugging Face on its first run.
 """
@@ -20,11 +20,12 @@ from PIL import Image
 from torch import Tensor
 
 from comfyui_octavo import demo
-from comfyui_octavo.calibration import Quantized, Run, Settings, Subject, calibrate
+from comfyui_octavo.calibration import Run, Settings, SizeLimit, Subject, calibrate
 from comfyui_octavo.calibration.error import relative_error, sampled_powers
 from comfyui_octavo.calibration.folding import applied
+from comfyui_octavo.checkpoint.layer import Layer
 from comfyui_octavo.host.locate import start_comfyui
-from comfyui_octavo.quant.formats import PRECISIONS, Int8, format_for
+from comfyui_octavo.quant.formats import AS_SAVED, PRECISIONS, Int8, format_for
 from comfyui_octavo.quant.plan import Options, plan_layers
 from comfyui_octavo.units import decibels
 
@@ -47,7 +48,8 @@ class Case(NamedTuple):
     subject: Subject
     names: list[str]  # the layers that Octavo quantizes
     tests: list[Run]  # on inputs that calibration never sees
-    calibrated: Callable[[Settings], Iterator[list[Tensor]]]  # the tests' outputs: as made, then as saved for stock
+    calibrated: Callable[[Settings, str, float], Iterator[list[Tensor]]]
+    """The tests' outputs as made, then as saved for stock. It takes a precision, and a mix's bits a weight or 0."""
 
 
 def outputs(case: Case, forward: Forward, names: Any) -> list[Tensor]:
@@ -57,6 +59,13 @@ def outputs(case: Case, forward: Forward, names: Any) -> list[Tensor]:
 
 def shapes(subject: Subject) -> dict[str, tuple[int, int]]:
     return {name: (module.out_features, module.in_features) for name, module in subject.modules.items()}
+
+
+def mix_of(subject: Subject, names: list[str], bits: float) -> SizeLimit:
+    """Room for so many bits a weight, and for what a layer has besides: its rows' scales and its smoothing."""
+    planned = {name: shape for name, shape in shapes(subject).items() if name in names}
+    nbytes = sum(rows * columns * bits / 8 + 4 * rows + 2 * columns for rows, columns in planned.values())
+    return SizeLimit(int(nbytes), planned, {name: subject.weight(name).nbytes for name in names})
 
 
 def photos(names: str) -> list[dict[str, Tensor]]:
@@ -95,8 +104,10 @@ def transformer(key: str) -> Case:
     subject = Subject.of(model.eval())
     plan = plan_layers(shapes(subject), Options())
 
-    def calibrated(settings: Settings) -> Iterator[list[Tensor]]:
-        result = calibrate(subject, plan, fit_on, held_out, settings, torch.device("cpu"))
+    def calibrated(settings: Settings, precision: str, bits: float) -> Iterator[list[Tensor]]:
+        choices = plan_layers(shapes(subject), Options(precision))
+        size = mix_of(subject, case.names, bits) if bits else None
+        result = calibrate(subject, choices, fit_on, held_out, settings, torch.device("cpu"), size=size)
         layers, form = result.layers, result.stock_form
         yield outputs(case, lambda name, x: subject.output(name, x, layers[name]), layers)
         assert form, "the form for stock ComfyUI did no better than plain rounding"
@@ -115,13 +126,16 @@ def transformer(key: str) -> Case:
 def demo_model() -> Case:
     """The output is the finished picture. It is calibrated on one subject, and tested on all four with new noise."""
     start_comfyui()
+    import comfy.quant_ops
     import comfy.sample
     import comfy.sd
     import folder_paths
     from comfy_extras.nodes_lotus import LotusConditioning
 
+    from comfyui_octavo.host.files.loading import load_diffusion_model
     from comfyui_octavo.host.files.saving import save_model
     from comfyui_octavo.host.measure.calibrate import calibrate_model
+    from comfyui_octavo.host.measure.size import size_limit
     from comfyui_octavo.host.model.quantize import linears
 
     model = comfy.sd.load_diffusion_model(str(demo.MODEL), {"dtype": torch.float32})
@@ -136,12 +150,22 @@ def demo_model() -> Case:
 
         return [partial(draw, seed) for seed in range(100, 112)]
 
-    def calibrated(settings: Settings) -> Iterator[list[Tensor]]:
-        result = calibrate_model(model, prompts[-1], blank, {"samples": latent}, settings=settings)
+    def size_gb(bits: float) -> float:
+        mix = mix_of(subject, names, bits)
+        beside_the_layers = 1e9 - size_limit(model, mix.shapes, 1).nbytes
+        return (beside_the_layers + mix.nbytes) / 1e9
+
+    def calibrated(settings: Settings, precision: str, bits: float) -> Iterator[list[Tensor]]:
+        scene = prompts[-1], blank, {"samples": latent}
+        result = calibrate_model(model, *scene, Options(precision), settings, size_gb=size_gb(bits) if bits else 0)
         yield [test() for test in tests(result)]
         with tempfile.TemporaryDirectory() as folder:
             folder_paths.set_output_directory(folder)
-            reloaded = comfy.sd.load_diffusion_model(str(save_model(result, "calibrated")), {"dtype": torch.float32})
+            path = str(save_model(result, "calibrated"))
+            if format_for(precision, 0).disk_name in comfy.quant_ops.QUANT_ALGOS:
+                reloaded = comfy.sd.load_diffusion_model(path, {"dtype": torch.float32})
+            else:
+                reloaded = load_diffusion_model(path, Options(AS_SAVED))
             results = [test() for test in tests(reloaded)]
         yield results
 
@@ -149,8 +173,8 @@ def demo_model() -> Case:
     subject = Subject(
         model.model, modules, lambda name: modules[name].weight.to(device), lambda name: modules[name].bias
     )
-    plan = plan_layers(shapes(subject), Options())
-    return Case(subject, [name for name, choice in plan.items() if choice.format], tests(model), calibrated)
+    names = [name for name, choice in plan_layers(shapes(subject), Options()).items() if choice.format]
+    return Case(subject, names, tests(model), calibrated)
 
 
 def stock(case: Case) -> Forward:
@@ -181,17 +205,17 @@ def q8_0(case: Case) -> Forward:
 def plain(case: Case, options: Options) -> Forward:
     formats = {name: format_for(options.precision, case.subject.modules[name].in_features) for name in case.names}
     weights = {name: format.quantize(case.subject.weight(name)) for name, format in formats.items()}
-    return lambda name, x: case.subject.output(name, x, Quantized(weights[name], options.weight_only))
+    return lambda name, x: case.subject.output(name, x, Layer(weights[name], options.weight_only))
 
 
 def methods(case: Case) -> Iterator[tuple[str, list[Tensor]]]:
     yield STOCK, outputs(case, stock(case), case.names)
-    for precision in PRECISIONS:
+    for precision in (name for name in PRECISIONS if not format_for(name, 0).is_packed):
         yield f"`{precision}`", outputs(case, plain(case, Options(precision)), case.names)
     yield "`int8`, weight-only", outputs(case, plain(case, Options(activations="float")), case.names)
     yield "Q8_0, weight-only", outputs(case, q8_0(case), case.names)
-    yield from zip(("calibrated", "calibrated, saved for stock"), case.calibrated(Settings()), strict=True)
-    yield "calibrated, `smooth` off", next(case.calibrated(Settings(smooth=False)))
+    yield from zip(("calibrated", "calibrated, saved for stock"), case.calibrated(Settings(), "int8", 0), strict=True)
+    yield "calibrated, `smooth` off", next(case.calibrated(Settings(smooth=False), "int8", 0))
 
 
 def sampling_misses(case: Case) -> list[float]:

@@ -1,4 +1,4 @@
-"""The stages in order: gather statistics and fit each layer, promote the worst, check against the plain plan."""
+"""The stages in order: gather statistics and fit each layer, widen the worst, check against the plain plan."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..checkpoint.layer import Layer
 from ..errors import OctavoError, first_line, quoted, warn_once
 from ..quant.formats import Format, Weight, quantize_smoothed
 from ..quant.plan import Choice
@@ -19,9 +20,10 @@ from .error import relative_error, sampled_powers
 from .fold_search import find_folds
 from .folding import Fold, applied
 from .groups import input_groups
+from .mixing import SizeLimit
 from .rounding import compensate
 from .statistics import MEMORY, Statistics, passes
-from .subject import Quantized, Run, Subject
+from .subject import Run, Subject
 
 _CHEAP_RUN = 1e10  # multiplications; a model whose run takes fewer is probed on several inputs
 _MOST_TRIALS = 4
@@ -33,6 +35,7 @@ class Settings:
     budget: float = 0.05  # the share of the quantized layers' weights that may be promoted
     smooth: bool = True
     memory: int = MEMORY  # bytes of statistics at once
+    fold: bool = True  # whether a file for stock ComfyUI may have smoothing folded into other layers
 
     def __post_init__(self) -> None:
         if not 0 <= self.budget <= 1:
@@ -50,7 +53,7 @@ class StockForm(NamedTuple):
 class Calibration(NamedTuple):
     """The better of the calibrated and the plain plan. SNRs are in dB, on the held-out inputs."""
 
-    layers: dict[str, Quantized]  # a planned layer that is absent stays in float
+    layers: dict[str, Layer]  # a planned layer that is absent stays in float
     accepted: bool  # False: this is the plain plan
     snr: float
     plain_snr: float
@@ -65,16 +68,20 @@ class _Calibrator:
         self.subject, self.plan, self.progress = subject, plan, progress
         self.formats: dict[str, Format] = {name: choice.format for name, choice in plan.items() if choice.format}
         self.rows: dict[str, int] = {}  # over all the runs that were fitted on
-        self.folds: list[Fold] = []
+        self.groups: dict[str, list[str]] = {}  # the planned readers of each input, by its first reader
+        self.to_smooth: set[str] = set()  # keys of `groups`, as are those of `folds` and `smoothing`
+        self.folds: dict[str, Fold] = {}
+        self.smoothing: dict[str, Tensor] = {}
         self.unsmoothed: dict[str, Weight] = {}
+        self.layers: dict[str, Layer] = {}
 
     def tracked(self, items: Sequence[_T], start: float, end: float) -> Iterator[_T]:
         for done, item in enumerate(items):
             self.progress(start + (end - start) * done / len(items))
             yield item
 
-    def plain(self, name: str) -> Quantized:
-        return Quantized(self.formats[name].quantize(self.subject.weight(name)), self.plan[name].weight_only)
+    def plain(self, name: str) -> Layer:
+        return Layer(self.formats[name].quantize(self.subject.weight(name)), self.plan[name].weight_only)
 
     def find_folds(self, run: Run, groups: Sequence[Sequence[str]]) -> list[Fold]:
         """Only a layer with a scale for each row can take factors on its outputs without being rounded again."""
@@ -95,20 +102,22 @@ class _Calibrator:
             raise OctavoError(f"Layer {quoted(name)} has weights that are not finite. Check the file and LoRAs.")
         return fitted
 
-    def fit(self, runs: Sequence[Run], settings: Settings, store: torch.device) -> dict[str, Quantized]:
-        """Layers that read one input share its statistics and smoothing, and so can share its quantization."""
-        middle_run = runs[len(runs) // 2]
-        groups = input_groups(self.subject, lambda: _checked(middle_run()), self.formats)
-        planned = {group[0]: [name for name in group if name in self.formats] for group in groups}
-        smoothed = {
+    def group(self, run: Run, settings: Settings) -> None:
+        """Find the layers that read one input. They share its statistics and smoothing, and so its quantization."""
+        groups = input_groups(self.subject, lambda: _checked(run()), self.formats)
+        self.groups = {group[0]: [name for name in group if name in self.formats] for group in groups}
+        self.to_smooth = {
             first
-            for first, names in planned.items()
+            for first, names in self.groups.items()
             if settings.smooth and all(self.formats[name].gains_from_smoothing for name in names)
         }
-        found = self.find_folds(middle_run, [group for group in groups if group[0] in smoothed]) if smoothed else []
-        folds = {fold.readers[0]: fold for fold in found}
+        foldable = [group for group in groups if group[0] in self.to_smooth and settings.fold]
+        self.folds = {fold.readers[0]: fold for fold in (self.find_folds(run, foldable) if foldable else [])}
 
-        features = {first: self.subject.modules[first].in_features for first in planned}
+    def fit(self, runs: Sequence[Run], settings: Settings, store: torch.device, span: tuple[float, float]) -> None:
+        """Fill `layers` with those that it lacks. `span` is this stage's part of the progress."""
+        unfitted = {first: [name for name in names if name not in self.layers] for first, names in self.groups.items()}
+        features = {first: self.subject.modules[first].in_features for first, names in unfitted.items() if names}
         widest, batches = passes(features, settings.memory)
         gathered: dict[str, Statistics] = {}
 
@@ -116,33 +125,37 @@ class _Calibrator:
             gathered[name].add(x)
             return in_float()
 
-        layers = {}
         for number, batch in enumerate(batches):
-            start, middle, end = (0.4 * (number + part) / len(batches) for part in (0, 0.4, 1))
+            shares = ((number + part) / len(batches) for part in (0, 0.4, 1))
+            start, middle, end = (span[0] + (span[1] - span[0]) * share for share in shares)
             gathered.update({first: Statistics(features[first], widest, store) for first in batch})
             with self.subject.standing_in(batch, observe):
                 for run in self.tracked(runs, start, middle):
                     _checked(run())
             for first in self.tracked(batch, middle, end):
-                seen, names = gathered.pop(first), planned[first]
-                smooth = seen.smoothing(map(self.subject.weight, names)) if first in smoothed and seen.rows else None
-                if smooth is not None and first in folds:
-                    self.folds.append(folds[first]._replace(factors=smooth.cpu()))
-                for name in names:
-                    layers[name] = Quantized(self.rounded(name, smooth, seen).to(store), self.plan[name].weight_only)
+                seen = gathered.pop(first)
+                if first in self.to_smooth and first not in self.smoothing and seen.rows:
+                    self.smoothing[first] = seen.smoothing(map(self.subject.weight, self.groups[first]))
+                smooth = self.smoothing.get(first)
+                for name in unfitted[first]:
+                    self.layers[name] = Layer(self.rounded(name, smooth, seen).to(store), self.plan[name].weight_only)
                     self.rows[name] = seen.rows
-                    if smooth is not None and first not in folds:
+                    if smooth is not None and first not in self.folds:
                         self.unsmoothed[name] = self.rounded(name, None, seen).to("cpu")
         if not any(self.rows.values()):
             raise OctavoError("None of the model's Linears ran. Calibrate before any node that compiles or fuses it.")
-        return {name: layers[name] for name in self.formats}
+        self.layers = {name: self.layers[name] for name in self.formats}
 
-    def stock_form(self, layers: Mapping[str, Quantized], runs: Sequence[Run], truths: Sequence[Tensor]) -> StockForm:
+    def stock_form(self, layers: Mapping[str, Layer], runs: Sequence[Run], truths: Sequence[Tensor]) -> StockForm:
         """The folds and unsmoothed weights of the layers that stayed quantized, measured on the whole model."""
-        folds = [fold for fold in self.folds if any(name in layers for name in fold.readers)]
+        folds = [
+            fold._replace(factors=self.smoothing[first].cpu())
+            for first, fold in self.folds.items()
+            if first in self.smoothing and any(name in layers for name in fold.readers)
+        ]
         unsmoothed = {name: weight for name, weight in self.unsmoothed.items() if name in layers}
 
-        def layer(name: str) -> Quantized:
+        def layer(name: str) -> Layer:
             return layers[name]._replace(weight=unsmoothed.get(name, layers[name].weight))
 
         def folded(run: Run) -> Tensor:
@@ -153,7 +166,7 @@ class _Calibrator:
         return StockForm(folds, unsmoothed, decibels(fmean(map(relative_error, outputs, truths))))
 
     def run_quantized(
-        self, run: Run, names: Iterable[str], layer: Callable[[str], Quantized], measure: bool = False
+        self, run: Run, names: Iterable[str], layer: Callable[[str], Layer], measure: bool = False
     ) -> tuple[Tensor, dict[str, float]]:
         """The model's output and, if asked, each layer's relative error power on the input that reached it."""
         powers: dict[str, Tensor] = {}
@@ -169,7 +182,9 @@ class _Calibrator:
             output = run()
         return output, {name: float(error / signal.clamp(min=1e-30)) for name, (error, signal) in powers.items()}
 
-    def promote(self, layers: Mapping[str, Quantized], runs: Sequence[Run], budget: float) -> promotion.Promotion:
+    def probing(self, runs: Sequence[Run]) -> tuple[dict[str, promotion.Candidate], float, promotion.Probe]:
+        """The layers that ran, the output's relative error power, and a way to measure their parts in it."""
+        layers = self.layers
         sizes = {name: math.prod(layer.weight.shape) for name, layer in layers.items()}
         weights, work = sum(sizes.values()), sum(size * self.rows[name] for name, size in sizes.items())
         count = max(1, min(_MOST_TRIALS, len(runs), int(_CHEAP_RUN * len(runs) / work)))
@@ -190,8 +205,36 @@ class _Calibrator:
             name: promotion.Candidate(sizes[name] / weights, sizes[name] * self.rows[name] / work, error)
             for name, error in errors.items()
         }
-        total = relative_error(output, truths[count // 2])
-        return promotion.choose(candidates, total, budget, probe, lambda done: self.progress(0.4 + 0.45 * done))
+        return candidates, relative_error(output, truths[count // 2]), probe
+
+    def promote(self, runs: Sequence[Run], settings: Settings, store: torch.device) -> promotion.Promotion:
+        """Fit every layer in its planned format, and move the worst to float or weight-only."""
+        self.fit(runs, settings, store, (0, 0.4))
+        if not settings.budget:
+            return promotion.Promotion([], [], {})
+        candidates, total, probe = self.probing(runs)
+        found = promotion.choose(candidates, total, settings.budget, probe, lambda at: self.progress(0.4 + 0.45 * at))
+        for name in found.floats:
+            del self.layers[name]
+        for name in found.weight_only:
+            self.layers[name] = self.layers[name]._replace(weight_only=True)
+        return found
+
+    def mix(self, runs: Sequence[Run], settings: Settings, store: torch.device, size: SizeLimit) -> promotion.Promotion:
+        """Fit every layer to measure its harm, choose the widths that fit the size, and fit those that change."""
+        self.fit(runs, settings, store, (0, 0.25))
+        candidates, total, probe = self.probing(runs)
+        harm = promotion.measure_harm(candidates, total, probe, lambda done: self.progress(0.25 + 0.35 * done))
+        formats = size.formats(harm, candidates, settings.budget)
+        for name, format in formats.items():
+            if format and format != self.formats[name]:
+                self.formats[name] = format
+                del self.layers[name]
+        self.fit(runs, settings, store, (0.6, 0.85))
+        floats = [name for name, format in formats.items() if format is None]
+        for name in floats:
+            del self.layers[name], self.formats[name]
+        return promotion.Promotion(floats, [], harm)
 
 
 def _checked(output: Tensor) -> Tensor:
@@ -209,18 +252,17 @@ def calibrate(
     settings: Settings,
     store: torch.device,
     progress: Callable[[float], None] = lambda _: None,
+    size: SizeLimit | None = None,
 ) -> Calibration:
     """Quantize the layers that `plan` gives a format. The subject is left as it was.
 
     Statistics and finished weights are kept on `store`. `progress` hears the share done, and may raise to stop.
+    With a `size`, the plan must be in `mixing.MEASURED_AT`, and the plain plan is the same mix rounded to nearest.
     """
     work = _Calibrator(subject, plan, progress)
-    layers = work.fit(fit_on, settings, store)
-    promoted = work.promote(layers, fit_on, settings.budget) if settings.budget else promotion.Promotion([], [], {})
-    for name in promoted.floats:
-        del layers[name]
-    for name in promoted.weight_only:
-        layers[name] = layers[name]._replace(weight_only=True)
+    work.group(fit_on[len(fit_on) // 2], settings)
+    promoted = work.mix(fit_on, settings, store, size) if size else work.promote(fit_on, settings, store)
+    layers = work.layers
 
     errors, truths = [], []
     for run in work.tracked(held_out, 0.85, 0.95):
@@ -235,7 +277,7 @@ def calibrate(
     if stock_form and not stock_form.snr > plain_snr:
         stock_form = None
     if not accepted:
-        snr, promoted = plain_snr, promotion.Promotion([], [], {})
+        snr, promoted = plain_snr, promoted if size else promotion.Promotion([], [], {})
         for name in work.tracked(list(work.formats), 0.98, 0.99):
             layer = work.plain(name)
             layers[name] = layer._replace(weight=layer.weight.to(store))

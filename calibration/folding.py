@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..quant.formats.narrow import ROW_SCALES
 from .subject import Subject, wrapping_forward
 
 
@@ -61,14 +62,14 @@ def folded_tensors(folds: Sequence[Fold], module: str, tensors: Mapping[str, Ten
 
     A quantized reader's codes already hold weight / factors, and a quantized site takes the factors in its row scales.
     """
-    result, quantized = dict(tensors), "weight_scale" in tensors
+    result, row_scales = dict(tensors), next((part for part in ("weight_scale", ROW_SCALES) if part in tensors), None)
     for fold in folds:
-        if module in fold.readers and not quantized:
+        if module in fold.readers and not row_scales:
             weight = _widened(result["weight"])
             result["weight"] = (weight / fold.factors.to(weight.device).float()).to(weight.dtype)
         for site in fold.sites:
             if site.module == module:
-                rows = "weight_scale" if quantized else "weight"
+                rows = row_scales or "weight"
                 result[rows] = site.scaled(_widened(result[rows]), fold.factors, 0, with_offset=False)
                 if "bias" in result:
                     result["bias"] = site.scaled(_widened(result["bias"]), fold.factors, 0)

@@ -1,4 +1,4 @@
-"""Which layers harm the output most for their size, found by running the model with their error turned up.
+"""Mixed precision: rank layers by output sensitivity per parameter, and keep the worst in float.
 
 A layer's own SNR says little about its harm, and a host's models have no backward pass. But independent errors add
 in power, so one run measures a whole group. Each kind of layer and each band of depth gets a run, the harm is shared
@@ -28,6 +28,11 @@ class Candidate(NamedTuple):
     weights: float  # its share of the weights
     work: float  # its share of the multiplications
     error: float  # the relative error power of its own output
+
+    @property
+    def cost(self) -> float:
+        """The share of the budget that it takes in float: of the weights or of the time, whichever is more."""
+        return max(self.weights, self.work * _EXTRA_TIME[False])
 
 
 class Promotion(NamedTuple):
@@ -60,6 +65,60 @@ def _share_out(prior: Mapping[str, float], measured: Sequence[tuple[Sequence[str
     return harm
 
 
+class _Survey:
+    """Each layer's estimated part of the output's relative error power, refined by one run after another."""
+
+    def __init__(self, layers: Mapping[str, Candidate], total: float, probe: Probe) -> None:
+        self.probe = probe
+        self.total = total if total < 1 else 1.0  # also when it is not a number
+        self.errors = {name: max(layer.error, 1e-12) if layer.error < 1 else 1.0 for name, layer in layers.items()}
+        scale = self.total / sum(self.errors.values())
+        self.harm = self._prior = {name: error * scale for name, error in self.errors.items()}
+        self.alone: list[str] = []  # the layers that had a run of their own
+        self._measured: list[tuple[Sequence[str], float]] = []
+
+    def measure(self, names: Sequence[str], weight_only: bool = False) -> float:
+        """The harm of these layers together."""
+        wanted = _LOUDNESS * self.total / sum(self.harm[name] for name in names)
+        power = max(1.0, min(wanted, _LOUDEST_LAYER / max(self.errors[name] for name in names)))
+        found = self.probe(names, math.sqrt(power), weight_only) / power
+        return max(found, self.total * 1e-9) if found < 1 else 1.0
+
+    def _refine(self, names: Sequence[str]) -> None:
+        self._measured.append((names, self.measure(names)))
+        self.harm = _share_out(self._prior, self._measured)
+
+    def ranked(self, costs: Mapping[str, float]) -> list[str]:
+        """These layers, from the most harm for the cost to the least."""
+        return sorted(costs, key=lambda name: -self.harm[name] / costs[name])
+
+    def run(self, costs: Mapping[str, float], enough: float, progress: Callable[[float], None]) -> None:
+        """Measure every group, and then the worst of `costs` alone, until their costs add up to `enough`."""
+        groups = _groups(list(self.harm))
+        for done, group in enumerate(groups, 1):
+            self._refine(group)
+            progress(0.5 * done / len(groups))
+        while len(self.alone) < min(_MOST_ALONE, len(costs)) and sum(costs[name] for name in self.alone) < enough:
+            self.alone.append(next(name for name in self.ranked(costs) if name not in self.alone))
+            self._refine(self.alone[-1:])
+            progress(0.5 + 0.5 * len(self.alone) / _MOST_ALONE)
+
+    def shares(self) -> dict[str, float]:
+        whole = sum(self.harm.values())
+        return {name: value / whole for name, value in self.harm.items()}
+
+
+def measure_harm(
+    layers: Mapping[str, Candidate], total: float, probe: Probe, progress: Callable[[float], None]
+) -> dict[str, float]:
+    """Each layer's estimated share of `total`, the output's relative error power with every layer quantized."""
+    if not total:
+        return {}
+    survey = _Survey(layers, total, probe)
+    survey.run({name: layer.weights for name, layer in layers.items()}, 1.0, progress)
+    return survey.shares()
+
+
 def choose(
     layers: Mapping[str, Candidate], total: float, budget: float, probe: Probe, progress: Callable[[float], None]
 ) -> Promotion:
@@ -67,48 +126,22 @@ def choose(
 
     `total` is the output's relative error power with every layer quantized.
     """
-    cost = {name: max(layer.weights, layer.work * _EXTRA_TIME[False]) for name, layer in layers.items()}
-    affordable = [name for name in layers if cost[name] <= budget]
+    affordable = {name: layer.cost for name, layer in layers.items() if layer.cost <= budget}
     if not affordable or not total:
         return Promotion([], [], {})
-    total = total if total < 1 else 1.0  # also when it is not a number
-    errors = {name: max(layer.error, 1e-12) if layer.error < 1 else 1.0 for name, layer in layers.items()}
-    scale = total / sum(errors.values())
-    harm = prior = {name: error * scale for name, error in errors.items()}
+    survey = _Survey(layers, total, probe)
+    survey.run(affordable, _SHORTLIST * budget, lambda done: progress(0.8 * done))
 
-    def measure(names: Sequence[str], weight_only: bool = False) -> float:
-        wanted = _LOUDNESS * total / sum(harm[name] for name in names)
-        power = max(1.0, min(wanted, _LOUDEST_LAYER / max(errors[name] for name in names)))
-        found = probe(names, math.sqrt(power), weight_only) / power
-        return max(found, total * 1e-9) if found < 1 else 1.0
-
-    def ranked() -> list[str]:
-        return sorted(affordable, key=lambda name: -harm[name] / cost[name])
-
-    measured: list[tuple[Sequence[str], float]] = []
-    groups = _groups(list(layers))
-    for group in groups:
-        measured.append((group, measure(group)))
-        harm = _share_out(prior, measured)
-        progress(0.4 * len(measured) / len(groups))
-    alone: list[str] = []
-    while len(alone) < min(_MOST_ALONE, len(affordable)) and sum(cost[name] for name in alone) < _SHORTLIST * budget:
-        alone.append(next(name for name in ranked() if name not in alone))
-        measured.append((alone[-1:], measure(alone[-1:])))
-        harm = _share_out(prior, measured)
-        progress(0.4 + 0.4 * len(alone) / _MOST_ALONE)
-
-    whole = sum(harm.values())
-    result = Promotion([], [], {name: value / whole for name, value in harm.items()})
+    result = Promotion([], [], survey.shares())
     weights = time = budget * (1 + 1e-9)
-    for name in ranked():
+    for name in survey.ranked(affordable):
         layer = layers[name]
         fits = layer.weights <= weights and layer.work * _EXTRA_TIME[False] <= time
         if not fits or result.harm[name] < _HARMLESS * layer.weights:
             continue
         # Weight-only is the slower of the two but takes no memory, so it is chosen where it does nearly as well.
-        enough = name in alone and layer.work * _EXTRA_TIME[True] <= time
-        enough = enough and measure([name], weight_only=True) <= _WEIGHT_ONLY_LEAVES * harm[name]
+        enough = name in survey.alone and layer.work * _EXTRA_TIME[True] <= time
+        enough = enough and survey.measure([name], weight_only=True) <= _WEIGHT_ONLY_LEAVES * survey.harm[name]
         (result.weight_only if enough else result.floats).append(name)
         weights -= layer.weights
         time -= layer.work * _EXTRA_TIME[enough]

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
-from ..quant.formats import Weight
+from ..checkpoint.layer import Layer
 from ..runtime.linear import linear
 
 Run = Callable[[], Tensor]
@@ -16,11 +16,6 @@ Run = Callable[[], Tensor]
 
 StandIn = Callable[[str, Tensor, Run], Tensor]
 """Gives a Linear's output from its name, its input, and a way to get its float output."""
-
-
-class Quantized(NamedTuple):
-    weight: Weight
-    weight_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Subject:
         found = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         return cls(model, found, lambda name: found[name].weight, lambda name: found[name].bias)
 
-    def output(self, name: str, x: Tensor, layer: Quantized) -> Tensor:
+    def output(self, name: str, x: Tensor, layer: Layer) -> Tensor:
         """What a Linear gives once it is quantized, by the path that the finished model takes."""
         bias = self.bias(name)
         return linear(x, layer.weight.to(x.device), None if bias is None else bias.to(x), layer.weight_only)

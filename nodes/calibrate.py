@@ -21,10 +21,10 @@ class OctavoCalibrate(io.ComfyNode):
             node_id="OctavoCalibrate",
             display_name="Calibrate Model (Octavo)",
             category=CATEGORY,
-            description="Quantizes a float model with less loss, by measuring it on your own prompt. "
+            description="Quantizes a model with less loss, by measuring it on your own prompt. "
             "It takes as long as a few hundred sampling steps, and keeps plain quantization if that turns out better.",
             inputs=[
-                io.Model.Input("model", tooltip="A float model from ComfyUI's own loader. LoRAs on it are merged."),
+                io.Model.Input("model", tooltip="A float model, or else an fp8 or int8 one. LoRAs on it are merged."),
                 io.Conditioning.Input("positive", tooltip="A prompt like those that you will use."),
                 io.Conditioning.Input("negative", tooltip="The negative prompt. As in KSampler, cfg 1 skips it."),
                 io.Latent.Input("latent_image", tooltip="A latent as for KSampler. A smaller one is quicker."),
@@ -64,6 +64,17 @@ class OctavoCalibrate(io.ComfyNode):
                     advanced=True,
                     tooltip="If given, the plan is saved under this name in output/octavo_recipes, for the loaders.",
                 ),
+                io.Float.Input(
+                    "size_gb",
+                    default=0.0,
+                    min=0,
+                    max=1000,
+                    step=0.01,
+                    round=False,
+                    optional=True,
+                    tooltip="0 is off. Otherwise precision is ignored: each layer gets 4, 6 or 8 bits or stays in "
+                    "float, by how much it harms the output, so that the model takes at most this many GB.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="The quantized model.")],
         )
@@ -83,12 +94,13 @@ class OctavoCalibrate(io.ComfyNode):
         steps: int = CALIBRATION_STEPS,
         smooth: bool = Settings.smooth,
         recipe_name: str = "",
+        size_gb: float = 0.0,
     ) -> io.NodeOutput:
         model = required(model, "model")
         if recipe_name:
             check_recipe_name(recipe_name)  # before the minutes of work
         options, settings = Options(precision, activations, keep_float), Settings(budget, smooth)
-        calibrated = calibrate_model(model, positive, negative, latent_image, options, settings, steps, cfg)
+        calibrated = calibrate_model(model, positive, negative, latent_image, options, settings, steps, cfg, size_gb)
         if recipe_name:
             path = save_recipe(recipe_of(calibrated), recipe_name)
             log.info("Octavo: saved the recipe as %s.", quoted(path))

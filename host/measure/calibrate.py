@@ -1,29 +1,30 @@
-"""Calibrating a ComfyUI model: the float model runs under the host's own sampler, however the host has loaded it."""
+"""Calibrating a ComfyUI model: it runs under the host's own sampler, however the host has loaded it."""
 
-import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import comfy.model_management
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor
 
-from ...calibration import Calibration, Settings, Subject, calibrate
+from ...calibration import Calibration, Settings, calibrate
+from ...calibration.mixing import MEASURED_AT
+from ...checkpoint.layer import Layer
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
-from ...quant.plan import Choice, Options, plan_layers
+from ...quant.plan import Choice, Options, leave_floats, plan_layers
 from ...quant.recipe import FLOAT, LayerRecipe, Recipe
-from ..lora.adapters import merge
+from ...units import counted
 from ..model.copying import foreign_weights
-from ..model.linear import Layer
-from ..model.quantize import float_weight, linears, parent_source, short_name
+from ..model.quantize import linears, parent_source, short_name
 from ..model.state import ModelState, source_metadata, state_of
 from ..model.swap import swap_layers
 from ..protocols import Conditioning, Patcher
 from ..ui.monitor import ACCELERATE_KEY
 from ..ui.progress import share_reporter
 from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
+from .size import size_limit
+from .source import kept_exactly, quantized_layers, running_in_float, subject_of
 
 CALIBRATION_STEPS = 8
 PROMOTED = "promoted to float by calibration"
@@ -50,42 +51,29 @@ def _without_hooks(conditioning: Conditioning) -> Conditioning:
     ]
 
 
-def _subject(runner: Patcher) -> Subject:
-    modules, device = linears(runner), runner.load_device
-
-    @functools.cache
-    def bias(name: str) -> Tensor | None:
-        key = name + ".bias"
-        values = runner.backup[key].weight if key in runner.backup else modules[name].bias
-        return None if values is None else merge(name, values.to(device), runner.patches.get(key, ()))
-
-    return Subject(runner.model, modules, lambda name: float_weight(runner, name, device), bias)
-
-
-def _plan(model: Patcher, options: Options) -> tuple[dict[str, Choice], dict[str, tuple[int, int]]]:
+def _plan(model: Patcher, options: Options) -> tuple[dict[str, Choice], dict[str, tuple[int, int]], set[str]]:
+    """A choice for each Linear, the shapes of those to quantize, and which of the model's already are quantized."""
     if why := foreign_weights(model):
         raise OctavoError(f"The model cannot be calibrated, because {why}. Load a bf16 or fp16 safetensors file.")
     modules = linears(model)
-    for name, module in modules.items():
-        if isinstance(module.weight, QuantizedTensor):
-            raise OctavoError(
-                f"Calibration needs a float model, and layer {quoted(short_name(name))} is already quantized. "
-                "Load a bf16 or fp16 file with ComfyUI's own loader."
-            )
+    rounded = quantized_layers(modules)
     shapes = {name: (module.out_features, module.in_features) for name, module in modules.items()}
-    plan = plan_layers({short_name(name): shape for name, shape in shapes.items()}, options)
+    choices = plan_layers({short_name(name): shape for name, shape in shapes.items()}, options)
+    choices = leave_floats(choices, set(map(short_name, rounded)))
+    plan = {name: choices[short_name(name)] for name in modules}
     if not any(choice.format for choice in plan.values()):
         raise OctavoError(
             "No layer of this model is left to quantize, so there is nothing to calibrate. See keep_float."
         )
-    return {name: plan[short_name(name)] for name in modules}, shapes
+    return plan, {name: shape for name, shape in shapes.items() if plan[name].format}, rounded
 
 
-def _recipe(result: Calibration, shapes: Mapping[str, tuple[int, int]], precision: str) -> Recipe:
+def _recipe(result: Calibration, shapes: Mapping[str, tuple[int, int]], precision: str | None) -> Recipe:
+    """Without a `precision`, each layer has its own."""
     entries = {name: LayerRecipe(FLOAT, False, shape) for name, shape in shapes.items()}
-    entries.update(
-        {name: LayerRecipe(precision, layer.weight_only, shapes[name]) for name, layer in result.layers.items()}
-    )
+    for name, (weight, weight_only) in result.layers.items():
+        own = weight.format.precision if weight.format.is_packed else "int8"
+        entries[name] = LayerRecipe(precision or own, weight_only, shapes[name])
     smoothing = {short_name(name): layer.weight.smooth for name, layer in result.layers.items()}
     return Recipe(
         {short_name(name): entry for name, entry in entries.items()},
@@ -100,8 +88,8 @@ def _tell(result: Calibration) -> None:
         warn_once(f"calibration did not beat plain quantization ({result.snr:.1f} dB), so that is kept.")
     if idle := [name for name in result.layers if name not in result.layer_snr]:
         warn_once(
-            f"{len(idle)} layers, such as {quoted(short_name(idle[0]))}, did not run with this conditioning, "
-            "so they are quantized without calibration."
+            f"{counted(len(idle), 'layer')}, such as {quoted(short_name(idle[0]))}, did not run with this "
+            "conditioning, and got no calibration."
         )
 
 
@@ -116,30 +104,44 @@ def calibrate_model(
     settings: Settings = Settings(),  # noqa: B008
     steps: int = CALIBRATION_STEPS,
     cfg: float = 1.0,
+    size_gb: float = 0.0,
 ) -> Patcher:
-    """A new, quantized model, fitted to this conditioning. LoRAs that are on `model` are merged."""
+    """A new, quantized model, fitted to this conditioning. LoRAs that are on `model` are merged.
+
+    With a `size_gb`, widths are mixed so that the model's file fits it, whatever precision `options` has.
+    """
     if steps < 1 or not math.isfinite(cfg):
         raise OctavoError(f"Cannot calibrate with {steps} steps at cfg {cfg}. Give at least 1 step and a finite cfg.")
-    plan, shapes = _plan(model, options)
-    planned = {name: shape for name, shape in shapes.items() if plan[name].format}
+    if not 0 <= size_gb < math.inf:
+        raise OctavoError(f"Cannot fit size_gb {size_gb}. Give the size in GB, or 0 to go by precision.")
+    plan, planned, rounded = _plan(model, replace(options, precision=MEASURED_AT) if size_gb else options)
+    size = size_limit(model, planned, size_gb) if size_gb else None
+    if rounded:
+        warn_once("the model was already quantized, so it is rounded twice. Calibration's SNR is against that model.")
+        settings = replace(settings, fold=False)  # a layer that stays as it is cannot take the factors
     runner = _runner(model)
 
     def work(denoiser: Denoiser) -> Calibration:
-        fit_on = list(denoiser.trajectory(steps, _SEEDS[0]))
-        held_out = list(denoiser.trajectory(_HELD_OUT_STEPS, _SEEDS[1]))
         needed = sum(map(math.prod, planned.values())) + settings.memory + _SPARE_BYTES
         roomy = comfy.model_management.get_free_memory(denoiser.device) > needed
         store = denoiser.device if roomy else torch.device("cpu")
-        return calibrate(_subject(runner), plan, fit_on, held_out, settings, store, share_reporter())
+        subject = subject_of(runner)
+        with running_in_float(subject, rounded & planned.keys()):
+            fit_on = list(denoiser.trajectory(steps, _SEEDS[0]))
+            held_out = list(denoiser.trajectory(_HELD_OUT_STEPS, _SEEDS[1]))
+            return calibrate(subject, plan, fit_on, held_out, settings, store, share_reporter(), size)
 
     scene = Scene(_without_hooks(positive), _without_hooks(negative), latent, cfg)
     result = while_loaded(runner, scene, steps, _SEEDS[0], work)
     _tell(result)
-    notes = {"calibration": result._replace(layers={}), "recipe": _recipe(result, planned, options.precision)}
+    recipe = _recipe(result, planned, None if size else options.precision)
+    notes = {"calibration": result._replace(layers={}), "recipe": recipe}
     layers = {name: Layer(weight.to(model.offload_device), only) for name, (weight, only) in result.layers.items()}
-    reasons = {name: choice.reason or PROMOTED for name, choice in plan.items() if name not in layers}
+    kept = kept_exactly(model, (rounded & planned.keys()) - layers.keys())
+    ours = layers | kept
+    reasons = {name: choice.reason or PROMOTED for name, choice in plan.items() if name not in ours}
     state = ModelState(parent_source(model), source_metadata(model), reasons, notes)
-    return swap_layers(model, layers, state, merged=layers)
+    return swap_layers(model, ours, state, merged=layers)
 
 
 def recipe_of(calibrated: Patcher) -> Recipe:

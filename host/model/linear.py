@@ -1,14 +1,14 @@
 """The Linear that takes the place of ComfyUI's."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import comfy.ops
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
+from ...checkpoint.layer import Layer
 from ...checkpoint.narrow import CORRECTION
-from ...checkpoint.pipeline import on_disk
 from ...errors import OctavoError, quoted
 from ...quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Fp8, Narrow, Weight
 from ...quant.formats.narrow import CODEBOOK_PART, GROUP_SCALES, ROW_SCALES
@@ -20,17 +20,6 @@ from .layouts import LoraSlot, apply_linear, is_ours, unwrap, wrap
 COMPUTE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _StockLinear: Any = comfy.ops.mixed_precision_ops().Linear
-
-
-class Layer(NamedTuple):
-    """A quantized Linear, apart from its bias."""
-
-    weight: Weight
-    weight_only: bool = False
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Its tensors in a file, by the name that follows the layer's."""
-        return on_disk(*self)
 
 
 class OctavoLinear(_StockLinear):

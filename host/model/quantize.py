@@ -61,14 +61,15 @@ def _best_float(patcher: Patcher, name: str, device: torch.device) -> Tensor:
     if weight is not None:
         return weight
     warn_once("the model was already quantized, so its layers are rounded twice. Start from the float file if you can.")
+    return held_weight(patcher, name, device)
+
+
+def held_weight(patcher: Patcher, name: str, device: torch.device) -> Tensor:
+    """The values that a layer holds, quantized or not, with the patcher's LoRAs merged. Do not write to them."""
     held = _unpatched(patcher, name)
-    weight = held.weight.to(device).dequantize() if isinstance(held, Layer) else held.to(device).dequantize()
+    weight: Any = (held.weight if isinstance(held, Layer) else held).to(device)
+    weight = weight.dequantize() if isinstance(held, Layer | QuantizedTensor) else weight
     return merge(name, weight, patcher.patches.get(name + ".weight", ()))
-
-
-def float_weight(patcher: Patcher, name: str, device: torch.device) -> Tensor:
-    """A layer's float32 weight with the patcher's LoRAs merged. Do not write to it."""
-    return _best_float(patcher, name, device).float()
 
 
 def parent_source(patcher: Patcher) -> Callable[[str], Tensor | None]:

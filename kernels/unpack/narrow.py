@@ -10,7 +10,7 @@ from torch import Tensor
 from ..convert import decode, to_int8
 from ..launch import aligned, launch
 
-_ROWS, _WORDS = 8, 64  # of one program; a word is the 32 bits that hold eight nibbles
+_ROWS, _WORDS = 4, 64  # of one program; a word is the 32 bits that hold eight nibbles
 
 
 @dataclass(frozen=True)

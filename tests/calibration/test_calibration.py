@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from comfyui_octavo.calibration import Settings, Subject, calibrate, promotion
+from comfyui_octavo.calibration import Settings, SizeLimit, Subject, calibrate, promotion
 from comfyui_octavo.calibration.error import sampled_powers
 from comfyui_octavo.calibration.rounding import compensate
 from comfyui_octavo.calibration.statistics import MEMORY, Statistics, passes
@@ -21,6 +21,7 @@ from support import DEVICE, snr, with_outliers
 
 CPU = torch.device("cpu")
 LOUD = "blocks.7.down"
+WEIGHTS = 24 * 128 * 128
 
 
 def correlated(rows, width):
@@ -46,12 +47,14 @@ class Stack(nn.Module):
         return x + sum(b["down"](F.gelu(b["up"](x))) * (10 if n == 7 else 1) for n, b in enumerate(self.blocks))
 
 
-def calibrated(model, fit_on=None, held_out=None, progress=lambda _: None, **settings):
+def calibrated(model, fit_on=None, held_out=None, progress=lambda _: None, bits=0, **settings):
     subject = Subject.of(model.to(DEVICE))
-    plan = plan_layers(dict.fromkeys(subject.modules, (128, 128)), Options())
+    shapes = dict.fromkeys(subject.modules, (128, 128))
+    plan = plan_layers(shapes, Options("w6a8" if bits else "int8"))
+    size = SizeLimit(int(WEIGHTS * bits / 8), shapes, dict.fromkeys(shapes, 2 * 128 * 128)) if bits else None
     fit_on, held_out = ([x if x is not None else correlated(200, 128)] for x in (fit_on, held_out))
     runs = ([functools.partial(model, x) for x in inputs] for inputs in (fit_on, held_out))
-    return calibrate(subject, plan, *runs, Settings(**settings), CPU, progress)
+    return calibrate(subject, plan, *runs, Settings(**settings), CPU, progress, size)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -63,7 +66,7 @@ def test_compensated_rounding_lowers_the_error_on_new_tokens_and_keeps_the_forma
     fitted = compensate(nearest, weight, seen(correlated(1000, width), 512).gram)
     assert snr(x @ fitted.dequantize().T, x @ weight.T) > snr(x @ nearest.dequantize().T, x @ weight.T) + 4
     assert (fitted.format, fitted.codes.dtype) == (nearest.format, nearest.codes.dtype)
-    assert torch.equal(fitted.scale, nearest.scale)
+    assert torch.equal(fitted.format.scales(fitted), nearest.format.scales(nearest)) and fitted.nbytes == nearest.nbytes
 
 
 def test_statistics_survive_padding_tokens_infinities_and_silence():
@@ -144,6 +147,21 @@ def test_the_layer_that_matters_is_promoted_and_the_reported_snr_is_true():
     with subject.standing_in(result.layers, lambda name, x, _: subject.output(name, x, result.layers[name])):
         output = model(x)
     assert snr(output, model(x)) == pytest.approx(result.snr, abs=0.01)
+
+
+def test_a_mix_fills_its_size_and_gives_the_most_bits_to_the_layers_that_matter():
+    model, x, shares = Stack(), correlated(200, 128), []
+    result = calibrated(model, x, x, shares.append, bits=5.7, budget=0)
+    bits = {name: layer.weight.format.bits for name, layer in result.layers.items()}
+    assert {name for name in bits if bits[name] == 8} == {"blocks.7.up", LOUD} and set(bits.values()) == {4, 6, 8}
+    assert 5.6 < sum(layer.weight.nbytes for layer in result.layers.values()) * 8 / WEIGHTS <= 5.7
+    assert result.accepted and shares == sorted(shares)
+
+
+def test_a_roomy_mix_leaves_no_more_in_float_than_the_budget_allows():
+    result = calibrated(Stack(), bits=16, budget=0.09)
+    assert sorted(result.promoted) == [LOUD, "blocks.7.up"]
+    assert [layer.weight.format.precision for layer in result.layers.values()] == ["int8"] * 22
 
 
 def test_several_passes_give_the_same_weights_as_one():

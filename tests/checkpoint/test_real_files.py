@@ -98,8 +98,8 @@ def test_a_format_that_comfyui_decodes_may_name_its_scales_as_it_likes(source, c
         codes = torch.zeros(len(weight), weight.shape[1] // 2, dtype=torch.int8)
         return {"weight": codes, "weight_s_rel": torch.ones(len(weight), 16), "weight_s_channel": torch.ones(256)}
 
-    write(source, tiny_state(), Dialect(parts, {"format": "asym_w4a8_int8"}))
-    assert octavo("inspect", source, "--check-weights") == 0 and "asym_w4a8_int8" in capsys.readouterr().out
+    write(source, tiny_state(), Dialect(parts, {"format": "convrot_w4a4"}))
+    assert octavo("inspect", source, "--check-weights") == 0 and "convrot_w4a4" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.rewrite import Rewriter
 from comfyui_octavo.host.accelerate import accelerate, blocks, status
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
-from comfyui_octavo.host.model.quantize import float_weight, quantize_model
+from comfyui_octavo.host.model.quantize import held_weight, quantize_model
 from comfyui_octavo.host.model.state import ModelState, layers_of
 from comfyui_octavo.host.model.swap import swap_layers
 from comfyui_octavo.quant.formats import quantize_smoothed
@@ -140,7 +140,7 @@ def test_lora_smoothing_weight_only_and_float_layers_together():
     plain, layers = quantize_model(model, Options(keep_float="*.txt_mlp, single_blocks.1.linear2")), {}
     for name, module in layers_of(plain).items():
         smooth = (torch.randn(module.in_features) / 4).exp().bfloat16()
-        weight = quantize_smoothed(module.layer().weight.format, float_weight(model, name, "cpu"), smooth)
+        weight = quantize_smoothed(module.layer().weight.format, held_weight(model, name, "cpu"), smooth)
         layers[name] = module.layer()._replace(weight=weight, weight_only="proj" in name)
     lora = models.lora(model, 0.2)
     fused = accelerate(models.with_lora(swap_layers(model, layers, ModelState()), lora))

@@ -1,5 +1,7 @@
 """OctavoCalibrate on real ComfyUI models, and what becomes of its result."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -28,6 +30,7 @@ from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.quant.recipe import Recipe
 from comfyui_octavo.report.layers import report_of
 from support import snr
+from support.dialects import DIALECTS, write
 
 LATENT = {"samples": torch.zeros(1, 4, 12, 12)}
 
@@ -137,6 +140,56 @@ def test_the_default_file_is_exact_without_smoothing():
     assert same_weights(ours, load_diffusion_model(str(save_model(ours, "exact")), Options("as_saved")))
 
 
+def test_a_narrow_file_keeps_the_gain_with_its_smoothing_folded_in():
+    model = models.load()
+    truth, ours = models.sample(model), calibrated(model, "w4a8", steps=2)
+    assert stock_form_of(ours).folds
+    plain = snr(models.sample(quantize_model(model, Options("w4a8"))), truth)
+    for stock in (True, False):
+        saved = load_diffusion_model(str(save_model(ours, "narrow", stock)), Options("as_saved"))
+        assert snr(models.sample(saved), truth) > plain + 2.5
+        assert stock or same_weights(saved, ours)
+
+
+@pytest.mark.parametrize(("dialect", "loader"), [("fp8", "stock"), ("int8 convrot", "stock"), ("int8 convrot", "ours")])
+def test_an_fp8_or_int8_model_with_a_lora_is_a_source(tmp_path, dialect, loader):
+    path = str(write(tmp_path / "source.safetensors", models.state_dict(), DIALECTS[dialect]))
+    source = comfy.sd.load_diffusion_model(path) if loader == "stock" else load_diffusion_model(path, Options())
+    lora = models.lora(models.load(), share=0.5)
+    exact = models.with_lora(load_diffusion_model(path, Options("as_saved", "float")), lora)
+    source, truth = models.with_lora(source, lora), models.sample(exact)
+    ours = calibrated(source, "w6a8", steps=1, budget=0.1 if dialect == "fp8" else 0)
+    report = report_of(ours)
+    assert any("rounded twice" in warning for warning in report.warnings)
+    assert [row.format for row in report.rows if row.promoted][:1] == ["fp8 weight-only"] * (dialect == "fp8")
+    plain = snr(models.sample(quantize_model(source, Options("w6a8"))), truth)
+    assert snr(models.sample(ours), truth) > plain + 1 > 30
+    if dialect != "fp8":  # saving rounds the layers that stayed in fp8 again, to bake in the LoRA
+        saved = load_diffusion_model(str(save_model(ours, "again")), Options("as_saved"))
+        assert snr(models.sample(saved), truth) > plain + 1
+
+
+def test_size_gb_is_met_by_the_file_and_its_recipe_holds_the_mix(tmp_path):
+    def precisions(patcher):
+        return {name: module.layer().weight.format.precision for name, module in layers_of(patcher).items()}
+
+    model = models.load()
+    with pytest.raises(OctavoError, match=r"cannot fit size_gb 0\.001\. The smallest") as refusal:
+        calibrated(model, size_gb=0.001)
+    smallest = float(re.search(r"can fit is ([\d.]+),", str(refusal.value))[1])
+    plain = save_model(quantize_model(model, Options("w4a8")), "plain").stat().st_size
+    assert plain < smallest * 1e9 < 1.06 * plain
+
+    size_gb = smallest + 0.001
+    ours = calibrated(model, size_gb=size_gb, steps=1, recipe_name="mix")
+    assert set(precisions(ours).values()) == {"w4a8", "w6a8", "int8"}
+    for stock in (True, False):
+        assert 0.96 * size_gb < save_model(ours, "mix", stock).stat().st_size / 1e9 <= size_gb
+    save_file(models.state_dict(), tmp_path / "float.safetensors")
+    recipe = Recipe.read(recipe_path("mix_00001.json"))
+    assert precisions(load_diffusion_model(str(tmp_path / "float.safetensors"), Options(), recipe)) == precisions(ours)
+
+
 def test_its_recipe_repeats_the_plan_in_a_loader(tmp_path):
     ours = calibrated(models.load(), budget=0.05, recipe_name="my plan", steps=1)
     assert recipe_names() == ["none", "my plan_00001.json"]
@@ -209,9 +262,11 @@ def test_it_shows_progress_and_can_be_interrupted(monkeypatch):
 
 
 def test_bad_input_is_refused_before_any_work(flux):
-    model, ours = flux
-    with pytest.raises(OctavoError, match="needs a float model"):
-        calibrated(ours)
+    model = flux[0]
+    with pytest.raises(OctavoError, match=r"needs a float, fp8 or int8 model, and layer .* is w6a8"):
+        calibrated(quantize_model(model, Options("w6a8")))
+    with pytest.raises(OctavoError, match="Cannot fit size_gb -1"):
+        calibrated(model, size_gb=-1)
     with pytest.raises(OctavoError, match="nothing to calibrate"):
         calibrated(model, keep_float="*")
     for name in ("../plan", "a/b", "c:plan", "plan\n"):

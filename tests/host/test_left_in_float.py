@@ -153,8 +153,8 @@ def test_a_second_node_keeps_the_first_ones_settings_and_says_so():
 def test_settings_that_override_each_other_say_so(source):
     recipe = Recipe({QKV: LayerRecipe("int8"), KEPT: LayerRecipe("int8")}, name="mine")
     assert state_of(load_diffusion_model(source, Options("mxfp8", keep_float=KEPT), recipe)).warnings == [
-        "recipe 'mine' makes 1 layers int8, although precision is mxfp8.",
-        "keep_float leaves 1 layers in float that recipe 'mine' would quantize.",
+        "recipe 'mine' makes 1 layer int8, although precision is mxfp8.",
+        "keep_float leaves 1 layer in float that recipe 'mine' would quantize.",
     ]
 
 
