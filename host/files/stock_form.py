@@ -34,7 +34,8 @@ def stock_layer(patcher: Any, name: str, form: StockForm) -> Layer:
 
 
 def _who_opens(weights: list[Weight], stock: bool) -> list[str]:
-    if not stock and not all(weight.stock for weight in weights):
+    saved_as_they_are = (weight for weight in weights if not weight.format.is_read_only)
+    if not stock and not all(weight.stock for weight in saved_as_they_are):
         return ["Only Octavo's loaders open it."]
     newer = {weight.format for weight in weights if weight.format.stock_support}
     unknown = sorted({format.precision for format in newer if format.disk_name not in comfy.quant_ops.QUANT_ALGOS})

@@ -24,7 +24,7 @@ def quantized_layers(modules: Mapping[str, Any]) -> set[str]:
     for name in sorted(names):
         layer = stored_layer(modules[name])
         if layer is None or layer.weight.format.bits < 8:
-            format = layer.weight.format.precision if layer else getattr(modules[name], "quant_format", "quantized")
+            format = layer.weight.format.precision if layer else "in a format that only ComfyUI runs"
             raise OctavoError(
                 f"Calibration needs a float, fp8 or int8 model, and layer {quoted(short_name(name))} is {format}. "
                 "Load a bf16, fp16, e4m3 fp8 or int8 file of the model."

@@ -183,6 +183,8 @@ def test_size_gb_is_met_by_the_file_and_its_recipe_holds_the_mix(tmp_path):
     size_gb = smallest + 0.001
     ours = calibrated(model, size_gb=size_gb, steps=1, recipe_name="mix")
     assert set(precisions(ours).values()) == {"w4a8", "w6a8", "int8"}
+    assert snr(models.sample(fused := accelerate(ours)), models.sample(ours)) > 40
+    assert all(": fused" in line for line in status(fused)[1:])
     for stock in (True, False):
         assert 0.96 * size_gb < save_model(ours, "mix", stock).stat().st_size / 1e9 <= size_gb
     save_file(models.state_dict(), tmp_path / "float.safetensors")

@@ -10,7 +10,7 @@ import sentencepiece
 import torch
 from safetensors.torch import save_file
 
-from support import models, snr  # isort: skip  (starts ComfyUI)
+from support import models, narrow, snr  # isort: skip  (starts ComfyUI)
 
 import comfy.quant_ops
 import comfy.sd
@@ -121,6 +121,16 @@ def test_a_dialect_encodes_as_its_float_original(path, name):
     loaded = load("as_saved")
     assert snr(encode(loaded), truth()) > min(dialect.db, 40) - 8
     assert not dialect.kept or len(layers_of(loaded.patcher)) == 21
+
+
+@pytest.mark.parametrize("precision", narrow.NARROW)
+def test_a_narrow_file_stays_packed(path, precision):
+    save_file(gemma(), path)
+    quantized = encode(load(precision))
+    write(path, gemma(), narrow.dialect(precision))
+    loaded = load("int8")
+    assert [m.layer().weight.format.precision for m in layers_of(loaded.patcher).values()] == [precision] * 21
+    assert snr(encode(loaded), quantized) > 40
 
 
 @needs_proc

@@ -10,6 +10,7 @@ import comfy.model_detection
 import comfy.quant_ops
 import comfy.sd
 import folder_paths
+from comfy_api.torch_helpers.torch_compile import set_torch_compile_wrapper
 
 from comfyui_octavo.errors import collect_warnings
 from comfyui_octavo.host.accelerate import accelerate, status
@@ -115,6 +116,17 @@ def test_a_lora_is_baked_into_a_narrow_file_without_its_float_original(path):
     baked = load_diffusion_model(str(save_model(patched, "baked")), Options())
     assert precisions(baked) == {"w6a8"}
     assert snr(models.sample(baked), models.sample(patched)) > snr(models.sample(baked), models.sample(base)) + 10
+
+
+def test_it_samples_the_same_offloaded_and_under_torch_compile(monkeypatch):
+    model = models.load()
+    resident, compiled, offloaded = (quantize_model(model, Options("w4a8")) for _ in range(3))
+    truth = models.sample(resident)
+    set_torch_compile_wrapper(compiled, backend="eager", keys=["diffusion_model.single_blocks.0"])
+    assert snr(models.sample(compiled), truth) > 40
+    load = type(offloaded).load
+    monkeypatch.setattr(type(offloaded), "load", lambda patcher, device, *_, **__: load(patcher, device, 1))
+    assert torch.equal(models.sample(offloaded), truth) and offloaded.model.model_lowvram
 
 
 def test_quantize_model_narrows_but_never_widens():

@@ -25,6 +25,15 @@ def test_narrow_formats_keep_their_accuracy_and_size_whatever_the_rows_hold(form
     assert format.quantize(values).dequantize()[3].isnan().all()
 
 
+@pytest.mark.parametrize(("format", "most_lost"), [(W6A8(), 5), (W4A8(), 3.2)], ids=str)
+def test_rounding_a_narrow_weight_again_by_chance_keeps_a_small_change(format, most_lost):
+    values, change = torch.randn(256, 2048, device=DEVICE), torch.randn(256, 2048, device=DEVICE) * 0.02
+    once = format.quantize(values).dequantize()
+    again = format.quantize(once + change, seed=1).dequantize()
+    assert ((again - once) * change).sum() / change.square().sum() > 0.9
+    assert snr(again, values + change) > snr(once, values) - most_lost
+
+
 def test_a_width_that_cannot_be_packed_gets_int8():
     assert [format_for("w4a8", width) for width in (320, 144, 136)] == [W4A8(64), W4A8(16), Int8()]
     assert [format_for("w6a8", width) for width in (160, 144)] == [W6A8(16), Int8(16)]
