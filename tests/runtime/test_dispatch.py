@@ -11,8 +11,8 @@ from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.kernels import availability, hardware, launch
 from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.operands import Epilogue, Prologue, RowOp
-from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
-from comfyui_octavo.runtime import backends, dispatch
+from comfyui_octavo.quant.formats import W4A8, W6A8, Fp8, Int8, MxFp8, quantize_smoothed
+from comfyui_octavo.runtime import backends, dispatch, replay
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense, linear, multiply
 from comfyui_octavo.runtime.lora import LoraBranch
@@ -89,7 +89,9 @@ def _layer(format, shape=(96, 320)):
 
 
 CASES = [
-    (format, name) for format in (Int8(64), Fp8(), FOLDED) for name in format.backends + backends.WEIGHT_ONLY_BACKENDS
+    (format, name)
+    for format in (Int8(64), Fp8(), FOLDED, W6A8(64), W4A8(64))
+    for name in format.backends + backends.WEIGHT_ONLY_BACKENDS
 ]
 
 
@@ -104,6 +106,15 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(launch, "_start", start_and_note)
     return names
+
+
+@pytest.mark.parametrize("format", [W6A8(), W4A8(float_scales=True)], ids=str)
+def test_unpacking_leaves_torch_no_work_that_would_stop_a_replay(format, monkeypatch):
+    weight = format.quantize(torch.randn(24, 256, device=DEVICE))
+    monkeypatch.setattr(launch, "_start", lambda *_: None)  # the interpreter copies its operands with torch
+    with replay._Tape() as tape:
+        unpacked = format.unpack(weight, availability.triton_ops())
+    assert tape.pure and [block.data_ptr() for block in tape.allocations] == [unpacked.codes.data_ptr()]
 
 
 def _skip_unless_it_runs_here(format, name):
@@ -202,7 +213,7 @@ def test_backends_can_be_switched_off(monkeypatch):
 def test_doctor_exits_0_only_when_a_backend_works(monkeypatch, capsys):
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
-    assert torch.__version__ in printed and printed.count(" ok ") == 5 * max(1, torch.cuda.device_count())
+    assert torch.__version__ in printed and printed.count(" ok ") == 7 * max(1, torch.cuda.device_count())
     monkeypatch.setattr(diagnosis, "linear", _raises)
     assert main(["doctor"]) == 1 and "FAILED" in capsys.readouterr().out
 

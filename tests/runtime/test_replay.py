@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_octavo.kernels import launch
-from comfyui_octavo.quant.formats import Int8, MxFp8
+from comfyui_octavo.quant.formats import W4A8, W6A8, Int8, MxFp8
 from comfyui_octavo.runtime import replay
 from comfyui_octavo.runtime.dispatch import dispatcher_for
 from comfyui_octavo.runtime.linear import linear
@@ -24,7 +24,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-@pytest.mark.parametrize("format", [Int8(256), MxFp8()], ids=str)
+@pytest.mark.parametrize("format", [Int8(256), MxFp8(), W6A8(), W4A8()], ids=str)
 @pytest.mark.parametrize(("rows", "width"), [(1, 512), (300, 512), (20, 4096)], ids=["few rows", "many", "split K"])
 def test_other_layers_and_inputs_replay_exactly(launches, mode, format, rows, width):
     def operands():
