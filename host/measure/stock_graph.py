@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import comfy.quant_ops
+import folder_paths
 import nodes as comfy_nodes
 from comfy_execution.graph_utils import GraphBuilder, is_link
 
 from ...checkpoint.gguf_file import GGUF_SUFFIX
+from ...checkpoint.model import ModelFile
 from ...errors import OctavoError, quoted
 
 _GGUF_LOADER = "UnetLoaderGGUF"
@@ -14,6 +17,18 @@ _LOADERS: dict[str, tuple[str, str, dict[str, str]]] = {  # ComfyUI's own, the i
     "OctavoLoadDiffusionModel": ("UNETLoader", "unet_name", {"weight_dtype": "default"}),
     "OctavoLoadCheckpoint": ("CheckpointLoaderSimple", "ckpt_name", {}),
 }
+_FOLDERS = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints"}
+
+
+def _check_formats_are_known(folder: str, name: str) -> None:
+    """ComfyUI's loader meets a format that it lacks with a bare KeyError."""
+    path, known = folder_paths.get_full_path(folder, name), comfy.quant_ops.QUANT_ALGOS.keys()
+    for layer in ModelFile(path, known).layers.values() if path else ():
+        if layer.format and layer.format.stock_support and layer.format.disk_name not in known:
+            raise OctavoError(
+                f"This ComfyUI cannot open the {layer.label} layers of {quoted(name)} by itself, so there is nothing "
+                "to compare with. Connect another model to stock_model."
+            )
 
 
 def _gguf_loader(graph: GraphBuilder, node_id: str, name: str) -> list[Any]:
@@ -46,6 +61,7 @@ def without_octavo(prompt: Any, link: list[Any], graph: GraphBuilder) -> list[An
             loader, name, others = _LOADERS[kind]
             if str(inputs[name]).lower().endswith(GGUF_SUFFIX):
                 return _gguf_loader(graph, node_id, inputs[name])
+            _check_formats_are_known(_FOLDERS[name], str(inputs[name]))
             return graph.node(loader, node_id, **{name: inputs[name]}, **others).out(0)
         changed = {name: stock(value) for name, value in inputs.items()}
         if changed == inputs:

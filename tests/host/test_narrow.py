@@ -11,12 +11,15 @@ import comfy.quant_ops
 import comfy.sd
 import folder_paths
 from comfy_api.torch_helpers.torch_compile import set_torch_compile_wrapper
+from comfy_execution.graph import DynamicPrompt
+from comfy_execution.graph_utils import GraphBuilder
 
-from comfyui_octavo.errors import collect_warnings
+from comfyui_octavo.errors import OctavoError, collect_warnings
 from comfyui_octavo.host.accelerate import accelerate, status
 from comfyui_octavo.host.files.file_names import models_folder
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.files.saving import save_model
+from comfyui_octavo.host.measure.stock_graph import without_octavo
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.nodes.save import OctavoSaveModel
@@ -127,6 +130,15 @@ def test_it_samples_the_same_offloaded_and_under_torch_compile(monkeypatch):
     load = type(offloaded).load
     monkeypatch.setattr(type(offloaded), "load", lambda patcher, device, *_, **__: load(patcher, device, 1))
     assert torch.equal(models.sample(offloaded), truth) and offloaded.model.model_lowvram
+
+
+@pytest.mark.skipif(narrow.NAMES[6] in comfy.quant_ops.QUANT_ALGOS, reason="needs a ComfyUI that lacks w6a8")
+def test_benchmark_says_when_stock_cannot_open_the_file(path, tmp_path, monkeypatch):
+    write(path, models.state_dict(), narrow.dialect("w6a8"))
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "diffusion_models", ([str(tmp_path)], set()))
+    loader = {"class_type": "OctavoLoadDiffusionModel", "inputs": {"unet_name": "model.safetensors"}}
+    with pytest.raises(OctavoError, match=r"cannot open the w6a8 layers.*stock_model"):
+        without_octavo(DynamicPrompt({"1": loader}), ["1", 0], GraphBuilder())
 
 
 def test_quantize_model_narrows_but_never_widens():
