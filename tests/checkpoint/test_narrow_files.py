@@ -124,6 +124,7 @@ def test_other_variants_are_left_to_a_comfyui_that_knows_the_format(path, tmp_pa
         convert(path, tmp_path / "copy.safetensors", Options("as_saved"))
     (warning,) = warnings
     assert "left to ComfyUI" in warning and ("wrong weights" in warning) == (variant == "a correction")
+    assert summarize(path)["repairable"] == (variant != "a correction")
     with pytest.raises(OctavoError, match="variant of 'asym_w4a8_int8' that neither Octavo nor this ComfyUI runs"):
         ModelFile(path, foreign_formats=())
 
