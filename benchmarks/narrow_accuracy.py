@@ -20,7 +20,7 @@ from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.units import decibels
 
 GGUF_BITS = {"Q4_0": 4.5, "Q5_0": 5.5}  # the gguf package cannot write the K types
-MIX_BITS = (5.5, 6.5)
+MIX_BITS = (5.5, 7.25)
 
 
 def kitchen(case: Case, bits: int) -> Forward:
@@ -56,6 +56,7 @@ def methods(case: Case) -> Iterator[tuple[str, float, list[Tensor]]]:
         made, saved = case.calibrated(settings, precision, 0)
         yield f"`{precision}`, calibrated", size, made
         yield f"`{precision}`, calibrated, saved for stock", size, saved
+    yield "`int8`, calibrated", 8.0, next(case.calibrated(settings, "int8", 0))
     for type_name, size in GGUF_BITS.items():
         yield f"GGUF {type_name}, weight-only", size, outputs(case, through_gguf(case, type_name), case.names)
     for size in MIX_BITS:

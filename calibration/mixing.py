@@ -1,6 +1,11 @@
-"""Fitting a size: each layer starts at 4 bits, and bytes go to the layers where they remove the most harm."""
+"""Fitting a size: start from the widest precision that fits, and widen the layers where that removes the most harm.
+
+No layer is narrowed to pay for another. Two bits fewer make its error eleven times larger, so one underestimate of harm
+costs more than such trades gain.
+"""
 
 import heapq
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,17 +29,17 @@ class _Option(NamedTuple):
 
 @dataclass(frozen=True)
 class SizeLimit:
-    """The bytes that the planned layers may take together."""
+    """The bytes that the planned layers may take together: `smallest` or more."""
 
     nbytes: int
     shapes: Mapping[str, tuple[int, int]]
     unquantized: Mapping[str, int]  # each layer's bytes if it is left as it is
 
     def _options(self, name: str) -> list[_Option]:
-        """From the narrowest. Each has room for smoothing factors."""
+        """One for each of the precisions, and then the layer as it is. They have room for smoothing factors."""
         rows, columns = self.shapes[name]
         options = []
-        for format in dict.fromkeys(layer_format(name, columns, precision) for precision in _PRECISIONS):
+        for format in (layer_format(name, columns, precision) for precision in _PRECISIONS):
             nbytes = format.nbytes((rows, columns)) if isinstance(format, Narrow) else rows * (columns + 4)
             options.append(_Option(format, nbytes + 2 * columns, _HARM[format.bits]))
         return [*options, _Option(None, self.unquantized[name], 0.0)]
@@ -49,14 +54,18 @@ class SizeLimit:
     ) -> dict[str, Format | None]:
         """Each layer's format, or None to leave it. `budget` bounds the layers that are left, as in promotion.
 
-        `harm` was measured with the layers in `MEASURED_AT`. A layer that it lacks did not run, and stays narrowest.
+        `harm` was measured with the layers in `MEASURED_AT`. A layer that it lacks did not run, and is not widened.
         """
         options = {name: self._options(name) for name in self.shapes}
-        chosen = dict.fromkeys(options, 0)
-        free, budget = self.nbytes - self.smallest, budget * (1 + 1e-9)
+        totals = [sum(each[index].nbytes for each in options.values()) for index in range(len(_PRECISIONS))]
+        start = max(index for index, total in enumerate(totals) if total <= self.nbytes)
+        chosen = dict.fromkeys(options, start)
+        free, budget = self.nbytes - totals[start], budget * (1 + 1e-9)
 
         def next_step(name: str) -> tuple[float, str]:
             now, wider = options[name][chosen[name] : chosen[name] + 2]
+            if wider == now:  # a layer that cannot be packed has int8 for several precisions
+                return -math.inf, name
             sensitivity = harm[name] / _HARM[layer_format(name, self.shapes[name][1], MEASURED_AT).bits]
             return -sensitivity * (now.harm - wider.harm) / max(1, wider.nbytes - now.nbytes), name
 

@@ -28,7 +28,7 @@ class Spec:
 def octavo_unpack_narrow(
     codes: tl.tensor, group_scales: tl.tensor, codebook: tl.tensor, out: tl.tensor, n: tl.int32, S: tl.constexpr
 ) -> None:
-    """Each element of the tile is eight columns, so that no value has to move between threads."""
+    """Each element of the tile is eight columns: it is read as one word of nibbles, and written as one int64."""
     row = tl.program_id(0).to(tl.int64) * S.tile_rows + tl.arange(0, S.tile_rows)[:, None]
     word = tl.program_id(1).to(tl.int64) * S.tile_words + tl.arange(0, S.tile_words)[None, :]
     inside = (row < n) & (word < S.words)

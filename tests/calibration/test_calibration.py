@@ -1,5 +1,6 @@
 """Calibration's core, on plain torch modules."""
 
+import dataclasses
 import functools
 import math
 
@@ -156,6 +157,24 @@ def test_a_mix_fills_its_size_and_gives_the_most_bits_to_the_layers_that_matter(
     assert {name for name in bits if bits[name] == 8} == {"blocks.7.up", LOUD} and set(bits.values()) == {4, 6, 8}
     assert 5.6 < sum(layer.weight.nbytes for layer in result.layers.values()) * 8 / WEIGHTS <= 5.7
     assert result.accepted and shares == sorted(shares)
+
+
+def test_no_layer_is_narrower_than_the_widest_precision_that_fits():
+    shapes = {"a.0.loud": (256, 256), "a.1.quiet": (256, 256), "a.2.odd": (256, 136)}
+    harm, candidates = {"a.0.loud": 1.0, "a.1.quiet": 1e-6, "a.2.odd": 1e-6}, promotion.Candidate(0.3, 0.3, 0)
+    limit = SizeLimit(0, shapes, dict.fromkeys(shapes, 1 << 17))
+
+    def bits(extra_bytes):
+        sized = dataclasses.replace(limit, nbytes=limit.smallest + extra_bytes)
+        return [format.bits for format in sized.formats(harm, dict.fromkeys(shapes, candidates), 0).values()]
+
+    assert [bits(extra) for extra in (0, 17_000, 30_000, 33_000, 46_000)] == [
+        [4, 4, 8],
+        [6, 4, 8],
+        [8, 4, 8],
+        [6, 6, 8],
+        [8, 6, 8],
+    ]
 
 
 def test_a_roomy_mix_leaves_no_more_in_float_than_the_budget_allows():
