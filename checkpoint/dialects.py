@@ -64,7 +64,7 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
         if raw_layer.parts.keys() <= {"weight", METADATA_PART}:  # each format has its own names for them
             raise raw_layer.error_for(f"is {quoted(metadata.name)} but its scales are missing")
         if CORRECTION in raw_layer.parts:
-            common["problems"].append(f"ComfyUI 0.33 ignores its {CORRECTION}, and so computes with wrong weights")
+            raise raw_layer.error_for(f"has a {CORRECTION}, which Octavo cannot apply and ComfyUI 0.33 ignores")
         return Foreign(**common, label=metadata.name, host_metadata=metadata.raw)
     if own_metadata == {} and not raw_layer.header_metadata and weight.dtype == torch.int8:
         raise raw_layer.error_for("has int8 codes under blank metadata, so nothing says whether they are rotated")

@@ -149,5 +149,4 @@ def _say_what_changes(steps: Mapping[str, LayerJob], options: Options) -> None:
     if handed := changes_by(Action.HAND_OVER):
         log.info("Octavo: leaving %s untouched, for ComfyUI's own kernels.", handed)
     for stored in (step.stored for step in steps.values() if isinstance(step.stored, Foreign)):
-        problems = "".join(f" Beware: {problem}." for problem in stored.problems)
-        warn_once(f"Octavo cannot run this file's {stored.label} layers, so they are left to ComfyUI.{problems}")
+        warn_once(f"Octavo cannot run this file's {stored.label} layers, so they are left to ComfyUI.")

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from .model import ModelFile
 from .mx import BlockScaled
-from .narrow import CORRECTION, NarrowStored
+from .narrow import NarrowStored
 from .reader import CPU
 from .stored import Foreign, Scaled
 
@@ -52,7 +52,6 @@ def summarize(path: Path, check_weights: bool = False) -> dict[str, Any]:
         "octavo": model.stamp or None,
         "formats": dict(formats),
         "stock_reads_correctly": not problems,
-        "repairable": not any(CORRECTION in layer.parts for layer in model.layers.values()),
         "stock_problems": problems,
         "layers": layers,
     }

@@ -36,9 +36,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     for problem in summary["stock_problems"]:
         layers = problem["layers"]
         yield f"- {counted(len(layers), 'layer')}, such as {quoted(layers[0])}: {problem['reason']}."
-    if not summary["repairable"]:
-        yield "Octavo cannot repair it. Quantize the float original."
-    elif summary["float_only"]:
+    if summary["float_only"]:
         yield "`octavo convert --precision as_saved` repairs it, as a float file."
     else:
         yield "Octavo's loaders read it, and OctavoSaveModel or `octavo convert --precision as_saved` repairs it."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..quant.formats import Weight
-from ..runtime.lora import LoraBranch
+from ..runtime.lora import Lora
 from .graph import Attention
 
 RecordAttention = Callable[[Callable[[], Attention], tuple, dict[str, Any]], Tensor]
@@ -23,7 +23,7 @@ class Borrowed(NamedTuple):
     format_key: str  # the format as text, which is quicker to compare
     weight_only: bool
     bias: Tensor | None
-    lora: LoraBranch | None
+    lora: Lora | None
     give_back: Callable[[], None]
 
 

@@ -1,1 +1,1 @@
-"""Running one quantized Linear: the back ends, the choice among them, the LoRA branch and launch replay."""
+"""Running one quantized Linear: the back ends, the choice among them, LoRAs and launch replay."""

@@ -9,7 +9,7 @@ from ..quant.formats import Weight
 from .call import Call
 from .dispatch import dispatcher_for
 from .linear import multiply
-from .lora import LoraBranch
+from .lora import Lora
 
 INPUT_ACTS = (None, "gelu_tanh", "swiglu", "situ", "rms_norm")
 """ComfyUI's names for the activations."""
@@ -53,7 +53,7 @@ def activated_linear(
     x: Tensor,
     weight: Weight,
     weight_only: bool,
-    lora: LoraBranch | None,
+    lora: Lora | None,
     bias: Tensor | None,
     act: str | None,
     gain: Tensor | None,

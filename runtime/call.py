@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.operands import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Prologue
 from ..quant.formats import Weight
-from .lora import LoraBranch
+from .lora import Lora
 
 
 class Call(NamedTuple):
@@ -16,7 +16,7 @@ class Call(NamedTuple):
     x: Tensor
     weight: Weight
     dtype: torch.dtype
-    lora: LoraBranch | None = None
+    lora: Lora | None = None
     prologue: Prologue = NO_PROLOGUE
     epilogue: Epilogue = NO_EPILOGUE
 

@@ -12,7 +12,7 @@ from ..quant.formats import Weight
 from . import replay
 from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS, Backend
 from .call import Call
-from .lora import LoraBranch
+from .lora import Lora
 
 _REFERENCE = BACKENDS[WEIGHT_ONLY_BACKENDS[-1]]
 _PROBE_ROWS = (512, 2048, 4608, 8192)
@@ -76,19 +76,19 @@ class _Probe:
         return op._replace(operand=self.near_one(op.operand, groups))
 
     def bare(self, weight: Weight) -> Call:
-        """The call without its branch and epilogue."""
+        """The call without its LoRA and epilogue."""
         x, (ops, head) = self.call.x, self.call.prologue
         prologue = Prologue(tuple(map(self.row_op, ops)), self.normal(head, 1, self.rows))
         weight = weight._replace(smooth=self.near_one(weight.smooth))
         return Call(self.empty(x, self.rows).normal_(generator=self.generator), weight, self.call.dtype, None, prologue)
 
     def whole(self, bare: Call, size: float) -> Call:
-        """The call with a branch and an epilogue, each part of them about `size`, as the bare product is."""
+        """The call with a LoRA and an epilogue, each part of them about `size`, as the bare product is."""
         lora, (bias, _, _, gate, out, residual) = self.call.lora, self.call.epilogue
         if lora is not None:
             down, up = torch.empty_like(lora.down), torch.empty_like(lora.up)
             down.uniform_(-1, 1, generator=self.generator)
-            lora = LoraBranch(down, up.normal_(0, size / down.numel() ** 0.5, generator=self.generator))
+            lora = Lora(down, up.normal_(0, size / down.numel() ** 0.5, generator=self.generator))
         made_out = self.normal(out, size, self.rows)
         made_residual = made_out if residual is out else self.normal(residual, size, self.rows)
         epilogue = Epilogue(self.normal(bias, size), gate=self.near_one(gate), out=made_out, residual=made_residual)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..quant.formats import Format, Weight
 from .linear import linear
-from .lora import LoraBranch
+from .lora import Lora
 
 
 def format_key(format: Format) -> str:
@@ -45,7 +45,7 @@ def _run(
     up: Tensor | None,
 ) -> Tensor:
     weight = Weight(_format(format), codes, scale, (shape[0], shape[1]), smooth)
-    return linear(x, weight, bias, weight_only, None if down is None or up is None else LoraBranch(down, up))
+    return linear(x, weight, bias, weight_only, None if down is None or up is None else Lora(down, up))
 
 
 def _shape_only(x: Tensor, format: str, codes: Tensor, scale: Tensor, shape: Sequence[int], *rest: object) -> Tensor:

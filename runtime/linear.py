@@ -7,7 +7,7 @@ from ..kernels.operands import Epilogue
 from ..quant.formats import Weight
 from .call import Call
 from .dispatch import RUN_AGAIN, dispatcher_for
-from .lora import LoraBranch
+from .lora import Lora
 
 
 def multiply(call: Call, weight_only: bool = False) -> Tensor:
@@ -44,7 +44,7 @@ def linear(
     weight: Weight,
     bias: Tensor | None = None,
     weight_only: bool = False,
-    lora: LoraBranch | None = None,
+    lora: Lora | None = None,
 ) -> Tensor:
     """`F.linear` with a quantized weight. With a gradient to carry, it is `F.linear` on the dequantized one."""
     if x.requires_grad and torch.is_grad_enabled():
@@ -61,8 +61,8 @@ def linear(
     return dispatcher_for(x.device).replayed((format, shape, weight_only), tensors, run)
 
 
-def dense(weight: Weight, lora: LoraBranch | None) -> Tensor:
-    """The float32 matrix that a weight and its LoRA branch amount to."""
+def dense(weight: Weight, lora: Lora | None) -> Tensor:
+    """The float32 matrix that a weight and its LoRA amount to."""
     values = weight.dequantize()
     if lora is None:
         return values

@@ -13,7 +13,7 @@ from ..kernels.operands import RANK_STEP, SMALLEST_AMAX
 from ..quant.formats import Weight
 
 
-class LoraBranch(NamedTuple):
+class Lora(NamedTuple):
     """Adds `up @ down` to a weight [N, K].
 
     `down` is smoothed and rotated as the weight is, so it multiplies the same quantized activations.
@@ -23,7 +23,7 @@ class LoraBranch(NamedTuple):
     up: Tensor  # [N, rank]
 
     @classmethod
-    def beside(cls, weight: Weight, up: Tensor, down: Tensor) -> LoraBranch:
+    def beside(cls, weight: Weight, up: Tensor, down: Tensor) -> Lora:
         """Prepare plain float32 factors, up [N, rank] and down [rank, K], for use with `weight`.
 
         The rank is zero-padded to a multiple of `RANK_STEP`. The factors stay on their device: on a GPU `down` becomes
@@ -44,8 +44,8 @@ class LoraBranch(NamedTuple):
         down = rotate(self.down, weight.format.rotation)
         return down if weight.smooth is None else down * weight.smooth
 
-    def to(self, device: torch.device) -> LoraBranch:
-        return self if self.down.device == device else LoraBranch(self.down.to(device), self.up.to(device))
+    def to(self, device: torch.device) -> Lora:
+        return self if self.down.device == device else Lora(self.down.to(device), self.up.to(device))
 
     @property
     def nbytes(self) -> int:

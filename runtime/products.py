@@ -26,7 +26,7 @@ def _unpadded(codes: Tensor, weight: Weight) -> Tensor:
 
 
 def _gemm_arguments(ops: ModuleType, activations: Activations, call: Call) -> tuple:
-    """What each of our GEMMs takes, with the first half of the LoRA branch already computed."""
+    """What each of our GEMMs takes, with the first half of the LoRA already computed."""
     weight, epilogue = call.weight.format.unpack(call.weight, ops), call.epilogue
     if call.lora is not None:
         epilogue = epilogue._replace(low=ops.project_down(*activations, call.lora.down), up=call.lora.up)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...checkpoint.stored import is_finite
 from ...errors import OctavoError, quoted, warn_once
 from ...quant.formats import Int8, quantize_smoothed
-from ...runtime.lora import LoraBranch
+from ...runtime.lora import Lora
 from ..model.linear import Layer, OctavoLinear
 from ..model.state import ModelState
 from ..protocols import WeightPatch
@@ -64,7 +64,7 @@ def rounded_again(
         format = Int8.rotated(weight.shape[1])
     if source is None:
         warn_once(
-            "the float weights cannot be read, so changed layers are rounded a second time, which costs up to 3 dB. "
+            "the float weights cannot be read, so changed layers are rounded a second time, which costs 3 to 5 dB. "
             "To avoid it, start from the float file."
         )
     values = weight.to(device).dequantize() if source is None else source.to(device)
@@ -73,15 +73,15 @@ def rounded_again(
     return layer._replace(weight=merged.to(weight.codes.device))
 
 
-def _lora(name: str, module: OctavoLinear, factors: Factors) -> LoraBranch:
+def _lora(name: str, module: OctavoLinear, factors: Factors) -> Lora:
     check_finite(name, *factors)
-    return LoraBranch.beside(module.layer().weight, *factors)
+    return Lora.beside(module.layer().weight, *factors)
 
 
 class Prepared(NamedTuple):
     """Patches that are ready to go on, by layer."""
 
-    loras: dict[str, LoraBranch]
+    loras: dict[str, Lora]
     at_each_call: Mapping[str, Callable[[Tensor], Tensor]]
     """For packed layers, where rounding a second time would lose too much: functions of the dequantized weight."""
 
@@ -94,7 +94,7 @@ class Adapters:
         self.applied: object = None  # the patches' id
         self._originals: dict[str, Layer] = {}
         self._in_float: dict[str, Callable[[Tensor], Tensor]] = {}  # by layer: a hook's weight function
-        self._unhooked: dict[str, LoraBranch | None] = {}
+        self._unhooked: dict[str, Lora | None] = {}
         self._rounded: tuple[object, dict[str, Layer]] = (None, {})  # outlives an unload, so that we round once
         self._at_each_call: Mapping[str, Callable[[Tensor], Tensor]] = {}  # weight functions of packed layers
 
@@ -189,7 +189,7 @@ class Adapters:
             elif factors is not None:
                 own, added = module.slot.on(device), _lora(name, module, factors)
                 self._unhooked[name] = module.slot.lora
-                both = own and LoraBranch(torch.cat((own.down, added.down)), torch.cat((own.up, added.up), 1))
+                both = own and Lora(torch.cat((own.down, added.down)), torch.cat((own.up, added.up), 1))
                 module.slot.lora = both or added
 
     def unhook(self) -> None:

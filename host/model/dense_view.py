@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from ...errors import OctavoError
 from ...quant.formats import Weight
 from ...runtime.linear import dense
-from ...runtime.lora import LoraBranch
+from ...runtime.lora import Lora
 
 _NO_VALUES_NEEDED = {
     *("__get__", "__set__", "__hash__", "__len__", "size", "dim", "numel", "nelement", "element_size"),
@@ -28,10 +28,10 @@ class DenseView(Tensor):
     """A read-only float tensor that holds no memory: an operation on it dequantizes the weight, with its LoRA."""
 
     _weight: Weight
-    _lora: LoraBranch | None
+    _lora: Lora | None
     _kept: Tensor | None = None
 
-    def __new__(cls, weight: Weight, lora: LoraBranch | None, dtype: torch.dtype) -> "DenseView":
+    def __new__(cls, weight: Weight, lora: Lora | None, dtype: torch.dtype) -> "DenseView":
         view = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype, device=weight.codes.device)
         view._weight, view._lora = weight, lora
         return view

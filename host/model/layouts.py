@@ -1,7 +1,7 @@
 """Our weights as comfy-kitchen tensors, which ComfyUI knows how to move, pin and stream.
 
 The layout has its own name and no stock parent. Under a stock one, ComfyUI and comfy-kitchen call their own kernels
-on the codes, which would skip our smoothing and LoRA branch.
+on the codes, which would skip our smoothing and the LoRA.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from ...quant.formats import Format, Weight, quantize_smoothed
 from ...runtime.activated import INPUT_ACTS, activated_linear
 from ...runtime.compiled import format_key, opaque_linear
 from ...runtime.linear import dense, linear
-from ...runtime.lora import LoraBranch
+from ...runtime.lora import Lora
 
 LAYOUT = "OctavoLayout"
 _aten = torch.ops.aten
@@ -26,7 +26,7 @@ class LoraSlot:
     """Holds a layer's LoRA. The host's copies of a weight share the slot, so code that takes the weight and goes
     around `forward` gets the LoRA too. All slots compare equal: torch.compile must not tell layers apart by them."""
 
-    lora: LoraBranch | None = None
+    lora: Lora | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LoraSlot)
@@ -40,7 +40,7 @@ class LoraSlot:
     def __repr__(self) -> str:
         return "LoraSlot()"
 
-    def on(self, device: torch.device) -> LoraBranch | None:
+    def on(self, device: torch.device) -> Lora | None:
         return None if self.lora is None else self.lora.to(device)
 
 
@@ -140,7 +140,7 @@ def is_ours(tensor: object) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
 
 
-def apply_linear(x: Tensor, weight: Any, bias: Tensor | None, lora: LoraBranch | None) -> Tensor:
+def apply_linear(x: Tensor, weight: Any, bias: Tensor | None, lora: Lora | None) -> Tensor:
     """`F.linear` for one of our tensors, taken in its stored orientation."""
     params = weight._params
     if not torch.compiler.is_compiling():

@@ -121,7 +121,7 @@ def _is_calibrated(patcher: Patcher) -> bool:
 def quantize_model(parent: Patcher, options: Options) -> Patcher:
     """A new model. LoRAs that are on the parent are merged into the float weights, which are then rounded once."""
     if why := foreign_weights(parent):
-        return unchanged(parent, f"{why}. To quantize it, load a safetensors file of the model")
+        return unchanged(parent, f"{why}. To quantize it, open its file with Octavo's loader")
     modules, before = linears(parent), state_of(parent) or ModelState()
     if not modules:
         return unchanged(parent, "it has no Linear layers of ComfyUI's own")

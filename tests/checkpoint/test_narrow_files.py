@@ -106,8 +106,13 @@ def with_metadata(**fields):
     return change
 
 
+def test_a_correction_that_nothing_would_apply_is_refused(path):
+    write(path, tiny_state(), narrow.dialect("w4a8", lambda layer: layer | {"weight_correction": torch.ones(16, 256)}))
+    with pytest.raises(OctavoError, match="has a weight_correction"):
+        ModelFile(path)
+
+
 LEFT_TO_COMFYUI = {
-    "a correction": lambda layer: layer | {"weight_correction": torch.ones(16, 256)},
     "3 bits": lambda layer: layer | {"weight": layer["weight"][:, :96]},
     "groups of 4": lambda layer: with_metadata(group_size=4)(layer) | {"weight_s_rel": torch.ones(256, 64)},
     "a wide rotation": with_metadata(convrot_groupsize=1024),
@@ -123,8 +128,7 @@ def test_other_variants_are_left_to_a_comfyui_that_knows_the_format(path, tmp_pa
     with collect_warnings() as warnings:
         convert(path, tmp_path / "copy.safetensors", Options("as_saved"))
     (warning,) = warnings
-    assert "left to ComfyUI" in warning and ("wrong weights" in warning) == (variant == "a correction")
-    assert summarize(path)["repairable"] == (variant != "a correction")
+    assert "left to ComfyUI" in warning
     with pytest.raises(OctavoError, match="variant of 'asym_w4a8_int8' that neither Octavo nor this ComfyUI runs"):
         ModelFile(path, foreign_formats=())
 

@@ -19,7 +19,7 @@ from comfyui_octavo.host.accelerate import accelerate
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.plan import Options
-from comfyui_octavo.runtime.lora import LoraBranch
+from comfyui_octavo.runtime.lora import Lora
 
 
 def int8(model):
@@ -146,7 +146,7 @@ def test_our_layers_need_one_more_graph_for_all_sizes_and_one_for_all_ranks():
     def run(compiled):
         for rows, rank in [(20, 8), (30, 8), (9, 4), (500, 40), (77, 128), (3, 64)]:
             x, up, down = (torch.randn(size, device=device) for size in ((1, rows, 1280), (256, rank), (rank, 1280)))
-            layer.slot.lora = LoraBranch.beside(layer.layer().weight, up, down)
+            layer.slot.lora = Lora.beside(layer.layer().weight, up, down)
             assert torch.equal(compiled(x), layer(x))
 
     with torch.inference_mode():

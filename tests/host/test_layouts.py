@@ -9,7 +9,7 @@ from support import DEVICE, comfy, snr  # noqa: F401  # isort: skip  (starts Com
 from comfyui_octavo.host.model import layouts
 from comfyui_octavo.host.model.linear import Layer, OctavoLinear
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8, quantize_smoothed
-from comfyui_octavo.runtime.lora import LoraBranch
+from comfyui_octavo.runtime.lora import Lora
 
 OPERATORS = {
     "linear": lambda x, w, b: F.linear(x, w, b),
@@ -22,13 +22,13 @@ OPERATORS = {
 
 @pytest.fixture(params=[Int8(16), MxFp8(), Fp8()], ids=lambda format: format.precision)
 def case(request):
-    """A layer with padding, smoothing and a branch; the float weight that it stands for; an input."""
+    """A layer with padding, smoothing and a LoRA; the float weight that it stands for; an input."""
     values, up, down, smooth, bias, x = (
         torch.randn(s, device=DEVICE) for s in ((70, 80), (70, 3), (3, 80), 80, 70, (40, 80))
     )
     weight = quantize_smoothed(request.param, values, (smooth / 4).exp().bfloat16())
     module = OctavoLinear(Layer(weight), bias, torch.float32)
-    module.slot.lora = LoraBranch.beside(weight, up, down / 3)
+    module.slot.lora = Lora.beside(weight, up, down / 3)
     return module, values + up @ down / 3, x
 
 

@@ -177,7 +177,7 @@ def test_a_hook_that_is_no_plain_lora_runs_its_layers_in_float(model, quantized)
 
 
 @pytest.mark.parametrize("share", [0.0, 0.5])
-def test_offloaded_layers_keep_our_kernels_and_the_branch(model, quantized, share):
+def test_offloaded_layers_keep_our_kernels_and_the_lora(model, quantized, share):
     patched = models.with_lora(models.with_lora(quantized, _adapter("dora")), models.lora(model))
     assert patched.model_size() > quantized.model_size() == patched.clone().size
     x = torch.randn(1, 40, K, device=patched.load_device)

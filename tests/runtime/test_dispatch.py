@@ -15,7 +15,7 @@ from comfyui_octavo.quant.formats import W4A8, W6A8, Fp8, Int8, MxFp8, quantize_
 from comfyui_octavo.runtime import backends, dispatch, replay
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense, linear, multiply
-from comfyui_octavo.runtime.lora import LoraBranch
+from comfyui_octavo.runtime.lora import Lora
 from support import DEVICE, snr
 
 FOLDED = MxFp8(folded=True)
@@ -85,7 +85,7 @@ def test_unfolded_mxfp8_says_why_it_is_slower(monkeypatch):
 def _layer(format, shape=(96, 320)):
     smooth, up, down = (torch.randn(size, device=DEVICE) for size in (shape[1], (shape[0], 5), (5, shape[1])))
     weight = quantize_smoothed(format, torch.randn(shape, device=DEVICE), (smooth / 4).exp().bfloat16())
-    return weight, LoraBranch.beside(weight, up, down / 4)
+    return weight, Lora.beside(weight, up, down / 4)
 
 
 CASES = [
@@ -223,7 +223,7 @@ def test_a_bad_call_is_not_held_against_any_backend():
     with pytest.raises(ValueError, match="bias"):
         linear(x, weight, torch.zeros(5, device=DEVICE))
     with pytest.raises((RuntimeError, ValueError)):
-        linear(x, weight, lora=LoraBranch(x.new_zeros(32, 7), x.new_zeros(96, 32)))
+        linear(x, weight, lora=Lora(x.new_zeros(32, 7), x.new_zeros(96, 32)))
     assert chosen(Int8(64)) == before
 
 

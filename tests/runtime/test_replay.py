@@ -8,7 +8,7 @@ from comfyui_octavo.quant.formats import W4A8, W6A8, Int8, MxFp8
 from comfyui_octavo.runtime import replay
 from comfyui_octavo.runtime.dispatch import dispatcher_for
 from comfyui_octavo.runtime.linear import linear
-from comfyui_octavo.runtime.lora import LoraBranch
+from comfyui_octavo.runtime.lora import Lora
 from support.kernels import randn, triton_ops
 
 pytestmark = pytest.mark.gpu
@@ -29,7 +29,7 @@ def launches(monkeypatch):
 def test_other_layers_and_inputs_replay_exactly(launches, mode, format, rows, width):
     def operands():
         weight = format.quantize(randn(256, width))
-        lora = LoraBranch.beside(weight, randn(256, 4), randn(4, width))
+        lora = Lora.beside(weight, randn(256, 4), randn(4, width))
         return randn(2, rows, width, dtype=torch.bfloat16), weight, randn(256, dtype=torch.bfloat16), False, lora
 
     with mode():

@@ -16,7 +16,7 @@ from support.models import random_models
 
 pytestmark = pytest.mark.gpu
 
-ADAPTERS = (None, "lora", "dora")  # nothing, a branch, and weights that are merged and swapped in
+ADAPTERS = (None, "lora", "dora")  # nothing, a separate LoRA, and weights that are merged and swapped in
 CASES = [(precision, adapter) for precision in ("int8", "mxfp8") for adapter in ADAPTERS]
 MEGABYTE = 1 << 20
 
