@@ -130,7 +130,7 @@ def _float(raw_layer: RawLayer, metadata: LayerMetadata, labelled: bool, common:
 
 
 def _code_dtype(raw_layer: RawLayer, metadata: LayerMetadata) -> torch.dtype:
-    """The dtype knows better than the metadata which fp8 it is, and the metadata what plain bytes are."""
+    """What the weight's bytes are. An fp8 tensor's dtype overrides the metadata; for uint8, the metadata decides."""
     held = raw_layer.parts["weight"].dtype
     said = CODE_DTYPES[metadata.family] if metadata.family else None
     if held == torch.uint8 and said is None and raw_layer.legacy and "scale_weight" in raw_layer.parts:

@@ -10,12 +10,12 @@ from .stored import Scaled, Stored
 
 
 def reads_legacy(raw_layer: RawLayer) -> bool:
-    """Whether it heeds the file's `scaled_fp8` marker."""
+    """Whether stock ComfyUI heeds the file's `scaled_fp8` marker."""
     return raw_layer.legacy is not None and HEADER_METADATA not in raw_layer.file.metadata
 
 
 def metadata_seen(raw_layer: RawLayer, own_metadata: RawMetadata | None) -> list[RawMetadata | None]:
-    """The metadata that each of its loaders goes by. Only Load Diffusion Model tries the header without the prefix."""
+    """The metadata that each stock loader goes by. Only Load Diffusion Model tries the header without the prefix."""
     if "scale_weight" in raw_layer.parts and reads_legacy(raw_layer):
         return [{"format": E4M3_NAME}]
     if raw_layer.header_metadata is None or not raw_layer.key.endswith(raw_layer.header_key):

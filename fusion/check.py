@@ -30,9 +30,9 @@ def _streams(plan: Plan, values: Sequence[Any]) -> list[Tensor]:
 
 
 def agrees(plan: Plan, values: Sequence[Any], run_block: Callable[[], Any], run_plan: Callable[[], Any]) -> bool:
-    """Whether the plan is as close to the block as that is to itself, when its input moves by one rounding step.
+    """Whether the plan's error is about the change in the block's output when its input moves by one bf16 step.
 
-    That noise depends on the format, the dtype and the channel, so it is measured and not assumed. The arguments are
+    That change depends on the format, the dtype and the channel, so it is measured and not assumed. The arguments are
     changed in place for this and then restored, from copies that are kept off the GPU.
     """
     streams = _streams(plan, values)

@@ -1,6 +1,6 @@
 """What the operators that can be fused compute, as small expressions over views.
 
-Supporting another operator means adding a function here. Anything else is unknown, and runs as it was recorded.
+Any other operator is unknown, and runs as it was recorded. docs/architecture.md has the steps to add one.
 """
 
 import re

@@ -112,7 +112,7 @@ class Tree:
         return same_classes and known and self._snapshot.holds() and self._own_state(block) == self._own
 
     def _own_state(self, block: nn.Module) -> tuple:
-        """What the snapshot has of the other modules. The block's own attributes may refer to it, so none is held."""
+        """A summary of the block's own attributes, which in the snapshot would keep the block alive."""
         state = vars(block)
         replaced = [not is_own_method(block, name) for name in self._own_methods]
         return len(state), next(reversed(state)), [state.get(name) for name in self._own_constants], replaced
@@ -137,7 +137,7 @@ class Tree:
         return type(module), children, tensors, tuple((name, state[name]) for name in fixed), tuple(variables)
 
     def _number_smoothing(self, modules: tuple[nn.Module, ...], host: Host) -> dict[int, int]:
-        """For each smoothed Linear, the first one that has the same vector."""
+        """Map each smoothed Linear's index to that of the first Linear with an equal smoothing vector."""
         weights = {index: host.stored_weight(modules[index]) for index in self.quantized}
         vectors = {i: w.smooth.cpu() for i, w in weights.items() if w is not None and w.smooth is not None}
         return {

@@ -104,8 +104,8 @@ def is_load_state(module: nn.Module, name: str) -> bool:
     """Whether a module's attribute belongs to one loading of it, so that a copy of the module must not have it.
 
     A release may add such state under any name. It would hold the original's streamed weights or captured graphs, and
-    the copy would run those. So beside the known names, this takes any object that the patcher hangs on a module, and
-    any private one that the rest of ComfyUI's core does. A model's own attributes and other extensions' are not it.
+    the copy would run those. So it is also true of an attribute that model_patcher.py assigns on other objects, and of
+    a private one that any of comfy/*.py does, unless it is a plain value or the module's constructors name it.
     """
     if name == "_v" or name.startswith(_LOAD_STATE_PREFIXES):
         return True

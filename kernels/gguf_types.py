@@ -15,9 +15,10 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 
 
 class Plane(NamedTuple):
-    """A list of bit fields. The first `run` lie in the lowest bits of `run` bytes, the next `run` above them, etc.
+    """A list of bit fields, each `bits` wide. Fields of 8 bits are signed.
 
-    Fields of 8 bits are signed.
+    The first `run` fields take the low bits of `run` consecutive bytes. The next `run` take the next bits of the same
+    bytes, and so on until those bytes are full.
     """
 
     offset: int  # in bytes, from the start of the block
@@ -44,7 +45,7 @@ class BlockType(NamedTuple):
     minimum_offset: int | None = None
     sub_minimums: Integers | None = None
     pairs_offset: int | None = None
-    """Of 12 bytes with 8 sub-scales and 8 sub-minimums of 6 bits, in Q4_K and Q5_K.
+    """Where Q4_K and Q5_K have the 12 bytes that hold 8 sub-scales and 8 sub-minimums of 6 bits.
 
     Bytes 0-3 have the first four sub-scales in their low 6 bits, and bytes 4-7 the first four sub-minimums. The other
     four of each take their top 2 bits from those bytes, and their low 4 from the low and high halves of bytes 8-11.

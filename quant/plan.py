@@ -120,10 +120,10 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
 def leave_floats(
     plan: Mapping[str, Choice], quantized: Collection[str], asked: Collection[str] = ()
 ) -> dict[str, Choice]:
-    """The plan for a model whose `quantized` layers already are.
+    """Adjust the plan for a model that already has some `quantized` layers, so that the others stay in float.
 
-    Its other layers were left in float on purpose, by a publisher, a calibration or an earlier `keep_float`.
-    They stay so, unless a recipe has `asked` for them.
+    A publisher, a calibration or an earlier `keep_float` left them so on purpose. Only those that a recipe has `asked`
+    for are quantized.
     """
     planned = {name for name, choice in plan.items() if choice.format or choice.reason == KEEP_FLOAT}
     if planned.isdisjoint(quantized):

@@ -18,7 +18,7 @@ from . import products
 from .call import Activations, Call
 from .requirements import block_scales, fp8, hopper, kitchen_cuda, tma, triton
 
-_ARCHITECTURES = (hopper, tma, block_scales)  # lacking one of these is no fallback that a user should be told of
+_ARCHITECTURES = (hopper, tma, block_scales)  # no warning if a back end is skipped only for lack of these
 
 
 class Backend(NamedTuple):
@@ -89,4 +89,4 @@ DECODED = {
     "triton_weight_only": Backend("Triton weight-only GEMM", (triton,), "plain", products.decoded_gemm),
     "torch_weight_only": Backend("torch weight-only", (), "plain", products.reference_decoded_gemm),
 }
-"""Stand-ins for those, which decode the whole weight to floats and use torch's GEMM."""
+"""Replacements for the weight-only back ends, which decode the whole weight to floats and use torch's GEMM."""

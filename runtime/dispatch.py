@@ -137,7 +137,7 @@ class Dispatcher:
         self._start_over()
 
     def replayed(self, name: Hashable, tensors: Tensors, run: Callable[[], Any]) -> Any:
-        """`Site.run` at the site for these kinds of tensor. `name` has all else that `run` depends on."""
+        """Call `run`, or replay its launches. Beyond the tensors' layouts, `name` must cover all that it depends on."""
         key = (name, *[t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors])
         site = self._sites.get(key)
         if site is None:

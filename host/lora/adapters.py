@@ -57,7 +57,10 @@ def rounded_again(
     device: torch.device,
     stock: bool = False,
 ) -> Layer:
-    """A layer with patches merged: from the float source, or else stochastically, since nearest erases small ones."""
+    """Merge patches, such as DoRA, into a layer's float weight and quantize that.
+
+    Without a float weight, the layer is dequantized and then rounded stochastically, so that small patches survive.
+    """
     weight, source = layer.weight, state.source(name)
     format, smooth = weight.format, None if stock else weight.smooth
     if stock and not format.stock:

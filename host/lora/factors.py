@@ -32,7 +32,8 @@ def _scaled(up: Tensor, down: Tensor, alpha: float | None, rank: int) -> Factors
 
 
 def _lora(weights: Sequence[Any], device: torch.device) -> Factors | None:
-    up, down, alpha, *others = weights  # a convolution's middle, DoRA's magnitudes, a new shape
+    """None unless it is a plain LoRA. One with a middle factor, DoRA's magnitudes or a new shape has to be merged."""
+    up, down, alpha, *others = weights
     if any(other is not None for other in others) or not (parts := _matrices(device, up, down)):
         return None
     return _scaled(parts[0], parts[1], alpha, len(down))

@@ -156,7 +156,7 @@ class _OctavoPatcher(_Base):
         super().unpatch_hooks(*args, **kwargs)
 
     def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Without stock layers' scales and metadata, on which merge nodes and hooks fail: they are no attributes."""
+        """Drop keys that name no attribute, such as stock layers' scales, since merge nodes and hooks fail on them."""
         modules = dict(self.model.named_modules())
 
         def is_attribute(key: str) -> bool:
@@ -168,7 +168,8 @@ class _OctavoPatcher(_Base):
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         found = super().get_key_patches(*args, **kwargs)
         for name, patches in self._ours(found).items():
-            weight, convert = patches[0]  # as it is now, perhaps with patches on that the list also has
+            # ComfyUI gives the current weight, which may have these patches on. They must not be applied twice.
+            weight, convert = patches[0]
             patches[0] = wrap(self._adapters.original(name).weight, weight.dtype), convert
         return found
 

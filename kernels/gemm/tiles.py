@@ -1,4 +1,7 @@
-"""Choose a GEMM's tile from a table of speeds for each kind of GPU. Nothing is autotuned during a user's call."""
+"""Choose a GEMM's tile from each kernel's table of speeds, which `tuning` may override. No call is timed.
+
+Ampere and Ada (sm_80 to sm_89) use the pointer kernel, sm_90 the Hopper one, and Blackwell the TMA one.
+"""
 
 from typing import NamedTuple
 

@@ -35,7 +35,7 @@ class Format(ABC):
     is_packed: ClassVar[bool] = False
     """Whether `unpack` has work to do."""
     unpacks_exactly: ClassVar[bool] = True
-    """If not, float activations are multiplied by what `decode` gives, which must then need no rotation."""
+    """Whether `unpack` loses nothing. If not, weight-only calls use `decode`, which must give unrotated values."""
     is_read_only: ClassVar[bool] = False
     """Whether Octavo has no quantizer and no file form for it. Its `quantize` then gives another format."""
     gains_from_smoothing: ClassVar[bool] = False
@@ -81,7 +81,7 @@ class Format(ABC):
 
     @property
     def weight_only_reason(self) -> str | None:
-        """Why none of those may suit a GPU that has 8-bit tensor cores, if that is due to the weight."""
+        """Why this weight may run weight-only even on a GPU with 8-bit tensor cores, or None."""
         return None
 
     def fits(self, shape: Sequence[int]) -> bool:
@@ -99,7 +99,7 @@ class Format(ABC):
         return self.quantize(like)
 
     def encode(self, values: Tensor) -> Tensor:
-        """The nearest codes to float32 values that are already divided by their scales. Packed formats have none."""
+        """The nearest codes to float32 values that are already divided by their scales. Packed formats lack it."""
         raise NotImplementedError
 
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:

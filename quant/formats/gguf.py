@@ -66,9 +66,6 @@ class Gguf(Packed):
         blocks.view(torch.float16)[:, places] = (signs * float(like.std()) / size).half()
         return Weight(self, blocks.view(torch.int8), torch.ones(()), (like.shape[0], like.shape[1])).to(like.device)
 
-    def encode(self, values: Tensor) -> Tensor:
-        return self._int8.encode(values)
-
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
         return self.decode(codes, scale, torch.float32, torch_ops)
 
@@ -80,7 +77,7 @@ class Gguf(Packed):
         return weight._replace(format=self._int8, codes=codes, scale=scale[:, None])
 
     def estimated_error(self, weight: Weight) -> float:
-        """Rounding to a step leaves a twelfth of its square. Some blocks stand for all."""
+        """Rounding to a step leaves a twelfth of its square. It is estimated from an even sample of the blocks."""
         kind = BLOCK_TYPES[self.type_name]
         blocks = weight.codes.view(torch.uint8).view(-1, kind.nbytes)
         blocks = blocks[:: max(1, len(blocks) // _SAMPLED_BLOCKS)].contiguous()

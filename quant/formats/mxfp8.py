@@ -104,7 +104,7 @@ def _exponents(codes: Tensor, scale: Tensor) -> Tensor:
 
 
 def fold(weight: Weight, exact: bool = False) -> Weight:
-    """Give each row one scale. The weight comes back unfolded if that would lose too much, or anything if `exact`."""
+    """Give each row one scale, unless that would lose more than _FOLD_LOSS or, with `exact`, change any value."""
     exponents = _exponents(weight.codes, weight.scale)
     top = exponents.amax(1, keepdim=True)
     if bool((exponents == top).all()):

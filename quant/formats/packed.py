@@ -1,4 +1,4 @@
-"""What the formats of under a byte a weight share: they stay packed in memory, and run on the int8 GEMMs."""
+"""The base of formats that no GEMM reads directly: they stay packed in memory, and are unpacked to int8."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
