@@ -53,9 +53,11 @@ def what_is_kept(patcher: Any, stock: bool) -> list[str]:
     if not (found and found.accepted):
         return lines
     gain, form = found.snr - found.plain_snr, found.stock_form
-    if patched := sum(f"{name}.weight" in patcher.patches for name in layers):
-        were = counted(patched, "layer was", "layers were")
-        lines.append(f"{were} rounded again to bake in a LoRA. To keep all, put it before Calibrate.")
+    if patched := {name for name in layers if f"{name}.weight" in patcher.patches}:
+        were = counted(len(patched), "layer was", "layers were")
+        # The promoted layers of an fp8 or int8 source keep even an earlier LoRA beside them.
+        advice = "" if patched <= set(found.promoted) else " To keep all, put it before Calibrate."
+        lines.append(f"{were} rounded again to bake in a LoRA.{advice}")
     elif not (stock and ours_alone):
         lines.append(f"It keeps all of calibration's gain, {gain:.1f} dB.")
     elif form:

@@ -16,7 +16,7 @@ from ...quant.plan import Choice, Options, leave_floats, plan_layers
 from ...quant.recipe import FLOAT, LayerRecipe, Recipe
 from ...units import counted
 from ..model.copying import foreign_weights
-from ..model.quantize import linears, parent_source, short_name
+from ..model.quantize import linears, short_name, source_after
 from ..model.state import ModelState, source_metadata, state_of
 from ..model.swap import swap_layers
 from ..protocols import Conditioning, Patcher
@@ -140,7 +140,7 @@ def calibrate_model(
     kept = kept_exactly(model, (rounded & planned.keys()) - layers.keys())
     ours = layers | kept
     reasons = {name: choice.reason or PROMOTED for name, choice in plan.items() if name not in ours}
-    state = ModelState(parent_source(model), source_metadata(model), reasons, notes)
+    state = ModelState(source_after(model, merged=layers), source_metadata(model), reasons, notes)
     return swap_layers(model, ours, state, merged=layers)
 
 

@@ -72,11 +72,16 @@ def held_weight(patcher: Patcher, name: str, device: torch.device) -> Tensor:
     return merge(name, weight, patcher.patches.get(name + ".weight", ()))
 
 
-def parent_source(patcher: Patcher) -> Callable[[str], Tensor | None]:
-    """Reads float weights from a patcher for as long as something else keeps it in memory."""
-    reference = weakref.ref(patcher)
+def source_after(patcher: Patcher, merged: Iterable[str]) -> Callable[[str], Tensor | None]:
+    """The float weights of a model made from this one, whose LoRAs are in the `merged` layers and still on the rest.
+
+    The merged ones are read from the patcher for as long as something else keeps it in memory.
+    """
+    reference, names, before = weakref.ref(patcher), set(merged), (state_of(patcher) or ModelState()).source
 
     def source(name: str) -> Tensor | None:
+        if name not in names:
+            return before(name)
         parent = reference()
         return None if parent is None else _true_float(parent, name, parent.load_device)
 
@@ -147,9 +152,8 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
     runs_as_before = not merged and all(
         name in ours and ours[name].layer().weight_only == layer.weight_only for name, layer in layers.items()
     )
-    from_parent, from_before = parent_source(parent), before.source
     state = ModelState(
-        source=lambda name: (from_parent if name in merged else from_before)(name),
+        source=source_after(parent, merged),
         metadata=before.metadata,
         reasons={name: choice.reason for name, choice in plan.items() if name not in wanted},
         notes=dict(before.notes) if runs_as_before else {},

@@ -169,6 +169,17 @@ def test_an_fp8_or_int8_model_with_a_lora_is_a_source(tmp_path, dialect, loader)
         assert snr(models.sample(saved), truth) > plain + 1
 
 
+def test_saving_bakes_a_lora_once_into_the_layers_that_an_int8_source_keeps(tmp_path):
+    save_file(models.state_dict(), tmp_path / "float.safetensors")
+    int8 = load_diffusion_model(str(tmp_path / "float.safetensors"), Options())
+    source = models.with_lora(int8, models.lora(int8, share=0.5))
+    ours = calibrated(source, "w6a8", steps=1, budget=0.2, smooth=False)
+    name, *said = OctavoSaveModel.execute(ours, "kept").ui["text"]
+    saved = load_diffusion_model(str(models_folder() / name), Options("as_saved"))
+    assert snr(models.sample(saved), models.sample(ours)) > 35
+    assert said[-1].endswith("rounded again to bake in a LoRA.")
+
+
 def test_size_gb_is_met_by_the_file_and_its_recipe_holds_the_mix(tmp_path):
     def precisions(patcher):
         return {name: module.layer().weight.format.precision for name, module in layers_of(patcher).items()}
