@@ -19,6 +19,7 @@ from ..model.copying import foreign_weights
 from ..model.quantize import linears, short_name, source_after
 from ..model.state import ModelState, source_metadata, state_of
 from ..model.swap import swap_layers
+from ..model.takeover import take_over
 from ..protocols import Conditioning, Patcher
 from ..ui.monitor import ACCELERATE_KEY
 from ..ui.progress import share_reporter
@@ -119,7 +120,8 @@ def calibrate_model(
     if rounded:
         warn_once("the model was already quantized, so it is rounded twice. Calibration's SNR is against that model.")
         settings = replace(settings, fold=False)  # a layer that stays as it is cannot take the factors
-    runner = _runner(model)
+    # ComfyUI runs some of its own int8 layers, such as Wan's and MiniMax H3's down projections, around `forward`.
+    runner = _runner(take_over(model) if rounded else model)
 
     def work(denoiser: Denoiser) -> Calibration:
         needed = sum(map(math.prod, planned.values())) + settings.memory + _SPARE_BYTES

@@ -180,6 +180,14 @@ def test_saving_bakes_a_lora_once_into_the_layers_that_an_int8_source_keeps(tmp_
     assert said[-1].endswith("rounded again to bake in a LoRA.")
 
 
+def test_it_reaches_the_int8_layers_that_comfyui_runs_around_their_forward(tmp_path):
+    path = write(tmp_path / "h3.safetensors", families.state_dict("h3"), DIALECTS["int8 convrot"])
+    source, family = families.load("h3", weights=load_file(path)), families.FAMILIES["h3"]
+    prompt, latent = family.conditioning(family.small), {"samples": family.latent(family.small)}
+    ours = OctavoCalibrate.execute(source, prompt, prompt, latent, "w4a8", budget=0, steps=1, smooth=False)[0]
+    assert "diffusion_model.blocks.0.mlp.fc2" in report_of(ours).calibration.layer_snr
+
+
 def test_size_gb_is_met_by_the_file_and_its_recipe_holds_the_mix(tmp_path):
     def precisions(patcher):
         return {name: module.layer().weight.format.precision for name, module in layers_of(patcher).items()}
