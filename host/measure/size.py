@@ -21,6 +21,8 @@ def size_limit(model: Patcher, shapes: Mapping[str, tuple[int, int]], size_gb: f
         rest += _TENSOR_HEADER
         if name in layers and part.startswith("weight"):
             layers[name] += tensor.nbytes
+        elif name in layers and tensor.element_size() == 1:  # an fp8 bias goes to the dtype that the layer computes in
+            rest += 4 * tensor.nbytes
         else:
             rest += tensor.nbytes
     limit = SizeLimit(round(size_gb * 1e9) - rest, shapes, layers)

@@ -188,6 +188,14 @@ def test_it_reaches_the_int8_layers_that_comfyui_runs_around_their_forward(tmp_p
     assert "diffusion_model.blocks.0.mlp.fc2" in report_of(ours).calibration.layer_snr
 
 
+def test_size_gb_is_met_from_a_model_that_is_only_cast_to_fp8():
+    fp8 = torch.float8_e4m3fn
+    model = comfy.sd.load_diffusion_model_state_dict(models.state_dict(dtype=fp8), {"dtype": fp8})
+    ours = calibrated(model, size_gb=0.00442, steps=1, budget=0.3)
+    for stock in (True, False):
+        assert save_model(ours, "cast", stock).stat().st_size <= 4_420_000
+
+
 def test_size_gb_is_met_by_the_file_and_its_recipe_holds_the_mix(tmp_path):
     def precisions(patcher):
         return {name: module.layer().weight.format.precision for name, module in layers_of(patcher).items()}
