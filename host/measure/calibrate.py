@@ -1,7 +1,7 @@
 """Calibrating a ComfyUI model: it runs under the host's own sampler, however the host has loaded it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -69,9 +69,12 @@ def _plan(model: Patcher, options: Options) -> tuple[dict[str, Choice], dict[str
     return plan, {name: shape for name, shape in shapes.items() if plan[name].format}, rounded
 
 
-def _recipe(result: Calibration, shapes: Mapping[str, tuple[int, int]], precision: str | None) -> Recipe:
-    """Without a `precision`, each layer has its own."""
+def _recipe(
+    result: Calibration, shapes: Mapping[str, tuple[int, int]], precision: str | None, kept: Collection[str]
+) -> Recipe:
+    """Without a `precision`, each layer has its own. The `kept` layers have 8 bits, and in float would take more."""
     entries = {name: LayerRecipe(FLOAT, False, shape) for name, shape in shapes.items()}
+    entries |= {name: LayerRecipe("int8", True, shapes[name]) for name in kept}
     for name, (weight, weight_only) in result.layers.items():
         own = weight.format.precision if weight.format.is_packed else "int8"
         entries[name] = LayerRecipe(precision or own, weight_only, shapes[name])
@@ -138,10 +141,10 @@ def calibrate_model(
     scene = Scene(_without_hooks(positive), _without_hooks(negative), latent, cfg)
     result = while_loaded(runner, scene, steps, _SEEDS[0], work)
     _tell(result)
-    recipe = _recipe(result, planned, None if size else options.precision)
-    notes = {"calibration": result._replace(layers={}), "recipe": recipe}
     layers = {name: Layer(weight.to(model.offload_device), only) for name, (weight, only) in result.layers.items()}
     kept = kept_exactly(model, (rounded & planned.keys()) - layers.keys())
+    recipe = _recipe(result, planned, None if size else options.precision, kept)
+    notes = {"calibration": result._replace(layers={}), "recipe": recipe}
     ours = layers | kept
     reasons = {name: choice.reason or PROMOTED for name, choice in plan.items() if name not in ours}
     state = ModelState(source_after(model, merged=layers), source_metadata(model), reasons, notes)

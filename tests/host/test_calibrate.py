@@ -196,6 +196,13 @@ def test_size_gb_is_met_from_a_model_that_is_only_cast_to_fp8():
         assert save_model(ours, "cast", stock).stat().st_size <= 4_420_000
 
 
+def test_a_recipe_from_an_int8_source_is_no_larger_than_the_calibrated_model(tmp_path):
+    path = str(write(tmp_path / "source.safetensors", models.state_dict(), DIALECTS["int8 convrot"]))
+    ours = calibrated(load_diffusion_model(path, Options()), "w4a8", steps=1, budget=0.2, recipe_name="kept")
+    again = load_diffusion_model(path, Options("as_saved"), Recipe.read(recipe_path("kept_00001.json")))
+    assert report_of(ours).calibration.promoted and again.model_size() == ours.model_size()
+
+
 def test_size_gb_is_met_by_the_file_and_its_recipe_holds_the_mix(tmp_path):
     def precisions(patcher):
         return {name: module.layer().weight.format.precision for name, module in layers_of(patcher).items()}
