@@ -12,11 +12,11 @@ from ...calibration import Calibration, Settings, calibrate
 from ...calibration.mixing import MEASURED_AT
 from ...checkpoint.layer import Layer
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
-from ...quant.plan import Choice, Options, leave_floats, plan_layers
+from ...quant.plan import Choice, Options
 from ...quant.recipe import FLOAT, LayerRecipe, Recipe
 from ...units import counted
 from ..model.copying import foreign_weights
-from ..model.quantize import linears, short_name, source_after
+from ..model.quantize import linears, plan_modules, short_name, source_after
 from ..model.state import ModelState, source_metadata, state_of
 from ..model.swap import swap_layers
 from ..model.takeover import take_over
@@ -59,9 +59,7 @@ def _plan(model: Patcher, options: Options) -> tuple[dict[str, Choice], dict[str
     modules = linears(model)
     rounded = quantized_layers(modules)
     shapes = {name: (module.out_features, module.in_features) for name, module in modules.items()}
-    choices = plan_layers({short_name(name): shape for name, shape in shapes.items()}, options)
-    choices = leave_floats(choices, set(map(short_name, rounded)))
-    plan = {name: choices[short_name(name)] for name in modules}
+    plan = plan_modules(modules, options)
     if not any(choice.format for choice in plan.values()):
         raise OctavoError(
             "No layer of this model is left to quantize, so there is nothing to calibrate. See keep_float."

@@ -101,7 +101,7 @@ def _quantized(patcher: Patcher, name: str, format: Format, weight_only: bool) -
     return Layer(format.quantize(values).to(patcher.offload_device), weight_only)
 
 
-def _plan(modules: dict[str, Any], options: Options) -> dict[str, Choice]:
+def plan_modules(modules: dict[str, Any], options: Options) -> dict[str, Choice]:
     """A choice for each Linear, by its full name. Those that are left as they are have no format."""
     shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
     quantized = {short_name(name) for name, module in modules.items() if is_quantized(module)}
@@ -130,7 +130,7 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
     modules, before = linears(parent), state_of(parent) or ModelState()
     if not modules:
         return unchanged(parent, "it has no Linear layers of ComfyUI's own")
-    plan = _plan(modules, options)
+    plan = plan_modules(modules, options)
     wanted = {name: choice.format for name, choice in plan.items() if choice.format}
     if not wanted:
         warn_once(f"no layer was quantized ({count_reasons(choice.reason for choice in plan.values())}).")

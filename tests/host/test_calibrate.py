@@ -203,6 +203,12 @@ def test_a_recipe_from_an_int8_source_is_no_larger_than_the_calibrated_model(tmp
     assert report_of(ours).calibration.promoted and again.model_size() == ours.model_size()
 
 
+def test_it_says_that_keep_float_cannot_widen_an_int8_source():
+    source = quantize_model(models.load(), Options())
+    ours = calibrated(source, "w6a8", steps=1, smooth=False, keep_float="double_blocks")
+    assert any("keep_float names layers that are already quantized" in each for each in report_of(ours).warnings)
+
+
 def test_size_gb_is_met_by_the_file_and_its_recipe_holds_the_mix(tmp_path):
     def precisions(patcher):
         return {name: module.layer().weight.format.precision for name, module in layers_of(patcher).items()}
