@@ -19,9 +19,9 @@ _SMALLEST_SIDE = 128  # below it the scales eat into the saving, and the layer i
 _SIDE_STACK_SHARE = 1 / 8  # of the largest stack's weights; refiners and guidance networks come to 3-7%
 _BLOCK = re.compile(r"(.+?)\.\d+\.(?:\d+\.)*[^\d.]")  # a numbered child with named parts: no plain Sequential
 _NOT_A_PROJECTION = re.compile(r"embed|(^|[._])(emb|router|relative_attention_bias)$")
-# ComfyUI tells U-Nets, LTX, CogVideoX and Stable Audio by the width of these weights in the file.
+# ComfyUI tells U-Nets, LTX, CogVideoX, Stable Cascade and Stable Audio by the width of these weights in the file.
 _WIDTH_IS_READ = re.compile(
-    r"(^|\.)(transformer_blocks\.0\.attn2\.to_k|blocks\.0\.norm1\.linear"
+    r"(^|\.)(transformer_blocks\.0\.attn2\.to_k|blocks\.0\.norm1\.linear|down_blocks\.1\.0\.channelwise\.0"
     r"|transformer\.layers\.0\.(self_attn\.to_qkv|to_local_embed\.0))$"
 )
 

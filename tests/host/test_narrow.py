@@ -84,6 +84,13 @@ def test_packing_never_changes_what_comfyui_detects(name):
     assert detect(state | halved, "") == detect(state, "")
 
 
+def test_packing_leaves_the_layer_that_tells_stable_cascades_sizes_apart():
+    name, shape = "down_blocks.1.0.channelwise.0", (2304, 576)
+    weight = plan_layers({name: shape}, Options("w4a8"))[name].format.quantize(torch.randn(shape))
+    state = dict.fromkeys(("clf.1.weight", "clip_mapper.weight"), torch.empty(0)) | {f"{name}.weight": weight.codes}
+    assert comfy.model_detection.detect_unet_config(state, "")["c_hidden"][1] == 576
+
+
 def test_the_layers_that_detection_reads_stay_int8_and_the_report_says_why(path):
     model = loaded(path, "w4a8", "sd15")
     assert precisions(model) == {"w4a8", "int8"}
