@@ -29,8 +29,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield f"\n{'format':<24}{'layers':>7}{'MB':>12}"
     yield from (f"{name:<24}{layers:>7}{size / 1e6:>12,.1f}" for name, layers, size in rows if size)
     if summary["stock_reads_correctly"]:
-        yield "\nStock ComfyUI reads these formats correctly."
-        yield from stock_support_notes(summary["formats"])
+        yield ""
+        yield from stock_support_notes(summary["formats"]) or ["Stock ComfyUI reads these formats correctly."]
         return
     yield "\nStock ComfyUI would not read it correctly:"
     for problem in summary["stock_problems"]:
