@@ -56,6 +56,7 @@ def rounded_again(
     state: ModelState,
     device: torch.device,
     stock: bool = False,
+    to_int8: bool = False,
 ) -> Layer:
     """Merge patches, such as DoRA, into a layer's float weight and quantize that.
 
@@ -63,7 +64,7 @@ def rounded_again(
     """
     weight, source = layer.weight, state.source(name)
     format, smooth = weight.format, None if stock else weight.smooth
-    if stock and not format.stock:
+    if to_int8 or (stock and not format.stock):
         format = Int8.rotated(weight.shape[1])
     if source is None:
         warn_once(

@@ -25,6 +25,8 @@ def size_limit(model: Patcher, shapes: Mapping[str, tuple[int, int]], size_gb: f
             rest += 4 * tensor.nbytes
         else:
             rest += tensor.nbytes
+    for name, (rows, columns) in shapes.items():  # a layer that is left in fp8 may be saved as int8
+        layers[name] = max(layers[name], rows * (columns + 4))
     limit = SizeLimit(round(size_gb * 1e9) - rest, shapes, layers)
     if limit.nbytes < limit.smallest:
         smallest = limit.smallest + rest

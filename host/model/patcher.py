@@ -13,6 +13,7 @@ from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ...quant.formats import Fp8
 from ...runtime.dispatch import dispatcher_for
 from .. import compat
 from ..lora.adapters import Adapters, check_finite, merge, rounded_again
@@ -237,4 +238,8 @@ def baked_layer(patcher: Patcher, name: str, stock: bool) -> Layer:
     layer, patches = patcher.model.octavo_adapters.original(name), patcher.patches.get(name + _SUFFIX, ())
     if not patches and (layer.weight.stock or not (stock or layer.weight.format.is_read_only)):
         return layer
-    return rounded_again(name, layer, patches, patcher.model.octavo_state, patcher.load_device, stock)
+    state = patcher.model.octavo_state
+    calibration = state.notes.get("calibration")
+    # These are the most sensitive layers, and rounding to fp8 again would cost them 10 dB more than int8 does.
+    to_int8 = isinstance(layer.weight.format, Fp8) and calibration is not None and name in calibration.promoted
+    return rounded_again(name, layer, patches, state, patcher.load_device, stock, to_int8)

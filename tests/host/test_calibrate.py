@@ -164,9 +164,8 @@ def test_an_fp8_or_int8_model_with_a_lora_is_a_source(tmp_path, dialect, loader)
     assert [row.format for row in report.rows if row.promoted][:1] == ["fp8 weight-only"] * (dialect == "fp8")
     plain = snr(models.sample(quantize_model(source, Options("w6a8"))), truth)
     assert snr(models.sample(ours), truth) > plain + 1 > 30
-    if dialect != "fp8":  # saving rounds the layers that stayed in fp8 again, to bake in the LoRA
-        saved = load_diffusion_model(str(save_model(ours, "again")), Options("as_saved"))
-        assert snr(models.sample(saved), truth) > plain + 1
+    saved = load_diffusion_model(str(save_model(ours, "again")), Options("as_saved"))
+    assert snr(models.sample(saved), truth) > plain + 1
 
 
 def test_saving_bakes_a_lora_once_into_the_layers_that_an_int8_source_keeps(tmp_path):
