@@ -23,6 +23,9 @@ if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     os.environ["OMP_NUM_THREADS"] = str(threads)
     torch.set_num_threads(threads)
 
+# A mapped weight lies wherever its file puts it. Without this, MKL's last bits depend on that address.
+os.environ["MKL_CBWR"] = "AUTO"
+
 # Without a GPU the kernels run in Triton's interpreter. Tests that compile them start a process of their own.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
