@@ -6,6 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..quant.formats import stock_support_notes
 from .model import ModelFile
 from .mx import BlockScaled
 from .narrow import NarrowStored
@@ -53,5 +54,6 @@ def summarize(path: Path, check_weights: bool = False) -> dict[str, Any]:
         "formats": dict(formats),
         "stock_reads_correctly": not problems,
         "stock_problems": problems,
+        "stock_needs": stock_support_notes(formats),
         "layers": layers,
     }

@@ -17,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
-    from ..quant.formats import stock_support_notes
 
     yield f"{quoted(summary['file'])}: {summary['bytes'] / 1e6:,.1f} MB"
     if summary["octavo"]:
@@ -30,7 +29,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     yield from (f"{name:<24}{layers:>7}{size / 1e6:>12,.1f}" for name, layers, size in rows if size)
     if summary["stock_reads_correctly"]:
         yield ""
-        yield from stock_support_notes(summary["formats"]) or ["Stock ComfyUI reads these formats correctly."]
+        yield from summary["stock_needs"] or ["Stock ComfyUI reads these formats correctly."]
         return
     yield "\nStock ComfyUI would not read it correctly:"
     for problem in summary["stock_problems"]:

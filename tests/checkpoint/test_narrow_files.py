@@ -91,6 +91,8 @@ def test_convert_writes_them_and_inspect_says_who_reads_them(path, tmp_path, pre
     assert main(["inspect", str(target), "--check-weights"]) == 0
     said = capsys.readouterr().out
     assert said.count(f"{precision} takes a ComfyUI that knows the format") == 2 and "correctly" not in said
+    (need,) = summarize(target)["stock_needs"]
+    assert need in said and summarize(path)["stock_needs"] == []
     layers = {name: layer for name, layer in ModelFile(target).layers.items() if layer.format}
     assert len(layers) == summarize(target)["formats"][precision]["layers"] > 1
     for name, layer in layers.items():
