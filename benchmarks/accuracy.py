@@ -110,11 +110,15 @@ def transformer(key: str) -> Case:
         result = calibrate(subject, choices, fit_on, held_out, settings, torch.device("cpu"), size=size)
         layers, form = result.layers, result.stock_form
         yield outputs(case, lambda name, x: subject.output(name, x, layers[name]), layers)
-        assert form, "the form for stock ComfyUI did no better than plain rounding"
-        saved = layers | {name: layers[name]._replace(weight=weight) for name, weight in form.unsmoothed.items()}
+        if form:
+            unsmoothed = form.unsmoothed
+        else:  # Save Model then rounds the smoothed layers afresh
+            smoothed = {name: layer.weight for name, layer in layers.items() if layer.weight.smooth is not None}
+            unsmoothed = {name: weight.format.quantize(subject.weight(name)) for name, weight in smoothed.items()}
+        saved = layers | {name: layers[name]._replace(weight=weight) for name, weight in unsmoothed.items()}
         with (
             subject.standing_in(saved, lambda name, x, _: subject.output(name, x, saved[name])),
-            applied(subject, form.folds),
+            applied(subject, form.folds if form else ()),
         ):
             results = [test() for test in tests]
         yield results

@@ -94,7 +94,9 @@ def plot(path: Path, table: dict[tuple[float, str], list[float]], keys: list[str
         axes.plot([point[0] for point in points], [point[1] for point in points], style, label=name)
         for size, snr, label in points:
             if label.startswith("GGUF"):
-                axes.annotate(label.split()[1].rstrip(","), (size, snr), (6, -3), textcoords="offset points", size=8)
+                type_name = label.split()[1].rstrip(",")
+                offset, side = (-6, "right") if type_name == "IQ4_XS" else (6, "left")  # Q4_K is just right of it
+                axes.annotate(type_name, (size, snr), (offset, -3), textcoords="offset points", size=8, ha=side)
     axes.set(xlabel="bits a weight", ylabel=f"SNR, dB (mean of {', '.join(keys)})")
     axes.margins(x=0.1)
     axes.grid(alpha=0.3)
