@@ -17,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
-
     yield f"{quoted(summary['file'])}: {summary['bytes'] / 1e6:,.1f} MB"
     if summary["octavo"]:
         yield f"Written by Octavo, format version {summary['octavo']['format_version']}."
