@@ -137,13 +137,6 @@ def _warps(width: int) -> int:
     return 16
 
 
-def _fits(x: Tensor, prologue: Prologue) -> bool:
-    """Whether the kernel applies: a row fits in registers, and the head ends where a 256-value rotation tile does."""
-    width = prologue.width(x)
-    head_width = width - x.shape[1]
-    return width <= _WIDEST and head_width % 256 == 0
-
-
 def _launch(
     x: Tensor, prologue: Prologue, out: Tensor, scale: Tensor | None, smooth: Tensor | None, group: int
 ) -> None:
@@ -190,13 +183,15 @@ def quantize_rows(
     smooth: floats [K], a factor for each channel.
     out: codes and scales to write into, instead of new tensors.
 
-    Returns codes [M, K] in `dtype` and float32 scales [M]. Rows that the kernel cannot take go to the reference.
+    Returns codes [M, K] in `dtype` and float32 scales [M]. Rows too wide for the kernel go to the reference.
     """
     width = prologue.width(x)
     if width % (group or 1) or group not in (0, 4, 16, 64, 256):
         raise ValueError(f"The rotation group must be a power of 4, up to 256, that divides {width}; it is {group}.")
-    if not _fits(x, prologue):
+    if width > _WIDEST:
         return torch_ops.quantize_rows(x, dtype, group, smooth, prologue, out)
+    if x.shape[1] % (group or 1):  # a group spans the head and x, which the kernel would rotate apart
+        x, prologue = transform_rows(x, prologue, x.new_empty((len(x), width), dtype=torch.float32)), NO_PROLOGUE
     codes, scale = out or torch_ops.empty_codes(x, dtype, prologue)
     _launch(x, prologue, codes, scale, smooth, group)
     return codes, scale
@@ -208,7 +203,7 @@ def transform_rows(x: Tensor, prologue: Prologue, out: Tensor) -> Tensor:
     x is floats with M rows. `out` is floats [M, K] with dense rows, where K is x's width plus that of `prologue.head`.
     `out` may be x or one of the prologue's operands.
     """
-    if not _fits(x, prologue):
+    if prologue.width(x) > _WIDEST:
         return torch_ops.transform_rows(x, prologue, out)
     _launch(x, prologue, out, None, None, 0)
     return out

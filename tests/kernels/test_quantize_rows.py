@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from comfyui_octavo.kernels.encoding import rotate
 from comfyui_octavo.kernels.operands import CODE_MAX, E4M3, Prologue, RowOp
+from comfyui_octavo.kernels.quantize import rows
 from comfyui_octavo.kernels.quantize.row_ops import compile_ops
 from support import DEVICE, with_outliers
 from support.kernels import (
@@ -239,6 +240,15 @@ def test_finite_is_nan_to_num_and_other_operations_keep_a_nan(ops):
     assert torch.equal(ops.transform_rows(x, Prologue((RowOp("finite", 65504.0),)), x.clone()), x.nan_to_num())
     for name in ("clamp", "relu", "sigmoid", "tanh", "silu", "gelu"):
         assert ops.transform_rows(x, Prologue((RowOp(name, 1.0),)), x.clone())[0, 0].isnan()
+
+
+@pytest.mark.parametrize(("head_width", "group"), [(128, 64), (128, 256), (40, 16), (4, 4)])
+def test_a_head_of_any_width_runs_in_the_kernel(head_width, group, monkeypatch):
+    """The reference is slower, and on a GPU its last bits depend on the number of rows."""
+    monkeypatch.setattr(rows, "torch_ops", SimpleNamespace(empty_codes=torch_ops.empty_codes))
+    whole = with_outliers(5, 512, torch.float16, DEVICE)
+    head, x = (part.contiguous() for part in whole.split([head_width, 512 - head_width], 1))
+    assert_quantized(triton_ops.quantize_rows(x, torch.int8, group, prologue=Prologue(head=head)), whole.to, group)
 
 
 def test_an_operand_with_too_few_groups_raises():
