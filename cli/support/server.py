@@ -27,6 +27,7 @@ Prompt = dict[str, dict[str, Any]]  # a workflow in API format
 _POLL_SECONDS = 0.05
 _START_SECONDS = 600
 _LOG_LINES = 20
+_PORT_TRIES = 3  # another program can take a free port in the many seconds before ComfyUI binds it
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # loopback, whatever HTTP_PROXY says
 
 
@@ -108,27 +109,43 @@ def _default_flags(base: Path, port: int) -> list[str]:
     return flags
 
 
-@contextmanager
-def serve(base: Path, flags: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """Run ComfyUI's main.py with these extra flags and variables, on the GPU if there is one."""
-    base, main = base.absolute(), find_comfyui() / "main.py"
-    (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
-    link_into(base / "custom_nodes")
+def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def _launched(base: Path, flags: Sequence[str], env: Mapping[str, str]) -> Iterator[Server]:
+    main, port = find_comfyui() / "main.py", _free_port()
     with (base / "server.log").open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, str(main), *_default_flags(base, port), *flags],
             cwd=base,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", **(env or {})},
+            env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", **env},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
     try:
-        server = Server(process, port, base)
-        server.wait_until_ready()
-        yield server
+        yield Server(process, port, base)
     finally:
         process.kill()  # it holds nothing that outlives `base`
         process.wait()
+
+
+@contextmanager
+def serve(base: Path, flags: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """Run ComfyUI's main.py with these extra flags and variables, on the GPU if there is one."""
+    base = base.absolute()
+    (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
+    link_into(base / "custom_nodes")
+    for tries_left in reversed(range(_PORT_TRIES)):
+        with _launched(base, flags, env or {}) as server:
+            try:
+                server.wait_until_ready()
+            except OctavoError:
+                if tries_left and "is already in use" in server.log():
+                    continue
+                raise
+            yield server
+            return

@@ -3,10 +3,12 @@
 import functools
 import itertools
 import re
+import socket
 
 import pytest
 import torch
 
+from comfyui_octavo.cli.support import server as server_module
 from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
 from comfyui_octavo.cli.support.server import api_workflow, serve
 from comfyui_octavo.demo import MODEL, SUBJECTS
@@ -109,6 +111,14 @@ def test_a_bad_file_is_named_and_the_server_lives_on():
 def test_a_server_that_cannot_start_shows_its_log(tmp_path):
     with pytest.raises(OctavoError, match=r"(?s)did not start.*--no-such-flag"), serve(tmp_path, ["--no-such-flag"]):
         pass
+
+
+def test_a_server_whose_port_is_taken_as_it_starts_takes_another(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports, free_port = [taken.getsockname()[1]], server_module._free_port
+        monkeypatch.setattr(server_module, "_free_port", lambda: ports.pop() if ports else free_port())
+        with serve(tmp_path) as server:
+            assert not ports and server.json("/object_info/OctavoAccelerate")
 
 
 @pytest.mark.gpu
