@@ -12,7 +12,8 @@ pytest.importorskip("triton")
 
 import triton
 
-from support.kernels import child_environment, torch_ops, triton_ops
+from support import child_environment
+from support.kernels import torch_ops, triton_ops
 from support.offline import GPUS
 
 TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from comfyui_octavo.kernels.hardware import gpu_of
-from support import DEVICE
-from support.kernels import child_environment
+from support import DEVICE, child_environment
 
 WORKLOAD = Path(__file__).with_name("hopper_workload.py")
 LAUNCHES = {"all": 8, "least": 6}

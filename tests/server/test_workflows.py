@@ -15,7 +15,7 @@ from comfyui_octavo.cli.support.linking import FOLDER_NAME, PACKAGE
 from comfyui_octavo.cli.support.server import api_workflow
 from comfyui_octavo.quant.formats import Fp8, Int8
 from comfyui_octavo.quant.plan import Options, plan_layers
-from support import families, models, snr
+from support import child_environment, families, models, snr
 from support.server import WORKFLOWS, official_template, official_templates, shared_server
 
 FAMILY = {
@@ -171,9 +171,9 @@ def test_every_node_is_in_a_workflow_and_explains_itself():
         assert info["description"] in server.read(f"/extensions/{FOLDER_NAME}/docs/{name}.md").decode()
 
 
-def test_the_help_pages_match_the_schemas():
+def test_the_help_pages_match_the_schemas(tmp_path):
     script = PACKAGE / "scripts" / "build_node_docs.py"
-    done = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--check"], env=child_environment(tmp_path), capture_output=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -1,6 +1,8 @@
 """Helpers that tests share."""
 
 import math
+import os
+from pathlib import Path
 
 import torch
 
@@ -22,3 +24,12 @@ def with_outliers(rows, columns, dtype=torch.float32, device="cpu"):
     x = torch.randn(rows, columns)
     x[:, torch.randperm(columns)[: max(1, columns // 128)]] *= 50
     return x.to(device, dtype)
+
+
+def child_environment(folder):
+    """For a process without Triton's interpreter, which imports Octavo from a link in `folder`."""
+    tests = Path(__file__).parents[1]
+    (folder / "comfyui_octavo").symlink_to(tests.parent)
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), str(tests), env.get("PYTHONPATH")]))
+    return env

@@ -1,8 +1,5 @@
 """What the kernel tests share. Kernels run on the GPU if there is one, else in Triton's interpreter."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -95,12 +92,3 @@ def assert_as_accurate_as_torch(result, formula, bound):
             f"The worst is {list(worst)}: {result[worst].item():.9g}, where torch has {theirs[worst].item():.9g} and "
             f"float64 {exact[worst]:.9g}. Its error is {error[worst]:.3g}, and {allowed[worst]:.3g} is allowed."
         )
-
-
-def child_environment(folder):
-    """For a process that compiles kernels, and so has no interpreter. It imports Octavo from a link in `folder`."""
-    tests = Path(__file__).parents[1]
-    (folder / "comfyui_octavo").symlink_to(tests.parent)
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), str(tests), env.get("PYTHONPATH")]))
-    return env
