@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...checkpoint.layer_metadata import metadata_tensor
 from ...host.model.linear import Layer, OctavoLinear
-from ...quant.formats import format_for
+from ...quant.formats import Fp8, format_for
 
 Maker = Callable[[Tensor, Tensor], Callable[[Tensor], Tensor]]
 
@@ -63,8 +63,8 @@ def _torchao(weight: Tensor, bias: Tensor) -> Any:
 
 
 def _ours(precision: str, weight_only: bool, weight: Tensor, bias: Tensor) -> nn.Module:
-    quantized = format_for(precision, weight.shape[1]).quantize(weight)
-    return OctavoLinear(Layer(quantized, weight_only), bias, weight.dtype)
+    format = Fp8() if precision == "fp8" else format_for(precision, weight.shape[1])  # fp8 comes only from files
+    return OctavoLinear(Layer(format.quantize(weight), weight_only), bias, weight.dtype)
 
 
 def contenders() -> dict[str, Maker]:
@@ -74,6 +74,7 @@ def contenders() -> dict[str, Maker]:
         **{f"stock {format}": partial(_stock, format) for format in ("int8", "fp8", "mxfp8")},
         **({"torchao fp8": _torchao} if importlib.util.find_spec("torchao") else {}),
         "octavo int8": partial(_ours, "int8", False),
+        "octavo fp8": partial(_ours, "fp8", False),
         "octavo mxfp8": partial(_ours, "mxfp8", False),
         "octavo int8 weight-only": partial(_ours, "int8", True),
         "octavo mxfp8 weight-only": partial(_ours, "mxfp8", True),
