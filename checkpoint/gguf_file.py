@@ -20,6 +20,8 @@ from .reader import CPU, DAMAGED, TensorFile
 from .stored import Stored
 
 GGUF_SUFFIX = ".gguf"
+FROM_GGUF = "octavo_from_gguf"
+"""A metadata key, which a converted file keeps: the float16 of such a file says nothing about the model's dtype."""
 
 _CONTAINER_FIELDS = (
     "GGUF.",
@@ -30,6 +32,15 @@ _CONTAINER_FIELDS = (
 _QUANTIZATION_IN_A_NAME = re.compile(r"[-_.]?(ud-)?(i?q\d\w*|b?f(16|32))$")
 _TOWER_NAME = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
 _TOKEN_PROJECTIONS = (".proj_in.weight", ".proj_out.weight")
+_LEADING_ONE = {  # llama.cpp drops a first dimension of 1 from names that end so, and leaves this many
+    "txtfusion.projector.weight": 1,
+    "_pad_token": 1,
+    ".modulation": 2,
+    ".emb_pos": 2,
+    "pos_embed": 2,
+    "positional_encoding": 2,
+    "register_tokens": 2,
+}
 
 
 def is_gguf(path: str | os.PathLike[str]) -> bool:
@@ -51,18 +62,24 @@ def towers_beside(path: Path) -> list[Path]:
 
 
 def _with_model_shapes(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Undo the changes of shape by which ComfyUI's model detection would fail."""
+    """Undo the changes of shape by which ComfyUI would fail to detect or load the model."""
     is_sdxl, repaired = any("label_emb." in name for name in entries), dict(entries)
     for name, entry in entries.items():
         if is_sdxl and name.endswith(_TOKEN_PROJECTIONS) and entry.shape[2:] == (1, 1):
             repaired[name] = entry._replace(shape=entry.shape[:2])  # stable-diffusion.cpp writes convolutions
-        elif name.endswith("txtfusion.projector.weight") and len(entry.shape) == 1:
-            repaired[name] = entry._replace(shape=(1, *entry.shape))  # llama.cpp drops the 1 of this Krea 2 Linear
+        elif any(name.endswith(end) and len(entry.shape) == left for end, left in _LEADING_ONE.items()):
+            repaired[name] = entry._replace(shape=(1, *entry.shape))
     return repaired
 
 
+def _as_bytes(entry: Entry) -> Entry:
+    """An entry in blocks as int8: [rows, bytes a row] where rows are whole blocks, and otherwise one row."""
+    rows = entry.shape[0] if entry.shape[-1] % BLOCK_TYPES[entry.block_type].values == 0 else 1
+    return Entry(entry.path, torch.int8, (rows, entry.nbytes // max(rows, 1)), entry.start)
+
+
 class GgufFile(TensorFile):
-    """`read` decodes a tensor's blocks, and `blocks` gives them as they are."""
+    """`read` decodes a tensor's blocks, and `blocks` gives them as they are. Only blocks are mapped."""
 
     def _header(self, path: Path) -> GgufHeader:
         with self._open(path):
@@ -91,6 +108,8 @@ class GgufFile(TensorFile):
         self.entries = _with_model_shapes(self._contents.entries)
         texts = {key: value for key, value in header.fields.items() if isinstance(value, str)}
         self.metadata = {key: value for key, value in texts.items() if not key.startswith(_CONTAINER_FIELDS)}
+        if any(entry.block_type for entry in self.entries.values()):
+            self.metadata[FROM_GGUF] = "true"
         self.shard_metadata = [self.metadata]
 
     def _encoder(self, header: GgufHeader) -> Contents:
@@ -119,11 +138,8 @@ class GgufFile(TensorFile):
         return None
 
     def _as_stored(self, name: str, entry: Entry, device: torch.device) -> Tensor:
-        """An entry's values or, if it is in blocks, its bytes: [rows, bytes a row] where rows are whole blocks."""
-        if entry.block_type:
-            rows = entry.shape[0] if entry.shape[-1] % BLOCK_TYPES[entry.block_type].values == 0 else 1
-            entry = Entry(entry.path, torch.int8, (rows, entry.nbytes // max(rows, 1)), entry.start)
-        tensor = self._read_entry(entry, device)
+        """An entry's values or, if it is in blocks, its bytes."""
+        tensor = self._read_entry(_as_bytes(entry) if entry.block_type else entry, device)
         if heads := self._contents.interleaved_heads.get(name):
             tensor = tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).reshape(tensor.shape)
         return tensor
@@ -141,6 +157,15 @@ class GgufFile(TensorFile):
         else:
             tensor = self._values(name, self.entries[name], device)
         return tensor if rows is None else tensor[:rows]
+
+    def share(self, name: str) -> Tensor:
+        return self.read(name)
+
+    def mappable(self) -> dict[str, Entry]:
+        """The bytes of each tensor whose blocks are used in the file's own order."""
+        changed = self._contents.interleaved_heads.keys() | self._contents.made.keys()
+        entries = ((name, entry) for name, entry in self.entries.items() if name not in changed)
+        return {name: _as_bytes(entry) for name, entry in entries if entry.block_type and entry.numel}
 
     def blocks(self, name: str) -> Tensor:
         """The bytes of a tensor that is in blocks, as int8."""
@@ -168,7 +193,9 @@ class GgufLayer(Stored):
 
     def weight(self, device: torch.device) -> Weight:
         assert self.format is not None, "only a layer with a format has a Weight"
-        blocks = self.file.blocks(f"{self.key}.weight")
+        name = f"{self.key}.weight"
+        blocks = self.file.blocks(name)  # not through the map, where each page that is touched would count against RAM
         if not has_finite_scales(blocks, self.label):
             raise self.file.error_for(self.key, "has scales that are not finite (NaN or infinity)", DAMAGED)
+        blocks = self.file.mapped.get(name, blocks)
         return Weight(self.format, blocks, torch.ones(()), (self.shape[0], self.shape[1])).to(device)

@@ -142,6 +142,10 @@ class TensorFile:
             for start in range(0, entry.numel, count):
                 yield self._fill(buffer[: entry.numel - start], file, entry)
 
+    def mappable(self) -> dict[str, Entry]:
+        """The tensors that a map may serve, as they lie in the file."""
+        return self.entries
+
     @contextmanager
     def mapping(self, map_file: Callable[[Path], Mapping[str, Tensor]]) -> Iterator[None]:
         """Fill `mapped` with what `map_file` gives for each shard. Afterwards only the tensors in use keep a map."""
@@ -155,8 +159,9 @@ class TensorFile:
 
     def _map(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
         with self._open(path):  # which refuses a file that was replaced after its header was read
+            entries = self.mappable()
             for name, tensor in tensors.items():
-                entry = self.entries.get(name)
+                entry = entries.get(name)
                 if entry is not None and (entry.dtype, entry.shape) == (tensor.dtype, tensor.shape):
                     self.mapped[name] = tensor
 

@@ -7,9 +7,11 @@ until it is asked for, so that this module loads with any release.
 
 import ast
 import copy
+import ctypes
 import functools
 import importlib
 import pkgutil
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, FrameType
@@ -159,6 +161,21 @@ def repeated_patches(module: nn.Module) -> list[str]:
     if "_prefetch" not in state or state["_prefetch"].get("signature") is not None:
         return []
     return [name for name in ("weight_lowvram_function", "bias_lowvram_function") if name in state]
+
+
+def dynamic_vram_map(path: Path) -> Callable[[int, int], torch.Tensor]:
+    """Map a file. The result gives the int8 tensor at a start and size, which dynamic VRAM reads from disk (0.30)."""
+    pages = importlib.import_module("comfy_aimdo.model_mmap").ModelMMAP(str(path))
+    file_slice, lock = importlib.import_module("comfy.memory_management").TensorFileSlice, threading.Lock()
+
+    def read(start: int, size: int) -> torch.Tensor:
+        tensor = torch.frombuffer((ctypes.c_int8 * size).from_address(pages.get() + start), dtype=torch.int8)
+        storage: Any = tensor.untyped_storage()
+        storage._comfy_tensor_file_slice = file_slice(pages.get_file_handle(), lock, start, size)
+        storage._comfy_tensor_mmap_refs = (pages,)  # the map lasts as long as any of its tensors
+        return tensor
+
+    return read
 
 
 def unjoined_groups(modules: Iterable[nn.Module], rebind: Callable[[Any], Any]) -> dict[int, object]:

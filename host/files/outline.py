@@ -14,14 +14,14 @@ import comfy.utils
 import torch
 from torch import Tensor
 
+from ...checkpoint.gguf_file import FROM_GGUF
 from ...checkpoint.joined import join_rows
 from ...checkpoint.model import ModelFile
 from ...checkpoint.mx import BlockScaled
-from ...checkpoint.reader import CPU
+from ...checkpoint.reader import CPU, TensorFile
 from ...checkpoint.stored import Foreign, Stored
 from ...errors import OctavoError, quoted
 from ...kernels.encoding import MX_BLOCK, round_up
-from ...kernels.gguf_types import BLOCK_TYPES
 
 _ROW_BITS = 32
 _IN_A_BLOCK = re.compile(r"\.\d+\.(?!.*parametrizations)")  # torch loads those from keys of other names
@@ -103,7 +103,9 @@ def _with_native_names(model: ModelFile, tensors: dict[str, Tensor]) -> tuple[di
     return native_layers, native_tensors
 
 
-def _dtypes(config: Any, layers: Mapping[str, Stored], parameters: int) -> tuple[torch.dtype, torch.dtype]:
+def _dtypes(
+    config: Any, file: TensorFile, layers: Mapping[str, Stored], parameters: int
+) -> tuple[torch.dtype, torch.dtype]:
     """As the stock loader picks them for a float file. For a quantized one it would ignore --fp16-unet and its like."""
     sizes = Counter[torch.dtype]()
     for layer in layers.values():
@@ -111,7 +113,7 @@ def _dtypes(config: Any, layers: Mapping[str, Stored], parameters: int) -> tuple
             sizes[layer.file.entries[f"{layer.key}.weight"].dtype] += layer.nbytes
     supported = list(config.supported_inference_dtypes)
     saved = max(sizes, key=lambda dtype: sizes[dtype], default=None)
-    if any(layer.label in BLOCK_TYPES for layer in layers.values()):
+    if FROM_GGUF in file.metadata:
         saved = None  # GGUF's converters write F16 also for models that were not, and may overflow in it
     dtype = comfy.model_management.unet_dtype(model_params=parameters, supported_dtypes=supported, weight_dtype=saved)
     cast = comfy.model_management.unet_manual_cast(dtype, comfy.model_management.get_torch_device(), supported)
@@ -162,7 +164,7 @@ def outline(model: ModelFile) -> Outline:
     """Build the model without its weights, and refuse a file that would not fill it."""
     config, layers, tensors = _detect(model)
     state = _stand_ins(layers, tensors)
-    weight_dtype, compute_dtype = _dtypes(config, layers, comfy.utils.calculate_parameters(state))
+    weight_dtype, compute_dtype = _dtypes(config, model.file, layers, comfy.utils.calculate_parameters(state))
     config.quant_config = {"mixed_ops": True}
     config.set_inference_dtype(weight_dtype, compute_dtype)
     device = comfy.model_management.get_torch_device()

@@ -64,7 +64,7 @@ def test_convert_widens_it_to_int8_and_keeps_the_models_metadata(tmp_path, path,
     written = ModelFile(tmp_path / "out.safetensors")
     assert written.layers[LAYER].format == Int8(256) and not written.problems()
     assert snr(written.layers[LAYER].values(CPU), exact[f"{LAYER}.weight"]) > 40
-    assert written.file.metadata.keys() == {"config", "octavo"}
+    assert written.file.metadata.keys() == {"config", "octavo", "octavo_from_gguf"}
     assert "1 layer of Q4_K to int8" in caplog.text
 
 

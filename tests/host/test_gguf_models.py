@@ -1,9 +1,12 @@
 """Diffusion models from GGUF files, in a real ComfyUI."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from support import models, snr  # isort: skip  (starts ComfyUI)
+from support import families, models, snr  # isort: skip  (starts ComfyUI)
 
 import comfy.hooks
 import comfy.model_management
@@ -12,6 +15,7 @@ import folder_paths
 from comfy_execution.graph import DynamicPrompt
 from comfy_execution.graph_utils import GraphBuilder
 
+from comfyui_octavo.checkpoint.convert import convert
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.accelerate import accelerate, status
 from comfyui_octavo.host.files.loading import load_diffusion_model
@@ -46,6 +50,11 @@ def exact_model(path, type_name="Q4_K", family="flux", **options):
     """Write the file, and give the float model of its exact values."""
     exact = write_gguf(path, models.state_dict(family), type_name, **options)
     return models.random_models.load(exact, torch.float32)
+
+
+def widened(path):
+    convert(Path(path), Path(path + ".safetensors"), Options("int8"))
+    return path + ".safetensors"
 
 
 def precisions(patcher):
@@ -128,7 +137,8 @@ def test_float16_leftovers_do_not_decide_the_compute_dtype(path, monkeypatch):
     for probe in ("should_use_fp16", "should_use_bf16"):  # as on an RTX GPU
         monkeypatch.setattr(comfy.model_management, probe, lambda *_, **__: True)
     write_gguf(path, models.state_dict(), "Q8_0", rest="F16")
-    assert load_diffusion_model(path, Options("int8")).model.get_dtype() == torch.bfloat16
+    for file in (path, widened(path)):
+        assert load_diffusion_model(file, Options("int8")).model.get_dtype() == torch.bfloat16
 
 
 def test_with_highvram_the_placeholders_are_not_moved_to_the_gpu(path, monkeypatch):
@@ -161,6 +171,16 @@ def test_dimensions_of_one_that_a_tool_dropped_are_put_back(path):
     write_gguf(path, dropped, "F32")
     loaded = load_diffusion_model(path, Options("as_saved"))
     assert torch.equal(models.sample(loaded), models.sample(models.random_models.load(state, torch.float32)))
+
+
+@pytest.mark.parametrize("name", ["z_image", "wan", "krea2"])
+def test_a_widened_file_has_those_dimensions_too(path, name):
+    state = families.state_dict(name)
+    dropped = {key: tensor[0] if tensor.ndim > 1 and len(tensor) == 1 else tensor for key, tensor in state.items()}
+    assert any(dropped[key].shape != state[key].shape for key in state)
+    write_gguf(path, dropped, "Q8_0")
+    written = load_file(widened(path))
+    assert {key: written[key].shape for key in state} == {key: tensor.shape for key, tensor in state.items()}
 
 
 def test_layers_outside_the_blocks_may_be_packed_too(path):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from support import models  # isort: skip  (starts ComfyUI)
 
+import comfy.model_management
 import comfy.sd
 import comfy.utils
 from ram import measured
@@ -22,6 +23,7 @@ from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.formats import MxFp8
 from comfyui_octavo.quant.plan import Options
 from support.dialects import DIALECTS, INT8, MX, PREFIX, Dialect, scaled, write
+from support.gguf_files import write_gguf
 from support.maps import is_mapped, maps_of, needs_proc
 
 pytestmark = needs_proc
@@ -69,6 +71,20 @@ def test_a_mapped_dialect_samples_as_a_copied_one(path, name, monkeypatch):
     copied = load_diffusion_model(path, AS_SAVED)
     assert mapped(served, path) == {True} and mapped(copied, path) == {False}
     assert torch.equal(models.sample(served), models.sample(copied))
+
+
+def test_a_ggufs_blocks_are_mapped_for_as_long_as_its_model_lives(tmp_path, monkeypatch):
+    path = str(tmp_path / "model.gguf")
+    write_gguf(path, models.state_dict(), "Q8_0", chosen=lambda _, tensor: tensor.ndim == 2)
+    served = load_diffusion_model(path, AS_SAVED)
+    monkeypatch.setattr(comfy.utils, "DISABLE_MMAP", True)
+    copied = load_diffusion_model(path, AS_SAVED)
+    assert mapped(served, path) == {True} and mapped(copied, path) == {False}
+    assert torch.equal(models.sample(served), models.sample(copied))
+    comfy.model_management.unload_all_models()
+    del served
+    gc.collect()
+    assert not maps_of(path)
 
 
 def test_mxfp8_is_mapped_unless_folding_changes_its_codes(path):
@@ -168,9 +184,14 @@ with torch.inference_mode():
 """
 
 
-def test_dynamic_vram_can_read_the_layers_from_the_file(tmp_path, path):
+@pytest.mark.parametrize("container", ["safetensors", "gguf"])
+def test_dynamic_vram_can_read_the_layers_from_the_file(tmp_path, container):
     """With dynamic VRAM's own reader, which needs no GPU. Its maps are read-only, so a wrong write ends the process."""
-    write(path, models.state_dict(), DIALECTS["int8 convrot"], DIALECTS["fp8"])
+    path = str(tmp_path / f"model.{container}")
+    if container == "gguf":
+        write_gguf(path, models.state_dict(), "Q8_0", chosen=lambda name, tensor: tensor.ndim == 2 and "blocks" in name)
+    else:
+        write(path, models.state_dict(), DIALECTS["int8 convrot"], DIALECTS["fp8"])
     (tmp_path / "comfyui_octavo").symlink_to(PACKAGE)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     done = subprocess.run(
