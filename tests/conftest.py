@@ -45,6 +45,7 @@ SLOW = (
     "host/test_attention_8bit.py",
     "host/test_benchmark.py",
     "host/test_calibrate.py",
+    "host/test_calibrated_patches.py",
     "host/test_gguf_models.py",
     "host/test_graph.py",
     "host/test_load_clip.py",

@@ -73,6 +73,11 @@ def rounded_again(
             "the float weights cannot be read, so changed layers are rounded a second time, which costs 3 to 5 dB. "
             "To avoid it, start from the float file."
         )
+    elif patches and state.is_calibrated:
+        warn_once(
+            "a patch is merged into calibrated layers, which loses their calibrated rounding. "
+            "To keep it, put the patch before Calibrate Model (Octavo)."
+        )
     values = weight.to(device).dequantize() if source is None else source.to(device)
     seed = comfy.utils.string_to_seed(name) if source is None and patches else None
     merged = quantize_smoothed(format, merge(name, values, patches), smooth, seed)
@@ -126,17 +131,22 @@ class Adapters:
         known = self._rounded[1] if self._rounded[0] == key else {}
         self._rounded, rounded, loras, at_each_call = (None, {}), {}, {}, {}
         too_large: list[str] = []
+
+        def rounds_as_well(name: str) -> bool:
+            """Whether rounding the layer's float weight afresh loses nothing."""
+            return not state.is_calibrated and state.source(name) is not None
+
         for name in filter(patches.__contains__, self.layers):  # in the order in which `place` spends its budget
             original, layer_patches = self.original(name), patches[name]
             merged, factors = split_patches(name, layer_patches, original.weight.shape, device)
             is_large = factors is not None and _outweighs(factors, original.weight)
-            if is_large and ((name in known and not merged) or state.source(name) is not None):
+            if is_large and ((name in known and not merged) or rounds_as_well(name)):
                 too_large.append(name)
                 merged, factors = list(layer_patches), None
-            if merged and original.weight.format.is_packed and name not in known and state.source(name) is None:
+            if merged and original.weight.format.is_packed and name not in known and not rounds_as_well(name):
                 warn_once(
                     "a patch that is no plain LoRA is applied to packed layers in float, at every step, which is slow. "
-                    "For speed, use an int8 or float file."
+                    "For speed, use an int8 or float file, and put the patch before any Calibrate Model (Octavo)."
                 )
                 at_each_call[name] = functools.partial(_merged_like, name, layer_patches)
                 continue

@@ -119,7 +119,7 @@ def _is_calibrated(patcher: Patcher) -> bool:
     """Whether it comes from Calibrate, or has the smoothing of a recipe or a file that did."""
     state = state_of(patcher) or ModelState()
     smoothed = any(module.layer().weight.smooth is not None for module in layers_of(patcher).values())
-    return smoothed or "calibration" in state.notes
+    return smoothed or state.is_calibrated
 
 
 @collect_warnings()

@@ -39,6 +39,10 @@ class ModelState:
     source_bytes: int = 0
     """The model's size in the file that was loaded or, if that cannot be read, in memory before Octavo's nodes."""
 
+    @property
+    def is_calibrated(self) -> bool:
+        return "calibration" in self.notes
+
 
 def state_of(patcher: Patcher) -> ModelState | None:
     return getattr(patcher.model, "octavo_state", None)
