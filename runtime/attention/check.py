@@ -15,6 +15,7 @@ LEAST_HEAD_SNR = 20.0
 """A head with a small output hardly shows among the others, but the next Linear may weigh it heavily."""
 
 _SAMPLED_QUERIES = 64
+_END_TOKENS = 1024  # a video's text and audio are a hundredth of its tokens, at one end
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly, and fall in step with no picture's width
 
 
@@ -49,7 +50,10 @@ def sampled_rows(tokens: int, device: torch.device) -> Tensor:
 
 
 def sampled_accuracy(attend: Attend, qkv: list[Tensor], scale: float, bias: Tensor | None) -> Accuracy:
-    """It leaves `qkv` as it was."""
+    """The worst of three samples: of all the queries, of the first and of the last. It leaves `qkv` as it was."""
     q, k, v = qkv
-    sample = q.index_select(2, sampled_rows(q.shape[2], q.device))
-    return accuracy_of(attend([sample, k, v], scale, bias), exact([sample, k, v], scale, bias))
+    tokens = q.shape[2]
+    first = sampled_rows(min(tokens, _END_TOKENS), q.device)
+    sample = q.index_select(2, torch.cat((sampled_rows(tokens, q.device), first, tokens - 1 - first)))
+    result, truth = (torch.cat(run([sample, k, v], scale, bias).split(_SAMPLED_QUERIES, 2)) for run in (attend, exact))
+    return accuracy_of(result, truth)

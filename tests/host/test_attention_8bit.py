@@ -29,6 +29,7 @@ def _reference(qkv, scale, bias):
 
 
 OURS = backends.PORTABLE if DEVICE.type == "cuda" else backends.Backend("the reference", _reference)
+CHECKED_QUERIES = 192
 
 
 @pytest.fixture
@@ -95,6 +96,21 @@ def test_a_block_is_checked_again_as_the_noise_falls(use):
     assert "8-bit in 12 of 20 calls" in attention_lines(ours)
 
 
+@pytest.mark.parametrize("audio", [slice(64, 464), slice(-400, None)])
+def test_a_short_stream_at_either_end_is_not_hidden_by_the_video(audio, use):
+    def wrong_on_audio(qkv, scale, bias):
+        is_audio = qkv[0][..., :1] == 0
+        return OURS.attend(qkv, scale, bias) * torch.where(is_audio, 1.1, 1.0).bfloat16()
+
+    use(wrong_on_audio)
+    q = torch.randn(1, 1, 38_000, 64).to(DEVICE, torch.bfloat16)
+    k, v = torch.randn(2, 1, 1, 256, 64).to(DEVICE, torch.bfloat16)
+    q[:, :, audio, 0] = 0
+    override = EightBitAttention()
+    host_attention.attention_pytorch(q, k, v, 1, skip_reshape=True, transformer_options={attention.OVERRIDE: override})
+    assert override.status()[-1].startswith("Too far from exact")
+
+
 def test_one_ruined_head_is_not_hidden_by_the_others(use):
     def with_a_ruined_head(qkv, scale, bias):
         result = OURS.attend(qkv, scale, bias)
@@ -111,7 +127,7 @@ def test_one_ruined_head_is_not_hidden_by_the_others(use):
 
 def test_both_prompts_are_checked_in_the_same_steps_when_they_run_apart(use, monkeypatch):
     def noting_checks(qkv, scale, bias):
-        checked.extend([len(steps) + 1] * (qkv[0].shape[2] == 64))
+        checked.extend([len(steps) + 1] * (qkv[0].shape[2] == CHECKED_QUERIES))
         return OURS.attend(qkv, scale, bias)
 
     use(noting_checks)
@@ -181,7 +197,7 @@ def test_a_kernel_that_fails_costs_only_speed(use):
 def test_a_fused_block_frees_q_k_and_v_before_the_result_is_made(use):
     def watch(qkv, scale, bias):
         copies, storages = [x.clone() for x in qkv], [weakref.ref(x.untyped_storage()) for x in qkv]
-        is_sample = qkv[0].shape[2] == 64
+        is_sample = qkv[0].shape[2] == CHECKED_QUERIES
         qkv.clear()
         held.extend(storage() is not None for storage in storages if not is_sample)
         return OURS.attend(copies, scale, bias)
