@@ -16,13 +16,9 @@ _NOISE_ALLOWED = 1.5
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """A copy of some rows, evenly spread."""
+    """A copy of some rows, evenly spread. It waits in RAM, so that the check needs no more VRAM than the block."""
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
-    return rows[:: -(-len(rows) // _COMPARED_ROWS)].clone()
-
-
-def _finite(sample: Tensor) -> Tensor:
-    return sample.float().nan_to_num(0, 0, 0)
+    return rows[:: -(-len(rows) // _COMPARED_ROWS)].to("cpu", copy=True)
 
 
 def _streams(plan: Plan, values: Sequence[Any]) -> list[Tensor]:
@@ -55,12 +51,15 @@ def agrees(plan: Plan, values: Sequence[Any], run_block: Callable[[], Any], run_
             for x, original in originals:
                 x.copy_(original)
 
+    def finite(sample: Tensor) -> Tensor:
+        return sample.to(plan.graph.device).float().nan_to_num(0, 0, 0)
+
     (inputs, expected), (nudged_inputs, nudged) = results(run_block, 0), results(run_block, _NUDGE)
     for samples in zip(expected, nudged, results(run_plan, 0)[1], strict=True):
-        truth, other, fused = map(_finite, samples)
+        truth, other, fused = map(finite, samples)
         # A residual stream carries the nudge straight through, which says nothing about the block's noise.
         pairs = zip(inputs, nudged_inputs, strict=True)
-        carried = [_finite(after) - _finite(x) for x, after in pairs if x.shape == truth.shape]
+        carried = [finite(after) - finite(x) for x, after in pairs if x.shape == truth.shape]
         noises = [(other - truth - nudge).square().mean(0) for nudge in (truth.new_zeros(()), *carried)]
         noise, error = min(noises, key=Tensor.sum), (fused - truth).square().mean(0)
         rounding = truth.square().mean(0) * torch.finfo(torch.float32).eps

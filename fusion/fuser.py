@@ -171,9 +171,12 @@ class Fuser:
     def _verdict(
         self, plan: Plan, tree: Tree, modules: tuple[nn.Module, ...], values: list[Any], args: tuple, kwargs: Any
     ) -> str | None:
-        """Why a plan must not be used, from running it beside the block. Plans of one structure share a verdict."""
+        """Why a plan must not be used, from running it beside the block. Plans of one structure share a verdict.
+
+        So do formats: the rewriting is the same for all, and `runtime/check.py` checks each format's kernels.
+        """
         block, weights = modules[0], (self._host.stored_weight(modules[index]) for index in tree.quantized)
-        key = (type(block), plan.structure, tuple(weight and (weight.format, weight.shape) for weight in weights))
+        key = (type(block), plan.structure, tuple(weight and weight.shape for weight in weights))
         if key not in self._verdicts:
             if _share_memory(plan, values):
                 return "it writes to an argument that shares its memory with another"
