@@ -89,6 +89,7 @@ class Linear:
 
     part: int
     quantized: bool
+    is_patched: bool = False  # it would be `quantized`, but for another party's hook or patch
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Counts(NamedTuple):
     epilogues: int
     passes: int
     left: int  # torch operators on large tensors
+    patched: int  # quantized Linears that run their own `forward`
 
     def __str__(self) -> str:
         parts = {
@@ -38,6 +39,7 @@ class Counts(NamedTuple):
             counted(self.epilogues, "epilogue"): self.epilogues,
             counted(self.passes, "other pass", "other passes"): self.passes,
             f"{counted(self.left, 'operator')} left to torch": self.left,
+            f"{counted(self.patched, 'Linear')} unfused under another node's patch": self.patched,
         }
         return ", ".join(text for text, count in parts.items() if count) or "nothing to merge"
 
@@ -65,7 +67,8 @@ def _count(rewriter: Rewriter, choices: dict[int, Replacement]) -> Counts:
     epilogues = len({choice.linear for time, choice in choices.items() if choice.linear in large - {time}})
     passes = sum(isinstance(step, Pass) for choice in choices.values() for step in choice.steps)
     left = sum(not choices[time].absorbed for time in by_torch & choices.keys())
-    return Counts(fused, possible, epilogues, passes, left)
+    patched = sum(isinstance(ops[time].target, Linear) and ops[time].target.is_patched for time in large)
+    return Counts(fused, possible, epilogues, passes, left, patched)
 
 
 def _join_linears(graph: Graph, choices: dict[int, Replacement]) -> list[tuple[Step, int | None]]:

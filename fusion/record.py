@@ -216,12 +216,15 @@ class Recorder(TorchDispatchMode):
 
     def _linear(self, target: Linear, width: int, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         with self._unwatched():
-            target = Linear(target.part, target.quantized and not args and not kwargs)
+            target = Linear(target.part, False) if args or kwargs else target
             return self._leaf(target, (input, *args), kwargs, input.new_empty((*input.shape[:-1], width)))
 
     def _attention(self, describe: Callable[[], Attention], args: tuple, kwargs: dict[str, Any]) -> Tensor:
         with self._unwatched():
             call, (q, k, v) = describe(), args[:3]
+            if not call.split_input and v.dim() == 4 and v.stride(2) == v.shape[3] * v.stride(3):
+                v = v.flatten(2)  # SD3 leaves the heads of its values apart
+                args = (q, k, v, *args[3:])
             if any(x.dim() != 3 + call.split_input for x in (q, k, v)):
                 self._refuse("its attention has inputs of an unknown shape")
             dim = v.shape[-1] if call.split_input else v.shape[-1] * q.shape[-1] // k.shape[-1] // call.heads
@@ -269,7 +272,7 @@ class Recorder(TorchDispatchMode):
         for (part, name), value in zip(tree.variables, variables, strict=True):
             vars(shadows[part])[name] = value
         for part, quantized in tree.quantized.items():
-            target = Linear(part, quantized)
+            target = Linear(part, quantized, part in tree.patched_linears)
             width = vars(modules[part])["out_features"]
             vars(shadows[part])["forward"] = functools.partial(self._linear, target, width)
 

@@ -85,6 +85,9 @@ class Tree:
             if host.is_linear(module)
         }
         """For each Linear, whether our kernels take the place of its `forward`. Any other is simply called."""
+        self.patched_linears = frozenset(
+            index for index, ours in self.quantized.items() if not ours and host.stored_weight(modules[index])
+        )
         patched = (self.paths[i] for i in range(1, len(modules)) if i not in self.quantized and _is_patched(modules[i]))
         replaced = (name for name in _replaced_methods(block) if name != "forward")
         self.patched = next(patched, None) or next(replaced, None)
@@ -95,7 +98,7 @@ class Tree:
 
         self._entries: list[tuple[dict[str, Any], str]] = []
         descriptions = (self._describe(index, module, vocabulary, host) for index, module in enumerate(modules))
-        self.signature: Hashable = (*descriptions, tuple(self.quantized.items()))
+        self.signature: Hashable = (*descriptions, tuple(self.quantized.items()), self.patched_linears)
         sized = [hooks for module in self.descendants for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         for index in self.quantized:
             state = vars(modules[index])
