@@ -1,6 +1,6 @@
 """OctavoAccelerate: fused blocks and faster attention, in place only while this patcher's model runs."""
 
-from collections import defaultdict
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,17 +13,17 @@ from torch import nn
 from ...errors import collect_warnings, warn_once
 from ...kernels.availability import runs_triton
 from ...runtime.cuda_graph import release_idle_graphs
-from .. import compat
-from ..model.state import DIFFUSION_MODEL
 from ..model.takeover import take_over
 from ..protocols import Executor, Patcher
 from .attention import OVERRIDE, FastestAttention, is_host_default
 from .attention_8bit import EightBitAttention
-from .blocks import Block, Runner, find_blocks, fusing
+from .blocks import Runner, fusing
+from .model_blocks import ModelBlocks, submodules
 from .prompts import sample_with_prompts
 
 _KEY = "octavo_accelerate"
 _OPTIONS_ARGUMENT = 5  # of the host's apply_model
+_NO_BLOCKS = "the model has no repeated blocks"
 _ATTENTIONS: dict[str, type[FastestAttention | EightBitAttention]] = {
     "fastest": FastestAttention,
     "8-bit": EightBitAttention,
@@ -31,50 +31,61 @@ _ATTENTIONS: dict[str, type[FastestAttention | EightBitAttention]] = {
 
 
 class _Accelerator:
-    """An `apply_model` wrapper. It knows blocks by name and holds none, so it serves deep clones too."""
+    """An `apply_model` wrapper. It may be handed a deep clone, a compiled model, or a guider's second model."""
 
     def __init__(self, model: Any, fuse_blocks: bool, attention: str) -> None:
-        self._names = find_blocks(model.diffusion_model, "diffusion_model")
-        self.blocks = {name: Block() for name in self._names if fuse_blocks}
-        self.unfused: str | None = None if fuse_blocks else "fuse_blocks is off"  # why no block is fused
+        self._fuse_blocks = fuse_blocks
         self.attention = _ATTENTIONS[attention]() if attention != "unchanged" else None
-        self._choosers = [name for name, module in model.named_modules() if compat.can_choose_attention(module)]
+        self._known: weakref.WeakKeyDictionary[nn.Module, ModelBlocks] = weakref.WeakKeyDictionary()
+        self._own = self._blocks_of(model.diffusion_model)
+        self._latest: list[ModelBlocks] = []  # of the models in the latest sampling run, as they first ran
 
-    def _with_attention(self, model: nn.Module, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
-        choosers = (_submodule(model, name) for name in self._choosers)
-        chosen = OVERRIDE in options or any(map(compat.has_chosen_attention, choosers))
-        chosen = chosen or not is_host_default(comfy.ldm.modules.attention.optimized_attention)
+    def _blocks_of(self, diffusion_model: nn.Module) -> ModelBlocks:
+        if diffusion_model not in self._known:
+            found = self._known[diffusion_model] = ModelBlocks(diffusion_model)
+            found.unfused = None if self._fuse_blocks else "fuse_blocks is off"
+        return self._known[diffusion_model]
+
+    def _with_attention(self, chosen: bool, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
+        """`chosen` says that the model names an attention of its own."""
+        chosen = chosen or OVERRIDE in options or not is_host_default(comfy.ldm.modules.attention.optimized_attention)
         wanted = self.attention is not None and self.attention.is_wanted(device, chosen)
         return {**options, OVERRIDE: self.attention} if wanted else options
 
-    def _why_not_fused(self, model: nn.Module, device: torch.device, options: dict[str, Any]) -> str | None:
-        if not self.blocks:
-            return self.unfused or "the model has no repeated blocks"
-        if not getattr(getattr(model, "octavo_adapters", None), "layers", None):
-            return "the model has no 8-bit layer. Put Quantize Model (Octavo) before Accelerate"
-        if _is_compiled(options):
-            return "the model is compiled"
-        return None if _has_kernels(device) else "Triton's kernels do not run on this device"
-
     def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         model, device = executor.class_obj, args[0].device
-        options = self._with_attention(model, device, args[_OPTIONS_ARGUMENT])
-        args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])
-        self.unfused = self._why_not_fused(model, device, options)
-        if self.unfused and self.blocks:
-            warn_once(f"no block is fused, because {self.unfused}.")
-        blocks = () if self.unfused else self.blocks.items()
-        runners: list[tuple[Runner, nn.Module]] = [(block, _submodule(model, name)) for name, block in blocks]
+        root, found = model.diffusion_model, self._blocks_of(model.diffusion_model)
+        if found not in self._latest:
+            self._latest.append(found)
+        by_position = len(args) > _OPTIONS_ARGUMENT  # as ComfyUI passes them; another node's wrapper may name them
+        options = args[_OPTIONS_ARGUMENT] if by_position else kwargs.get("transformer_options", {})
+        options = self._with_attention(found.has_chosen_attention(root), device, options)
+        if by_position:
+            args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])
+        else:
+            kwargs["transformer_options"] = options
+
+        is_compiled = _is_compiled(root, options)
+        if self._fuse_blocks:
+            found.unfused = _why_not_fused(model, device, is_compiled) if found.blocks else _NO_BLOCKS
+            if found.unfused and found.blocks:
+                whose = "" if found is self._latest[0] else " of the second model"
+                warn_once(f"no block{whose} is fused, because {found.unfused}.")
+        blocks = [] if is_compiled else list(submodules(root, found.blocks))
+        runners: list[tuple[Runner, nn.Module]] = []
+        if not found.unfused:
+            runners += [(found.blocks[path], module) for path, module in blocks]
         forward: AbstractContextManager[None] = nullcontext()
         if isinstance(attention := options.get(OVERRIDE), EightBitAttention):
-            forward = attention.forward(options.get("sigmas"), _is_compiled(options))
-            names = () if _is_compiled(options) else self._names
-            runners += [(attention.marker(name), _submodule(model, name)) for name in names]
+            forward = attention.forward(options.get("sigmas"), is_compiled)
+            whose = "" if found is self._latest[0] else "the second model's "
+            runners += [(attention.marker(whose + path), module) for path, module in blocks]
         with forward, fusing(runners):
             return executor(*args, **kwargs)
 
     def sample(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `outer_sample` wrapper."""
+        self._latest = []
         if isinstance(self.attention, EightBitAttention):
             self.attention.start_sampling()
         try:
@@ -83,33 +94,26 @@ class _Accelerator:
             release_idle_graphs()
 
     def status(self) -> list[str]:
-        lines = self.attention.status() if self.attention else ["Attention: unchanged"]
-        if self.unfused:
-            return [*lines, f"Fused blocks: none, because {self.unfused}"]
-        stacks = defaultdict(list)
-        ran = {name: block for name, block in self.blocks.items() if block.has_run}  # others run outside the steps
-        for name, block in (ran or self.blocks).items():
-            stack, _, number = name.removeprefix(DIFFUSION_MODEL).rpartition(".")
-            stacks[stack, block.status].append(int(number))
-        return lines + [f"{stack} {_ranges(numbers)}: {how}" for (stack, how), numbers in stacks.items()]
+        first, *others = (found.status() for found in self._latest or [self._own])
+        second = [f"Second model: {line}" for lines in others if lines != first for line in lines]
+        return [*(self.attention.status() if self.attention else ["Attention: unchanged"]), *first, *second]
 
 
-def _submodule(module: Any, path: str) -> nn.Module:
-    """As `get_submodule`, at a fifth of the cost: it is asked for every block at every step."""
-    for name in path.split("."):
-        module = module._modules[name]
-    return module
+def _why_not_fused(model: nn.Module, device: torch.device, is_compiled: bool) -> str | None:
+    if not getattr(getattr(model, "octavo_adapters", None), "layers", None):
+        return (
+            "the model has no 8-bit layer that Octavo runs. "
+            "Put Quantize Model (Octavo) before Accelerate, or open the file with an Octavo loader"
+        )
+    if is_compiled:
+        return "the model is compiled"
+    return None if _has_kernels(device) else "Triton's kernels do not run on this device"
 
 
-def _ranges(numbers: list[int]) -> str:
-    """Ascending numbers as in "0-3, 7"."""
-    starts = [number for number in numbers if number - 1 not in numbers]
-    ends = [number for number in numbers if number + 1 not in numbers]
-    return ", ".join(str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
-
-
-def _is_compiled(options: dict[str, Any]) -> bool:
-    return bool(options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}).get("torch.compile"))
+def _is_compiled(diffusion_model: nn.Module, options: dict[str, Any]) -> bool:
+    """By ComfyUI's TorchCompileModel, or by an object patch with what `torch.compile` returns."""
+    wrappers = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
+    return bool(wrappers.get("torch.compile")) or "_orig_mod" in diffusion_model._modules
 
 
 def _has_kernels(device: torch.device) -> bool:

@@ -19,7 +19,6 @@ from ...kernels.hardware import gpu_of, is_capturing
 from ...runtime.attention import backends, race
 from ...runtime.attention.check import Accuracy, sampled_accuracy
 from ...units import counted
-from ..model.state import DIFFUSION_MODEL
 from .attention import FEWEST_TOKENS, FastestAttention, Override, as_asked, by_heads, is_host_default, unknown_options
 
 _CHECKED_STEPS = frozenset(4**power for power in range(8))  # the tensors change as the noise falls
@@ -147,7 +146,7 @@ class EightBitAttention(Override):
             self._turn_off("this model lets no node replace its attention")
 
     def marker(self, block: str) -> _Marker:
-        return _Marker(self._position, block.removeprefix(DIFFUSION_MODEL))
+        return _Marker(self._position, block)
 
     def status(self) -> list[str]:
         """Lines for the report."""

@@ -8,10 +8,14 @@ import torch
 from support import DEVICE, families, models, snr  # isort: skip  (starts ComfyUI)
 
 import comfy.model_base
+import comfy.sample
+import comfy.samplers
 import comfy.sd
 from comfy.ldm.flux import layers as flux_layers
 from comfy.ldm.wan.model import WanModel
 from comfy.nested_tensor import NestedTensor
+from comfy.patcher_extension import WrappersMP
+from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.rewrite import Rewriter
@@ -244,7 +248,7 @@ def test_a_bypass_lora_and_the_users_attention_work_inside_fused_blocks(quantize
     for patcher in (patched, fused):
         patcher.model_options["transformer_options"]["optimized_attention_override"] = override
     assert snr(sample(fused), sample(patched)) > SAME and not unfused(fused)
-    assert calls[:3] == calls[3:]
+    assert calls[:3] == calls[3:] and status(fused)[-1].endswith("2 Linears unfused under another node's patch)")
 
 
 def test_a_float_model_is_told_why_nothing_is_fused(caplog):
@@ -258,3 +262,64 @@ def test_a_renamed_host_class_costs_nothing(quantized, monkeypatch):
     monkeypatch.delattr(flux_layers, "SingleStreamBlock")
     fused = accelerate(quantized)
     assert snr(sample(fused), sample(quantized)) > SAME and not unfused(fused)
+
+
+def test_sd3_is_fused():
+    model = models.load("sd3")
+    fused = accelerate(quantize_model(model, Options()))
+    assert snr(sample(fused), sample(model)) > SAME and all(": fused" in line for line in status(fused)[1:])
+
+
+def _with_a_negative_model(positive, negative):
+    prompt, latent = models.conditioning(positive), models.random_models.empty_latent(positive, 12)
+    guider = DualModelGuider.execute(positive, prompt, 2.0, negative, models.random_models.negative(prompt))[0]
+    noise, euler = comfy.sample.prepare_noise(latent, 0), comfy.samplers.sampler_object("euler")
+    with torch.inference_mode():
+        return guider.sample(noise, latent, euler, torch.tensor([1.0, 0.0]), disable_pbar=True, seed=0)
+
+
+@pytest.mark.parametrize(("in_float", "said"), [(False, "blocks 0: fused"), (True, "Fused blocks: none")])
+def test_a_guiders_second_model_has_its_own_blocks_and_lines(in_float, said):
+    weights = models.random_models.random_weights(models.random_models.wan(256, 512, 1), torch.float32, seed=1)
+    negative = models.random_models.load(weights, torch.float32)
+    negative = negative if in_float else quantize_model(negative, Options())
+    plain = quantize_model(models.load("wan"), Options())
+    fused = accelerate(plain)
+    assert snr(_with_a_negative_model(fused, negative), _with_a_negative_model(plain, negative)) > SAME
+    *own, second = status(fused)[1:]
+    assert all(": fused" in line for line in own) and "1: fused" in own[-1]
+    assert second.startswith(f"Second model: {said}")
+
+
+def test_an_object_patch_may_remove_blocks(quantized):
+    quantized.add_object_patch(
+        "diffusion_model.single_blocks", quantized.get_model_object("diffusion_model.single_blocks")[:1]
+    )
+    fused = accelerate(quantized)
+    assert snr(sample(fused), sample(quantized)) > SAME and status(fused)[-1].startswith("single_blocks 0: fused")
+
+
+def test_a_model_that_an_object_patch_compiles_is_left_alone(quantized):
+    compiled = torch.compile(quantized.get_model_object("diffusion_model"), backend="eager")
+    quantized.add_object_patch("diffusion_model", compiled)
+    fused = accelerate(quantized, attention="unchanged")
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.equal(sample(fused), sample(quantized))
+    assert status(fused)[1:] == ["Fused blocks: none, because the model is compiled"]
+
+
+def test_an_earlier_wrapper_may_pass_the_options_by_name(quantized):
+    def by_name(executor, *args, **kwargs):
+        return executor(*args[:5], transformer_options=args[5], **kwargs)
+
+    quantized.add_wrapper(WrappersMP.APPLY_MODEL, by_name)
+    fused = accelerate(quantized)
+    assert snr(sample(fused), sample(quantized)) > SAME and not unfused(fused)
+
+
+def test_another_precision_and_then_another_prompt_length_check_no_block_again(own_fuser):
+    model = families.load("flux")
+    families.sample("flux", accelerate(quantize_model(model, Options())))
+    verdicts = len(blocks.fuser._verdicts)
+    families.sample("flux", accelerate(quantize_model(model, Options("mxfp8"))), tokens=29)
+    assert len(blocks.fuser._verdicts) == verdicts == 2
