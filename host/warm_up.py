@@ -1,5 +1,6 @@
-"""Load Triton and cuDNN's attention while the server is idle after its start. The first prompt would wait 1.5 s."""
+"""Load what the first prompt would wait 2 s for, while the server is idle after its start: Triton, cuDNN and fusion."""
 
+import importlib
 import threading
 
 import comfy.model_management
@@ -26,6 +27,10 @@ def _warm_up(device: torch.device) -> None:
         rehearse_first_launch(device)
     if gpu_of(device).sm >= 80 and torch.backends.cudnn.enabled:
         _load_cudnn_attention(device)
+    try:
+        importlib.import_module(".accelerate", __package__)
+    except Exception as error:  # Accelerate meets it again, and says so
+        log.debug("Octavo: Accelerate did not load (%s).", first_line(error))
 
 
 def warm_up_with_the_server() -> None:
