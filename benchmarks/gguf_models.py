@@ -3,10 +3,12 @@
 Only the time and memory of such a model mean anything.
 """
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -34,20 +36,26 @@ def chosen_linears(model: Any) -> dict[str, Any]:
     return {name: module for name, module in modules.items() if choices[short_name(name)].format}
 
 
+@functools.cache
+def _distinct_rows(type_name: str, width: int) -> Weight:
+    like = torch.randn(_DISTINCT_ROWS, width, generator=torch.Generator().manual_seed(0)) * width**-0.5
+    return Gguf(type_name, width).example(like)
+
+
+def random_blocks(type_name: str, shape: Sequence[int], device: torch.device) -> Weight | None:
+    """A weight of about the size of a random model's. None if its rows would not be whole blocks."""
+    rows, width = shape
+    if not Gguf(type_name, width).fits(shape):
+        return None
+    example = _distinct_rows(type_name, width).to(device)
+    drawn = torch.randint(_DISTINCT_ROWS, (rows,), generator=torch.Generator().manual_seed(0)).to(device)
+    return example._replace(codes=example.codes.view(_DISTINCT_ROWS, -1)[drawn], shape=(rows, width))
+
+
 def _random_blocks(model: Any, type_name: str) -> dict[str, Weight]:
-    examples, weights = dict[int, Weight](), {}
-    generator = torch.Generator().manual_seed(0)
-    for name, module in chosen_linears(model).items():
-        rows, width = module.weight.shape
-        format = Gguf(type_name, width)
-        if not format.fits((rows, width)):
-            continue
-        if width not in examples:
-            examples[width] = format.example(module.weight[:1].expand(_DISTINCT_ROWS, -1))
-        drawn = torch.randint(_DISTINCT_ROWS, (rows,), generator=generator).to(module.weight.device)
-        codes = examples[width].codes.view(_DISTINCT_ROWS, -1)[drawn]
-        weights[name] = examples[width]._replace(codes=codes, shape=(rows, width))
-    return weights
+    weights = {name: module.weight for name, module in chosen_linears(model).items()}
+    blocks = {name: random_blocks(type_name, weight.shape, weight.device) for name, weight in weights.items()}
+    return {name: weight for name, weight in blocks.items() if weight}
 
 
 def for_octavo(model: Any, type_name: str) -> Any:

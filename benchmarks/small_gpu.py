@@ -2,10 +2,11 @@
 
     python benchmarks/small_gpu.py klein --rank 128
     python benchmarks/small_gpu.py ltx2 --blocks 16 --rank 384 --accuracy --only "stock, int8 file" "int8 file"
-    python benchmarks/small_gpu.py krea2 --only "int8 file" "w4a8 file"
+    python benchmarks/small_gpu.py krea2 --only "int8 file" "w4a8 file" "Q4_K file"
+    python benchmarks/small_gpu.py krea2 --rank 32 --only "stock, int8 file" "int8 file, stock loader"
 
-Each case is a new server, which samples once, and then again with a LoRA if there is a `--rank`. Octavo's cases use its
-loader and Accelerate. They first run untimed on the whole GPU, which warms the kernel cache, and the benchmark fails
+Each case is a new server, which samples once, and then again with a LoRA if there is a `--rank`. Octavo's cases end in
+Accelerate. They first run untimed on the whole GPU, which warms the kernel cache, and the benchmark fails
 if a timed run's latent differs from that one's.
 """
 
@@ -30,7 +31,7 @@ start_comfyui()
 
 import comfy.model_management  # noqa: E402
 from families import FAMILIES  # noqa: E402
-from small_gpu_files import STEPS, true_latent, write_files  # noqa: E402
+from small_gpu_files import STEPS, file_name, true_latent, write_files  # noqa: E402
 
 from comfyui_octavo.calibration.error import relative_error  # noqa: E402
 from comfyui_octavo.cli.support.server import Server, serve  # noqa: E402
@@ -42,26 +43,31 @@ Node = tuple[str, dict[str, Any]]
 
 class Case(NamedTuple):
     file: str  # its precision
-    precision: str | None = None  # for Octavo's loader; None for ComfyUI's, without Accelerate
+    precision: str | None = None  # for Octavo's loader; None for ComfyUI's
+    accelerated: bool = True
     empty_cache: bool = False
 
     def nodes(self, lora: bool) -> list[Node]:
-        file = {"unet_name": f"{self.file}.safetensors"}
-        loras = [("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})] if lora else []
+        file = {"unet_name": file_name(self.file)}
         if self.precision is None:
-            return [("UNETLoader", file | {"weight_dtype": "default"}), *loras]
-        return [("OctavoLoadDiffusionModel", file | {"precision": self.precision}), *loras, ("OctavoAccelerate", {})]
+            nodes = [("UNETLoader", file | {"weight_dtype": "default"})]
+        else:
+            nodes = [("OctavoLoadDiffusionModel", file | {"precision": self.precision})]
+        loras = [("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})] if lora else []
+        return [*nodes, *loras, ("OctavoAccelerate", {})] if self.accelerated else [*nodes, *loras]
 
 
 CASES = {
-    "stock, int8 file": Case("int8"),
+    "stock, int8 file": Case("int8", accelerated=False),
     "int8 file": Case("int8", "int8"),
     "int8 file, empty cache": Case("int8", "int8", empty_cache=True),
-    "stock, bf16 file": Case("bf16"),
+    "stock, bf16 file": Case("bf16", accelerated=False),
     "bf16 file": Case("bf16", "int8"),
+    "int8 file, stock loader": Case("int8"),
     "w4a8 file": Case("w4a8", "w4a8"),
+    "Q4_K file": Case("Q4_K", "int8"),
 }
-USUAL = [name for name, case in CASES.items() if case.file != "w4a8"]
+USUAL = list(CASES)[:5]
 
 
 class Result(NamedTuple):
@@ -115,7 +121,7 @@ def run_case(server: Server, case: Case, args: argparse.Namespace) -> list[Resul
 
 
 def print_results(name: str, results: list[Result], folder: Path, truth: torch.Tensor | None) -> None:
-    size = (folder / "models" / "diffusion_models" / f"{CASES[name].file}.safetensors").stat().st_size
+    size = (folder / "models" / "diffusion_models" / file_name(CASES[name].file)).stat().st_size
     for title, (figures, latent) in zip((f"{name} ({size / 1e9:.2f} GB)", "  then the LoRA"), results, strict=False):
         if truth is not None and latent is results[-1].latent:
             figures = figures | {"SNR dB": decibels(relative_error(latent, truth))}
@@ -153,16 +159,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         truth = prepare(args, folder)
-        resident: dict[str, list[Result]] = {}  # by file
+        resident: dict[Case, list[Result]] = {}
         for name in args.only:
             case = CASES[name]
-            if case.precision and case.file not in resident:
+            warm = case._replace(empty_cache=False)
+            if case.accelerated and warm not in resident:
                 with new_server(folder) as server:
-                    resident[case.file] = run_case(server, case, args)
+                    resident[warm] = run_case(server, case, args)
             with new_server(folder, case.empty_cache) as server, leaving_free(args.free):
                 results = run_case(server, case, args)
             print_results(name, results, folder, truth)
-            pairs = zip(results, resident[case.file], strict=True) if case.precision else ()
+            pairs = zip(results, resident[warm], strict=True) if case.accelerated else ()
             if not all(torch.equal(timed.latent, untimed.latent) for timed, untimed in pairs):
                 raise SystemExit(f"{name}: the latent differs from the one on the whole GPU.")
 

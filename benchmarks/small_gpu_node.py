@@ -19,6 +19,13 @@ def _ram() -> dict[str, float]:
     return {"RAM GB": int(kilobytes["VmRSS"]) * 1024 / 1e9, "peak RAM GB": int(kilobytes["VmHWM"]) * 1024 / 1e9}
 
 
+def _fused_share(model: Any) -> dict[str, float]:
+    """Of Accelerate's lines on groups of blocks."""
+    wrappers = model.get_wrappers("apply_model", "octavo_accelerate")
+    lines = [line for wrapper in wrappers for line in wrapper.status()[1:]]
+    return {"fused": statistics.mean(": fused" in line for line in lines)} if lines else {}
+
+
 class TimedSampler:
     RETURN_TYPES, OUTPUT_NODE, FUNCTION = (), True, "sample"
 
@@ -41,6 +48,7 @@ class TimedSampler:
             **_ram(),
             "model GB": model.model_size() / 1e9,
             "in VRAM": model.loaded_size() / model.model_size(),
+            **_fused_share(model),
         }
         torch.save(latent, Path(folder_paths.base_path, "latent.pt"))
         return {"ui": {"text": [json.dumps(facts)]}}
