@@ -16,14 +16,20 @@ _T5_XXL_WIDTHS = {
 _LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model\.)?layers\.0\.(self_attn\.[kq]_proj|linear_attn)\.")
 _TIMESTEP = re.compile(r"time|(^|\.)t_(embed|block)|distilled_guidance|r_embedder")
 _ADAPTER = re.compile(r"[._](lora[._](up|down|A|B)|lokr_w\d|hada_w\d)")
+_CHECKPOINT = re.compile(r"model\.diffusion_model\.(?!project_modules\.|duration_head\.)")  # not SUPIR or LTX patches
 _FLOAT_ONLY = {
     "a CLIP text encoder": r"text_model\.encoder\.layers\.|(transformer\.)?resblocks\.",
     "a small T5 text encoder": r"encoder\.block\.",
     "an image encoder": r"vision_model\.encoder\.layers\.|visual\.transformer\.",
     "a text, image or audio encoder": r"((model|bert|wav2vec2)\.)?encoder\.layers?\.\d",
-    "a ControlNet": r"controlnet_\w+\.|control_(model|layers|blocks)\.|zero_convs\.|input_hint_block\.",
+    "a ControlNet": r"controlnet_\w+\.|(model\.)?control_(model|layers|blocks)\.|zero_convs\.|input_hint_block\."
+    r"|after_proj_list\.|lllite_conditioning1\.",
+    "a style model": r"style_embedding$|redux_down\.",
     "a VAE": r"decoder\.(conv_in|conv1)\.|post_quant_conv\.",
 }
+_MODEL_PATCH = re.compile(  # USO, InfiniteTalk, GLIGEN and LTX's duration head. A whole model may hold these too.
+    r"feature_embedder\.mid_layer_norm\.|audio_proj\.proj1\.|position_net\.|(.*duration_head\.)?attention_pooler\.query_"
+)
 
 
 def _is_large_text_encoder(entries: Mapping[str, Entry]) -> bool:
@@ -35,8 +41,10 @@ def float_only_kind(entries: Mapping[str, Entry]) -> str | None:
     """Words for the file's kind, if ComfyUI's loader of that kind reads only float weights."""
     if 2 * sum(bool(_ADAPTER.search(key)) for key in entries) > len(entries):
         return "a LoRA"
-    if _is_large_text_encoder(entries) or any(key.startswith("model.diffusion_model.") for key in entries):
+    if _is_large_text_encoder(entries) or any(map(_CHECKPOINT.match, entries)):
         return None
+    if any(map(_MODEL_PATCH.match, entries)) and not is_recognized(entries):
+        return "a model patch"
     return next((kind for kind, start in _FLOAT_ONLY.items() if any(map(re.compile(start).match, entries))), None)
 
 
