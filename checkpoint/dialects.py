@@ -15,7 +15,7 @@ from .layer_metadata import E5M2_NAME, METADATA_PART, MXFP8_NAME, LayerMetadata,
 from .mx import BlockScaled, swizzled_shape
 from .narrow import CORRECTION, describe_narrow, narrow_kind
 from .raw_layer import CODE_DTYPES, MATRIX, SHORT_NAMES, RawLayer
-from .stock import metadata_seen, reads_legacy, stock_problem
+from .stock import OTHER_PREFIX, metadata_seen, reads_legacy, stock_problem
 from .stored import Foreign, Native, Scaled, Stored
 
 FOREIGN_FORMATS = ("nvfp4", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8")
@@ -41,7 +41,7 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
     if raw_layer.header_key != raw_layer.key and (
         own_metadata is None or not raw_layer.key.endswith(raw_layer.header_key)
     ):
-        common["problems"].append("the header names it under another prefix than its tensors")
+        common["problems"].append(OTHER_PREFIX)
     if narrow := describe_narrow(raw_layer, metadata, common):
         return narrow
     if narrow_kind(metadata) and metadata.name not in foreign_formats:

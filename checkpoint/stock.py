@@ -8,6 +8,9 @@ from .layer_metadata import DEFAULT_ROTATION, E4M3_NAME, HEADER_METADATA, INT8_N
 from .raw_layer import CODE_DTYPES, MATRIX, RawLayer
 from .stored import Scaled, Stored
 
+NO_METADATA = "a stock loader finds no metadata for it, and takes its codes for values"
+OTHER_PREFIX = "the header names it under another prefix than its tensors"
+
 
 def reads_legacy(raw_layer: RawLayer) -> bool:
     """Whether stock ComfyUI heeds the file's `scaled_fp8` marker."""
@@ -38,7 +41,7 @@ def stock_problem(raw_layer: RawLayer, layer: Stored, codes: torch.dtype, metada
     if metadata is None:
         if codes == torch.int8 and not (raw_layer.header_metadata or MATRIX in raw_layer.parts):
             return "it has no metadata, so stock takes its codes for values and Octavo takes them as not rotated"
-        return None if layer.plain else "a stock loader finds no metadata for it, and takes its codes for values"
+        return None if layer.plain else NO_METADATA
     name = metadata.get("format")
     if name not in CODE_DTYPES:
         return (

@@ -8,7 +8,9 @@ import nodes as comfy_nodes
 from comfy_execution.graph_utils import GraphBuilder, is_link
 
 from ...checkpoint.gguf_file import GGUF_SUFFIX
+from ...checkpoint.layer_metadata import metadata_in_header
 from ...checkpoint.model import ModelFile
+from ...checkpoint.stock import NO_METADATA, OTHER_PREFIX
 from ...errors import OctavoError, quoted
 
 _GGUF_LOADER = "UnetLoaderGGUF"
@@ -20,15 +22,34 @@ _LOADERS: dict[str, tuple[str, str, dict[str, str]]] = {  # ComfyUI's own, the i
 _FOLDERS = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints"}
 
 
-def _check_formats_are_known(folder: str, name: str) -> None:
-    """ComfyUI's loader meets a format that it lacks with a bare KeyError."""
+def _why_unreadable(model: ModelFile, folder: str) -> str | None:
+    """Why ComfyUI's loader for this folder would fail on a file, or read it as noise."""
+    if len(model.file.paths) > 1:
+        return f"it is one of {len(model.file.paths)} shards, and ComfyUI's loader reads a single file"
+    if model.file.quirks:
+        return f"it has {model.file.quirks[0]}"
+    # Load Diffusion Model, unlike Load Checkpoint, finds metadata that the header lists without the model's prefix.
+    found = metadata_in_header(model.file) if folder == "diffusion_models" else {}
+    for problem, layers in model.problems().items():
+        if left := [layer for layer in layers if problem not in (OTHER_PREFIX, NO_METADATA) or layer not in found]:
+            return f"in layer {quoted(left[0])}, {problem}"
+    return None
+
+
+def _check_stock_reads(folder: str, name: str) -> None:
+    """Refuse a file that only Octavo reads. ComfyUI's loader would end in a bare error, or give noise."""
     path, known = folder_paths.get_full_path(folder, name), comfy.quant_ops.QUANT_ALGOS.keys()
-    for layer in ModelFile(path, known).layers.values() if path else ():
+    if not path:
+        return
+    model, remedy = ModelFile(path, known), "Connect another model to stock_model."
+    for layer in model.layers.values():
         if layer.format and layer.format.stock_support and layer.format.disk_name not in known:
             raise OctavoError(
                 f"This ComfyUI cannot open the {layer.label} layers of {quoted(name)} by itself, so there is nothing "
-                "to compare with. Connect another model to stock_model."
+                f"to compare with. {remedy}"
             )
+    if why := _why_unreadable(model, folder):
+        raise OctavoError(f"Only Octavo reads {quoted(name)}, so there is nothing to compare with: {why}. {remedy}")
 
 
 def _gguf_loader(graph: GraphBuilder, node_id: str, name: str) -> list[Any]:
@@ -61,7 +82,7 @@ def without_octavo(prompt: Any, link: list[Any], graph: GraphBuilder) -> list[An
             loader, name, others = _LOADERS[kind]
             if str(inputs[name]).lower().endswith(GGUF_SUFFIX):
                 return _gguf_loader(graph, node_id, inputs[name])
-            _check_formats_are_known(_FOLDERS[name], str(inputs[name]))
+            _check_stock_reads(_FOLDERS[name], str(inputs[name]))
             return graph.node(loader, node_id, **{name: inputs[name]}, **others).out(0)
         changed = {name: stock(value) for name, value in inputs.items()}
         if changed == inputs:

@@ -6,20 +6,30 @@ import time
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from support import families, models  # isort: skip  (starts ComfyUI)
 
 import comfy.model_management
 import comfy.utils
+import folder_paths
+import nodes as comfy_nodes
 from comfy.patcher_extension import WrappersMP
+from comfy_execution.graph import DynamicPrompt
+from comfy_execution.graph_utils import GraphBuilder
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host import compat
+from comfyui_octavo.host.files.loading import load_diffusion_model
+from comfyui_octavo.host.files.saving import save_model
 from comfyui_octavo.host.measure.benchmark import Benchmark, Timing, _weights_in_place, benchmark
 from comfyui_octavo.host.measure.denoising import Scene
+from comfyui_octavo.host.measure.stock_graph import without_octavo
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.report.benchmark_picture import draw_benchmark
+from support import snr
+from support.dialects import DIALECTS, write
 
 GIGABYTE = 1 << 30
 
@@ -92,6 +102,67 @@ def test_it_shows_progress_and_can_be_cancelled(monkeypatch):
 def test_an_octavo_model_is_refused_as_stock():
     with pytest.raises(OctavoError, match="stock_model"):
         benchmark(quantize_model(models.load(), Options()), None, scene())
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path))
+    for folder in ("diffusion_models", "checkpoints"):
+        monkeypatch.setitem(folder_paths.folder_names_and_paths, folder, ([str(tmp_path)], set()))
+    return tmp_path / "model.safetensors"
+
+
+def stock_side(path, kind="OctavoLoadDiffusionModel", name="unet_name"):
+    """The inputs of the loader that Benchmark puts in place of ours."""
+    graph = GraphBuilder()
+    without_octavo(DynamicPrompt({"1": {"class_type": kind, "inputs": {name: path.name}}}), ["1", 0], graph)
+    (loader,) = graph.finalize().values()
+    return loader["inputs"]
+
+
+def without_metadata(path):
+    return write(path, models.state_dict(), DIALECTS["untagged int8"])
+
+
+def saved_for_octavo(path):
+    write(path, models.state_dict(), DIALECTS["pre_quant_scale"])
+    smoothed = load_diffusion_model(str(path), Options("as_saved"))
+    return save_model(smoothed, "exact", stock=False).rename(path.with_stem("exact"))
+
+
+def in_shards(path):
+    state = list(models.state_dict().items())
+    for half in (0, 1):
+        save_file(dict(state[half::2]), shard := path.with_stem(f"model-0000{half + 1}-of-00002"))
+    return shard
+
+
+def with_a_tail(path):
+    save_file(models.state_dict(), path)
+    path.write_bytes(path.read_bytes() + b"x" * 17)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [(without_metadata, "no metadata"), (saved_for_octavo, "octavo_"), (in_shards, "2 shards"), (with_a_tail, "17")],
+)
+def test_a_file_that_only_octavo_reads_is_refused_with_the_cause(path, make, cause):
+    with pytest.raises(OctavoError, match=f"Only Octavo reads .*{cause}.*stock_model"):
+        stock_side(make(path))
+
+
+@pytest.mark.parametrize("dialect", ["int8 convrot", "legacy e4m3", "prefix on the tensors only"])
+def test_a_quantized_file_that_stock_reads_is_compared_with(path, dialect):
+    write(path, models.state_dict(), DIALECTS[dialect])
+    (stock,) = comfy_nodes.UNETLoader().load_unet(**stock_side(path))
+    assert snr(models.sample(stock), models.sample(models.load())) > 15
+
+
+def test_a_file_that_only_load_checkpoint_misreads_is_refused_there(path):
+    write(path, models.state_dict(), DIALECTS["prefix on the tensors only"])
+    with pytest.raises(OctavoError, match=r"another prefix.*stock_model"):
+        stock_side(path, "OctavoLoadCheckpoint", "ckpt_name")
 
 
 def test_weights_that_torch_holds_are_not_counted_again_as_dynamic_vram():
