@@ -1,4 +1,5 @@
 // Putting a new node into the links that leave another.
+import { allGraphs } from "./graphs.js";
 
 const [GAP, STEP, REACH] = [30, 40, 60];
 const TALLER = 1.35; // room for the same nodes in ComfyUI's other node style
@@ -23,12 +24,20 @@ function freePosition(source, size) {
   return positions.find(isFree) ?? positions[0];
 }
 
+/** A saved workflow's link counter may be below its ids, and a new link would then replace an old one.
+ * Subgraphs share the counter. ComfyUI raises the nodes' counter itself, as it loads them. */
+function raiseLinkCounter(graph) {
+  const ids = allGraphs().flatMap(({ links }) => [...links.keys()]);
+  graph.state.lastLinkId = ids.reduce((last, id) => Math.max(last, id), graph.state.lastLinkId);
+}
+
 /** Add a node of this type, which takes over every link from `source`'s output. Returns it. */
 export function insertAfter(source, slot, type) {
   const graph = source.graph;
   const node = LiteGraph.createNode(type);
   node.pos = freePosition(source, node.size);
   graph.add(node);
+  raiseLinkCounter(graph);
   for (const link of source.outputs[slot].links.map((id) => graph.getLink(id))) {
     const { inputNode, subgraphOutput } = link.resolve(graph);
     if (subgraphOutput) subgraphOutput.connect(node.outputs[0], node, link.parentId);

@@ -102,6 +102,23 @@ def test_an_official_template_becomes_a_valid_accelerated_prompt(page, name):
     assert server.json("/stand_in/validate", after) == {"valid": True, "errors": {}}
 
 
+@pytest.mark.parametrize("name", ["image_sdxl_simple", "image_z_image_turbo"], ids=["plain", "subgraph"])
+def test_a_workflow_whose_counters_are_below_its_ids_keeps_its_nodes_and_links(page, name):
+    """The official template image_moss_image_edit has such a link counter."""
+    workflow = official_template(name)
+    subgraphs = workflow.get("definitions", {}).get("subgraphs", [])
+    links = [link["id"] for graph in subgraphs for link in graph["links"]] or [link[0] for link in workflow["links"]]
+    workflow |= {"last_link_id": min(links) - 1, "last_node_id": 0}
+    for graph in subgraphs:
+        graph["state"] |= {"lastLinkId": min(links) - 1, "lastNodeId": 0}
+    open_workflow(page, workflow)
+    before = api_format(page)
+    accelerate(page)
+    after = api_format(page)
+    assert ours(after) == OFFICIAL[name]
+    assert with_ours_taken_out(after) == before
+
+
 def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page):
     open_prompt(page, demo_prompt(None, "sailboat"))
     page.evaluate("() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('UNETLoader'))); }")
