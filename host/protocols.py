@@ -27,6 +27,7 @@ class Patcher(Protocol):
     clone_base_uuid: UUID  # shared by all clones of one model
     cached_patcher_init: tuple[Any, ...] | None  # a function and its arguments, which make the model afresh
     model_options: dict[str, Any]
+    attachments: dict[str, Any]  # extensions' own data, which clones inherit
 
     patches: dict[str, list[WeightPatch]]  # by the weight's name
     patches_uuid: UUID

@@ -153,8 +153,8 @@ def _row(patcher: Patcher, state: ModelState, name: str, module: Any, narrow: st
 
 @torch.no_grad()
 def report_of(patcher: Patcher) -> Report:
-    accelerated = acceleration(patcher)
-    if not (state_of(patcher) or accelerated):
+    accelerated, warnings = acceleration(patcher), warnings_of(patcher)
+    if not (state_of(patcher) or accelerated or warnings):
         raise OctavoError(
             "This model did not come from Octavo, so there is nothing to report. "
             "Connect Accelerate (Octavo), or one of Octavo's loaders or quantizing nodes."
@@ -168,4 +168,4 @@ def report_of(patcher: Patcher) -> Report:
     calibration = state.notes.get("calibration")
     kind = type(patcher.model).__name__
     sizes = patcher.model_size(), source_bytes(patcher)
-    return Report(kind, rows, *sizes, calibration, patched, accelerated, warnings_of(patcher))
+    return Report(kind, rows, *sizes, calibration, patched, accelerated, warnings)

@@ -17,6 +17,8 @@ from .patcher import adopt
 from .rehearsal import rehearse_layers
 from .state import ModelState, layers_of, source_bytes, source_metadata, state_of
 
+_UNCHANGED = "octavo_unchanged"
+
 
 def _replacement(model: nn.Module, name: str, layer: Layer) -> OctavoLinear:
     old: Any = model.get_submodule(name)
@@ -51,9 +53,16 @@ def _summary(patcher: Patcher) -> str:
 
 
 def unchanged(parent: Patcher, why: str) -> Patcher:
-    """What a node returns for a model that it cannot quantize: a plain clone, and a warning."""
-    warn_once(f"no layer was quantized and the model runs as before, because {why}.")
-    return parent.clone()
+    """What a node returns for a model that it cannot quantize: a plain clone, which keeps the warning."""
+    warning, clone = f"no layer was quantized and the model runs as before, because {why}.", parent.clone()
+    warn_once(warning)
+    clone.attachments[_UNCHANGED] = [warning]  # not on the model, which the parent shares
+    return clone
+
+
+def unchanged_warnings(patcher: Patcher) -> list[str]:
+    """The warning of `unchanged`, if the patcher or one that it was cloned from came from there."""
+    return patcher.attachments.get(_UNCHANGED, [])
 
 
 def fill_placeholders(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Patcher:

@@ -12,6 +12,7 @@ from comfy.patcher_extension import WrappersMP
 from ...errors import collect_warnings
 from ...units import duration
 from ..model.state import state_of
+from ..model.swap import unchanged_warnings
 from ..protocols import Executor, Patcher
 from .screen import show_text, show_warning
 
@@ -119,4 +120,5 @@ def acceleration(patcher: Patcher) -> list[str]:
 def warnings_of(patcher: Patcher) -> list[str]:
     """The warnings from making this model, and from its latest sampling run."""
     sources: list[Any] = [source for source in (state_of(patcher), _monitor_of(patcher)) if source]
-    return list(dict.fromkeys(text for source in sources for text in (*source.warnings, *source.run_warnings)))
+    given = (text for source in sources for text in (*source.warnings, *source.run_warnings))
+    return list(dict.fromkeys([*unchanged_warnings(patcher), *given]))

@@ -21,8 +21,11 @@ from comfyui_octavo.host.files.saving import save_model
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import ModelState
 from comfyui_octavo.host.model.swap import swap_layers
+from comfyui_octavo.host.ui.monitor import accelerate_and_monitor
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP, OctavoQuantizeModel
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.report.layers import report_of
+from comfyui_octavo.report.layers_picture import draw_report
 
 
 class Packed(torch.Tensor):
@@ -71,6 +74,16 @@ def test_another_loaders_model_is_passed_on_and_keeps_no_lora(packed, node, capl
     assert torch.equal(models.sample(packed), bare) and not torch.equal(patched, bare)
     assert torch.equal(models.sample(models.with_lora(packed, lora)), patched)
     assert passed.model is packed.model and "another extension's loader holds its weights" in caplog.text
+
+
+def test_report_says_why_a_model_was_passed_on(packed):
+    passed = quantize_model(packed, Options())
+    later = accelerate_and_monitor(models.with_lora(passed, models.lora(packed)), True, "fastest", None)
+    for report in map(report_of, (passed, later)):
+        assert "another extension's loader holds its weights" in report.warnings[0]
+        assert f"Warning: {report.warnings[0]}" in report.text() and draw_report(report).numel()
+    with pytest.raises(OctavoError, match="did not come from Octavo"):
+        report_of(packed)
 
 
 def test_another_loaders_model_is_not_saved(packed, tmp_path, monkeypatch):
