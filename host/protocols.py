@@ -34,6 +34,7 @@ class Patcher(Protocol):
     backup: dict[str, Any]  # the weights that patches have replaced
     weight_wrapper_patches: dict[str, Any]
     object_patches: dict[str, Any]
+    hook_patches: dict[Any, Any]
     hook_backup: dict[str, Any]
     cached_hook_patches: dict[Any, Any]
     injections: dict[str, list[Any]]

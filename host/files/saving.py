@@ -19,6 +19,7 @@ from ...units import byte_size, counted
 from .. import compat
 from ..lora.adapters import check_finite
 from ..model.copying import foreign_weights, unload
+from ..model.folded import warn_if_folded
 from ..model.patcher import baked_layer
 from ..model.state import DIFFUSION_MODEL, FOLDED, layers_of, source_metadata
 from ..protocols import Patcher
@@ -109,6 +110,8 @@ def save_model(patcher: Patcher, filename_prefix: str, stock: bool = True) -> Pa
     """Write a new file. Unless `stock`, it may hold layers that only Octavo reads, and that stock ComfyUI refuses."""
     _check_saveable(patcher)
     path = next_free_path(filename_prefix)
+    if patcher.patches:
+        warn_if_folded(patcher)
     unload(patcher)
     state, markers = patcher.model.diffusion_model.state_dict(prefix=DIFFUSION_MODEL), _markers(patcher.model)
     # ComfyUI's Load Diffusion Model drops whatever is outside the prefix, so a model with markers goes without one.

@@ -7,6 +7,7 @@ import comfy.quant_ops
 from ...calibration import Calibration, StockForm
 from ...quant.formats import Weight, stock_support_notes
 from ...units import counted
+from ..model.folded import REMEDY, is_folded
 from ..model.linear import Layer
 from ..model.patcher import baked_layer
 from ..model.state import layers_of, state_of
@@ -44,8 +45,7 @@ def _who_opens(weights: list[Weight], stock: bool) -> list[str]:
     return ["This ComfyUI opens it without Octavo." if newer else "ComfyUI opens it without Octavo."]
 
 
-def what_is_kept(patcher: Any, stock: bool) -> list[str]:
-    """Sentences for the screen, on who reads the saved file and how much of a calibration it has."""
+def _readers_and_gain(patcher: Any, stock: bool) -> list[str]:
     layers = layers_of(patcher)
     weights = [module.layer().weight for module in layers.values()]
     ours_alone, lines = not all(weight.stock for weight in weights), _who_opens(weights, stock)
@@ -65,9 +65,14 @@ def what_is_kept(patcher: Any, stock: bool) -> list[str]:
         lines.append(f"Calibration gains {kept:.1f} dB in the file, and {gain:.1f} dB in this workflow.")
     else:
         lines.append("Of the calibration it keeps only the choice of float layers.")
-    if stock and form and form.folds:
-        lines.append(
-            f"Smoothing is folded into {counted(len(form.folds), 'input')}, so a LoRA put on this file acts a little "
-            "differently. For LoRAs, calibrate with smooth off."
-        )
+    return lines
+
+
+def what_is_kept(patcher: Any, stock: bool) -> list[str]:
+    """Sentences for the screen: who reads the saved file, how much of a calibration it has, and what it is not for."""
+    lines, form = _readers_and_gain(patcher, stock), stock_form_of(patcher)
+    if is_folded(patcher) or (stock and form and form.folds):
+        lines.append(f"Smoothing is folded into its weights, so this file is not for LoRAs or merges. {REMEDY}")
+    if is_folded(patcher) and patcher.patches:
+        lines.append("The LoRA or merge that was baked in came out wrong: apply it to the original model instead.")
     return lines

@@ -6,22 +6,24 @@ Left to itself the host would dequantize, add and round again, at every step if 
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
-from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
+from ...errors import OctavoError, collect_warnings, log, quoted
 from ...quant.formats import Fp8
 from ...runtime.dispatch import dispatcher_for
 from .. import compat
 from ..lora.adapters import Adapters, check_finite, merge, rounded_again
 from ..protocols import Executor, Patcher
 from ..ui.screen import show_warning
+from .folded import has_control_lora, is_patched, warn_if_folded
 from .layouts import wrap
 from .linear import Layer, is_quantized
 from .rehearsal import rehearse_loras, rehearse_next_prompt
-from .state import FOLDED, layers_of
+from .state import layers_of
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Base
@@ -173,7 +175,13 @@ class _OctavoPatcher(_Base):
 
         return {key: value for key, value in super().model_state_dict(*args, **kwargs).items() if is_attribute(key)}
 
+    def add_patches(self, *args: Any, **kwargs: Any) -> list[Any]:
+        if not self.patches:  # merge nodes call this for each key
+            warn_if_folded(self)  # here too, since extracting a LoRA samples nothing
+        return super().add_patches(*args, **kwargs)
+
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        warn_if_folded(self)  # merge nodes read their second model through this
         found = super().get_key_patches(*args, **kwargs)
         for name, patches in self._ours(found).items():
             # ComfyUI gives the current weight, which may have these patches on. They must not be applied twice.
@@ -186,6 +194,8 @@ class _OctavoPatcher(_Base):
 
         A text encoder is written in float, because ComfyUI ignores the scales of most kinds when it loads them.
         """
+        if self.patches:
+            warn_if_folded(self)
         entries = super().model_state_dict_for_saving(model, prefix)
         for key, tensor in entries.items():
             if prefix + key in self.patches and type(tensor) in (Tensor, nn.Parameter):  # the others are patched later
@@ -218,11 +228,8 @@ def _sample(executor: Executor, *args: Any, **kwargs: Any) -> Any:
     for warning in state.warnings:
         show_warning(warning)
     with collect_warnings() as state.run_warnings:
-        if patcher.patches and FOLDED in state.metadata:
-            warn_once(
-                "this file has calibration's smoothing folded into it, so LoRAs act a little differently on it. "
-                "For LoRAs, calibrate with smooth off, or save with readable_by=octavo."
-            )
+        if is_patched(patcher) or has_control_lora(chain(*executor.class_obj.conds.values())):
+            warn_if_folded(patcher)
         result = executor(*args, **kwargs)
         layers = [module.layer() for module in patcher.model.octavo_adapters.layers.values()]
         for format, weight_only in {(layer.weight.format, layer.weight_only) for layer in layers}:

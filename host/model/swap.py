@@ -12,6 +12,7 @@ from ...units import byte_size, counted
 from .. import compat
 from ..protocols import Patcher
 from .copying import copy_patcher, foreign_weights, unload
+from .folded import is_patched, warn_if_folded
 from .linear import COMPUTE_DTYPES, Layer, OctavoLinear
 from .patcher import adopt
 from .rehearsal import rehearse_layers
@@ -80,6 +81,8 @@ def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, me
     """
     if why := foreign_weights(parent):
         return unchanged(parent, why)
+    if is_patched(parent):
+        warn_if_folded(parent)
     unload(parent)
     return _with_layers(parent, layers, state, merged)
 

@@ -14,6 +14,7 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 from comfy_extras.nodes_easycache import EasyCacheNode
+from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
 
 from comfyui_octavo.errors import OctavoError, collect_warnings
 from comfyui_octavo.host.accelerate import accelerate, status
@@ -127,11 +128,51 @@ def test_a_lora_is_baked_into_a_folded_file_rightly_and_one_put_on_the_file_is_w
     assert any("smoothing folded" in warning for warning in warnings)
 
 
+def sample_with_hook(model, lora):
+    hooks = comfy.hooks.create_hook_lora(lora, 1, 0)
+    models.sample(model, positive=comfy.hooks.set_hooks_for_conditioning(models.conditioning(model), hooks))
+
+
+USES = {  # of a model and a LoRA; and of the model with that LoRA on it
+    "LoRA node": lambda model, lora, _: models.with_lora(model, lora),
+    "sampling": lambda _, __, patched: models.sample(patched),
+    "hook": lambda model, lora, _: sample_with_hook(model, lora),
+    "bypass": lambda model, lora, _: models.sample(comfy.sd.load_bypass_lora_for_models(model, None, lora, 1, 0)[0]),
+    "model2": lambda model, *_: ModelMergeSimple().merge(models.load(), model, 0.5),
+    "extraction": lambda model, *_: ModelSubtract().merge(model, models.load(), 1),
+    "Save Model": lambda _, __, patched: save_model(patched, "baked"),
+    "stock save": lambda _, __, patched: patched.state_dict_for_saving(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("folded", [True, False])
+def test_each_lora_or_merge_on_a_folded_file_is_warned_of_each_time(flux, use, folded, caplog):
+    model = load_diffusion_model(str(save_model(flux[1], "file", stock=folded)), Options("as_saved"))
+    lora = models.lora(flux[0])
+    patched = models.with_lora(model, lora)
+    caplog.clear()
+    for _ in range(2):
+        USES[use](model, lora, patched)
+    assert caplog.text.count("LoRAs and merges come out wrong") == caplog.text.count("smooth off") == 2 * folded
+
+
+def test_a_lora_on_a_folded_file_from_comfyuis_loader_is_warned_of_once_it_reaches_octavo(flux):
+    model = comfy.sd.load_diffusion_model(str(save_model(flux[1], "file")))
+    patched = models.with_lora(model, models.lora(flux[0]))
+    for source, warned in ((model, False), (patched, True)):
+        warnings = report_of(quantize_model(source, Options("w6a8"))).warnings  # which merges the LoRA
+        assert any("smoothing folded" in warning for warning in warnings) == warned
+        said = " ".join(OctavoSaveModel.execute(source, "again").ui["text"])
+        assert "not for LoRAs or merges" in said and ("baked in came out wrong" in said) == warned
+
+
 def test_saving_says_what_the_file_kept(flux):
     found = report_of(flux[1]).calibration
     gain, kept = (f"{snr - found.plain_snr:.1f} dB" for snr in (found.snr, found.stock_form.snr))
     default, exact = (" ".join(OctavoSaveModel.execute(flux[1], "kept", by).ui["text"]) for by in ("stock", "octavo"))
-    assert f"gains {kept} in the file, and {gain} in this workflow" in default and "a LoRA put on this file" in default
+    assert f"gains {kept} in the file, and {gain} in this workflow" in default and "LoRAs" not in exact
+    assert "not for LoRAs or merges" in default and "smooth off" in default and "readable_by=octavo" in default
     assert f"Only Octavo's loaders open it. It keeps all of calibration's gain, {gain}." in exact
 
 

@@ -18,7 +18,7 @@ from comfy_extras import nodes_lora_extract, nodes_model_merging
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.model import dense_view
 from comfyui_octavo.host.model.quantize import quantize_model
-from comfyui_octavo.host.model.state import layers_of
+from comfyui_octavo.host.model.state import FOLDED, layers_of, state_of
 from comfyui_octavo.quant.plan import Options
 
 LAYER = "diffusion_model.single_blocks.0.linear2"
@@ -51,7 +51,7 @@ def _controlled(model, control):
     return models.sample(model, side=8, positive=[[text, {**extras, "control": control}]])
 
 
-def test_a_control_lora_borrows_the_true_weights(unet):
+def test_a_control_lora_borrows_the_true_weights(unet, monkeypatch, caplog):
     model, quantized, weights, control_weights = unet
     file = {key: tensor for key, tensor in control_weights.items() if key not in weights}
     name = "input_blocks.1.1.transformer_blocks.0.attn1.to_v"
@@ -60,6 +60,10 @@ def test_a_control_lora_borrows_the_true_weights(unet):
     control = comfy.controlnet.load_controlnet_state_dict(file)
     truth = _controlled(model, control)
     assert snr(_controlled(quantized, control), truth) > 35 > snr(models.sample(model, side=8), truth)
+    assert "smoothing folded" not in caplog.text
+    monkeypatch.setattr(state_of(quantized), "metadata", {FOLDED: "true"})
+    _controlled(quantized, control)
+    assert "smoothing folded" in caplog.text
 
 
 def test_a_difference_controlnet_is_added_to_the_true_weights(unet):

@@ -1,0 +1,46 @@
+"""Warning of LoRAs and merges on a file that has smoothing folded into its weights.
+
+Folding rescales the channels between two layers, and the file does not hold the factors. Whatever was made for the
+original channels no longer fits.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from comfy.controlnet import ControlLora
+
+from ...errors import collect_warnings, warn_once
+from ..protocols import Patcher
+from .state import FOLDED, source_metadata
+
+REMEDY = "Use the original model for those, or calibrate it with smooth off, or save it with readable_by=octavo."
+
+
+def is_folded(patcher: Patcher) -> bool:
+    return FOLDED in source_metadata(patcher)
+
+
+def is_patched(patcher: Patcher) -> bool:
+    """Whether it carries a LoRA or a merge, as patches, hooks, a bypass LoRA or weight wrappers."""
+    return any((patcher.patches, patcher.hook_patches, patcher.injections, patcher.weight_wrapper_patches))
+
+
+def has_control_lora(conds: Iterable[Mapping[str, Any]]) -> bool:
+    """A Control-LoRA is added to a copy of the model's own weights."""
+    for cond in conds:
+        control = cond.get("control")
+        while control is not None:
+            if isinstance(control, ControlLora):
+                return True
+            control = control.previous_controlnet
+    return False
+
+
+@collect_warnings()  # so that it is logged each time in ComfyUI's own nodes too
+def warn_if_folded(patcher: Patcher) -> None:
+    """Call it when a model's weights are combined with others."""
+    if is_folded(patcher):
+        warn_once(
+            "this model's file has calibration's smoothing folded into it, so LoRAs and merges come out wrong, by "
+            f"much more than calibration gains. {REMEDY}"
+        )
