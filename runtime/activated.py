@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import first_line, is_out_of_memory, warn_once
 from ..kernels.availability import quantizer_ops
 from ..kernels.operands import Epilogue, Prologue, RowOp
 from ..quant.formats import Weight
@@ -81,12 +83,16 @@ def activated_linear(
     shape, dispatcher = (*x.shape[:-1], weight.shape[0]), dispatcher_for(x.device)
     is_plain = lora is None and weight.smooth is None and x.numel()
     if is_plain and dispatcher.runs_stock_kernel(weight.format, weight_only) and _kitchen_fuses():
-        scaled = (
-            {}
-            if residual is None or residual_scale is None
-            else {"residual": residual, "residual_scale": residual_scale}
-        )
-        return kitchen_linear(x, weight, bias, input_act=act, input_act_weight=gain, input_act_eps=eps, **scaled)
+        fused: dict[str, Any] = {"input_act": act, "input_act_weight": gain, "input_act_eps": eps}
+        if residual is not None and residual_scale is not None:
+            fused |= {"residual": residual, "residual_scale": residual_scale}
+        dispatcher.warn_of_fallback(weight.format, weight_only)
+        try:
+            return kitchen_linear(x, weight, bias, **fused)
+        except Exception as error:  # the path below finds out whether the kernel or the call is at fault
+            if is_out_of_memory(error):
+                raise
+            warn_once(f"an activation runs apart from comfy-kitchen's int8 Linear, which failed ({first_line(error)}).")
 
     def run() -> Tensor:
         rows, ops = _prologue(x.reshape(-1, x.shape[-1]), act, gain, eps)

@@ -15,8 +15,7 @@ from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.operands import Epilogue, Prologue, RowOp
 from comfyui_octavo.kernels.reference import torch_ops
 from comfyui_octavo.quant.formats import W4A8, W6A8, Fp8, Int8, MxFp8, mxfp8, quantize_smoothed
-from comfyui_octavo.runtime import backends, dispatch, replay
-from comfyui_octavo.runtime.activated import activated_linear
+from comfyui_octavo.runtime import activated, backends, dispatch, replay
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense, linear, multiply
 from comfyui_octavo.runtime.lora import Lora
@@ -273,8 +272,20 @@ def test_without_triton_int8_gives_stocks_own_bits_for_any_rows_and_fused_operat
         assert torch.equal(linear(x, weight), stock(x))
     if "residual" in inspect.signature(comfy_kitchen.int8_linear).parameters:
         residual, gate = (torch.randn(size, device=DEVICE).bfloat16() for size in ((40, 96), 96))
-        fused = activated_linear(x, weight, False, None, None, "gelu_tanh", None, 0.0, residual, gate)
+        fused = activated.activated_linear(x, weight, False, None, None, "gelu_tanh", None, 0.0, residual, gate)
         assert torch.equal(fused, stock(x, input_act="gelu_tanh", residual=residual, residual_scale=gate))
+
+
+def test_a_fused_call_steps_down_when_stocks_kernel_fails(monkeypatch, caplog):
+    import comfy_kitchen
+
+    monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.Gpu("sm_75"))
+    monkeypatch.setattr(activated, "_kitchen_fuses", lambda: True)
+    monkeypatch.setattr(comfy_kitchen, "int8_linear", _raises)
+    x, weight = torch.randn(40, 320, device=DEVICE), Int8(64).quantize(torch.randn(96, 320, device=DEVICE))
+    result = activated.activated_linear(x, weight, False, None, None, "gelu_tanh", None, 0.0, None, None)
+    assert snr(result, torch.nn.functional.gelu(x, approximate="tanh") @ weight.dequantize().T) > 35
+    assert "an activation runs apart" in caplog.text and "kitchen_int8" in failures()
 
 
 @pytest.mark.parametrize("format", [Int8(64), Int8(), Int8(per_tensor=True), Fp8(), MxFp8(), W4A8(64)], ids=str)
