@@ -98,7 +98,7 @@ class Tree:
 
         self._entries: list[tuple[dict[str, Any], str]] = []
         descriptions = (self._describe(index, module, vocabulary, host) for index, module in enumerate(modules))
-        self.signature: Hashable = (*descriptions, tuple(self.quantized.items()), self.patched_linears)
+        self.signature: Hashable = (tuple(descriptions), tuple(self.quantized.items()), self.patched_linears)
         sized = [hooks for module in self.descendants for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         for index in self.quantized:
             state = vars(modules[index])
