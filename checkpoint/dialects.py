@@ -15,7 +15,7 @@ from .layer_metadata import E5M2_NAME, METADATA_PART, MXFP8_NAME, LayerMetadata,
 from .mx import BlockScaled, swizzled_shape
 from .narrow import CORRECTION, describe_narrow, narrow_kind
 from .raw_layer import CODE_DTYPES, MATRIX, SHORT_NAMES, RawLayer
-from .stock import OTHER_PREFIX, metadata_seen, reads_legacy, stock_problem
+from .stock import OTHER_PREFIX, REFUSED_FORMAT, metadata_seen, reads_legacy, stock_problem
 from .stored import Foreign, Native, Scaled, Stored
 
 FOREIGN_FORMATS = ("nvfp4", "convrot_w4a4", "asym_w4a8_int8", "w6a8_int8")
@@ -109,7 +109,7 @@ def _native(raw_layer: RawLayer, metadata: LayerMetadata, common: dict[str, Any]
         return None
     smooth_part = _smooth_part(raw_layer, weight.shape[1])
     if smooth_part or not format.stock:
-        common["problems"].append(f"stock refuses the format {quoted(metadata.name)}")
+        common["problems"].append(f"{REFUSED_FORMAT} {quoted(metadata.name)}")
     common |= {"parts": tuple(raw_layer.parts), "rounded": True, "plain": False, "weight_only": metadata.weight_only}
     return Native(**common, label=format.precision, format=format, smooth_part=smooth_part)
 

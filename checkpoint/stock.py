@@ -9,6 +9,8 @@ from .raw_layer import CODE_DTYPES, MATRIX, RawLayer
 from .stored import Scaled, Stored
 
 NO_METADATA = "a stock loader finds no metadata for it, and takes its codes for values"
+NO_INT8_METADATA = "it has no metadata, so stock takes its codes for values and Octavo takes them as not rotated"
+REFUSED_FORMAT = "stock refuses the format"  # followed by its name
 OTHER_PREFIX = "the header names it under another prefix than its tensors"
 
 
@@ -40,13 +42,11 @@ def stock_problem(raw_layer: RawLayer, layer: Stored, codes: torch.dtype, metada
     """What goes wrong when stock ComfyUI, which sees only `metadata`, reads a quantized layer."""
     if metadata is None:
         if codes == torch.int8 and not (raw_layer.header_metadata or MATRIX in raw_layer.parts):
-            return "it has no metadata, so stock takes its codes for values and Octavo takes them as not rotated"
+            return NO_INT8_METADATA
         return None if layer.plain else NO_METADATA
     name = metadata.get("format")
     if name not in CODE_DTYPES:
-        return (
-            f"stock refuses the format {quoted(name)}" if name else "its metadata names no format, which stock refuses"
-        )
+        return f"{REFUSED_FORMAT} {quoted(name)}" if name else "its metadata names no format, which stock refuses"
     if raw_layer.parts["weight"].dtype != CODE_DTYPES[name]:
         held = dtype_name(raw_layer.parts["weight"].dtype)
         return f"its weight is stored as {held}, and stock converts it as numbers to {name}"

@@ -10,8 +10,8 @@ from comfy_execution.graph_utils import GraphBuilder, is_link
 from ...checkpoint.gguf_file import GGUF_SUFFIX
 from ...checkpoint.layer_metadata import metadata_in_header
 from ...checkpoint.model import ModelFile
-from ...checkpoint.stock import NO_METADATA, OTHER_PREFIX
-from ...errors import OctavoError, quoted
+from ...checkpoint.stock import NO_INT8_METADATA, NO_METADATA, OTHER_PREFIX, REFUSED_FORMAT
+from ...errors import OctavoError, quoted, warn_once
 
 _GGUF_LOADER = "UnetLoaderGGUF"
 _PASS_THROUGH = ("OctavoAccelerate", "OctavoQuantizeModel", "OctavoCalibrate")
@@ -22,22 +22,19 @@ _LOADERS: dict[str, tuple[str, str, dict[str, str]]] = {  # ComfyUI's own, the i
 _FOLDERS = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints"}
 
 
-def _why_unreadable(model: ModelFile, folder: str) -> str | None:
-    """Why ComfyUI's loader for this folder would fail on a file, or read it as noise."""
-    if len(model.file.paths) > 1:
-        return f"it is one of {len(model.file.paths)} shards, and ComfyUI's loader reads a single file"
-    if model.file.quirks:
-        return f"it has {model.file.quirks[0]}"
+def _problems(model: ModelFile, folder: str) -> list[str]:
+    """Why ComfyUI's loader for this folder may fail on a file, or misread it."""
     # Load Diffusion Model, unlike Load Checkpoint, finds metadata that the header lists without the model's prefix.
-    found = metadata_in_header(model.file) if folder == "diffusion_models" else {}
-    for problem, layers in model.problems().items():
-        if left := [layer for layer in layers if problem not in (OTHER_PREFIX, NO_METADATA) or layer not in found]:
-            return f"in layer {quoted(left[0])}, {problem}"
-    return None
+    found = metadata_in_header(model.file).keys() if folder == "diffusion_models" else ()
+    return [
+        problem
+        for problem, layers in model.problems().items()
+        if problem not in (OTHER_PREFIX, NO_METADATA) or any(layer not in found for layer in layers)
+    ]
 
 
 def _check_stock_reads(folder: str, name: str) -> None:
-    """Refuse a file that only Octavo reads. ComfyUI's loader would end in a bare error, or give noise."""
+    """Refuse a file that ComfyUI's loader cannot read, and warn of one that it reads only with some flags or values."""
     path, known = folder_paths.get_full_path(folder, name), comfy.quant_ops.QUANT_ALGOS.keys()
     if not path:
         return
@@ -48,8 +45,19 @@ def _check_stock_reads(folder: str, name: str) -> None:
                 f"This ComfyUI cannot open the {layer.label} layers of {quoted(name)} by itself, so there is nothing "
                 f"to compare with. {remedy}"
             )
-    if why := _why_unreadable(model, folder):
-        raise OctavoError(f"Only Octavo reads {quoted(name)}, so there is nothing to compare with: {why}. {remedy}")
+    problems, shards = _problems(model, folder), {entry.path for entry in model.file.entries.values()}
+    certain = [problem for problem in problems if problem.startswith((NO_INT8_METADATA, REFUSED_FORMAT))]
+    if len(shards) > 1:
+        certain.append(f"it is one of {len(shards)} shards, and ComfyUI's loader reads a single file")
+    if certain:
+        raise OctavoError(
+            f"Only Octavo reads {quoted(name)}, so there is nothing to compare with: {certain[0]}. {remedy}"
+        )
+    if problems:
+        warn_once(
+            f"ComfyUI alone may fail on {quoted(name)} or misread it: {problems[0]}. "
+            "If Benchmark fails or shows a great loss, connect another model to stock_model."
+        )
 
 
 def _gguf_loader(graph: GraphBuilder, node_id: str, name: str) -> list[Any]:

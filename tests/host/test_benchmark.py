@@ -1,5 +1,7 @@
 """OctavoBenchmark's measuring, on real ComfyUI models."""
 
+import json
+import re
 import subprocess
 import sys
 import time
@@ -134,18 +136,14 @@ def in_shards(path):
     state = list(models.state_dict().items())
     for half in (0, 1):
         save_file(dict(state[half::2]), shard := path.with_stem(f"model-0000{half + 1}-of-00002"))
+    index = {"weight_map": {key: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, (key, _) in enumerate(state)}}
+    path.with_name("model.safetensors.index.json").write_text(json.dumps(index))
     return shard
-
-
-def with_a_tail(path):
-    save_file(models.state_dict(), path)
-    path.write_bytes(path.read_bytes() + b"x" * 17)
-    return path
 
 
 @pytest.mark.parametrize(
     ("make", "cause"),
-    [(without_metadata, "no metadata"), (saved_for_octavo, "octavo_"), (in_shards, "2 shards"), (with_a_tail, "17")],
+    [(without_metadata, "no metadata"), (saved_for_octavo, "octavo_"), (in_shards, "2 shards")],
 )
 def test_a_file_that_only_octavo_reads_is_refused_with_the_cause(path, make, cause):
     with pytest.raises(OctavoError, match=f"Only Octavo reads .*{cause}.*stock_model"):
@@ -153,16 +151,24 @@ def test_a_file_that_only_octavo_reads_is_refused_with_the_cause(path, make, cau
 
 
 @pytest.mark.parametrize("dialect", ["int8 convrot", "legacy e4m3", "prefix on the tensors only"])
-def test_a_quantized_file_that_stock_reads_is_compared_with(path, dialect):
+def test_a_quantized_file_that_stock_reads_is_compared_with(path, dialect, caplog):
     write(path, models.state_dict(), DIALECTS[dialect])
     (stock,) = comfy_nodes.UNETLoader().load_unet(**stock_side(path))
     assert snr(models.sample(stock), models.sample(models.load())) > 15
+    assert "stock_model" not in caplog.text
 
 
-def test_a_file_that_only_load_checkpoint_misreads_is_refused_there(path):
+def test_a_file_that_stock_reads_only_under_dynamic_vram_is_tried_with_a_warning(path, caplog):
+    save_file(models.state_dict(), path)
+    path.write_bytes(path.read_bytes() + b"x" * 17)
+    assert stock_side(path)["unet_name"] == path.name
+    assert re.search("may fail .*17 bytes.*stock_model", caplog.text)
+
+
+def test_a_file_that_only_load_checkpoint_misreads_is_warned_of_there(path, caplog):
     write(path, models.state_dict(), DIALECTS["prefix on the tensors only"])
-    with pytest.raises(OctavoError, match=r"another prefix.*stock_model"):
-        stock_side(path, "OctavoLoadCheckpoint", "ckpt_name")
+    stock_side(path, "OctavoLoadCheckpoint", "ckpt_name")
+    assert re.search("another prefix.*stock_model", caplog.text)
 
 
 def test_weights_that_torch_holds_are_not_counted_again_as_dynamic_vram():
