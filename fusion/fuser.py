@@ -77,6 +77,7 @@ class Fuser:
         self._vocabularies: dict[type, Vocabulary] = defaultdict(Vocabulary)  # by class of block
         self._plans: dict[Graph, Plan] = {}
         self._verdicts: dict[tuple, str | None] = {}
+        self._agreed: set[tuple] = set()
         self._is_shortening = False
         self._forget_recordings()
 
@@ -173,23 +174,26 @@ class Fuser:
     ) -> str | None:
         """Why a plan must not be used, from running it beside the block. Plans of one structure share a verdict.
 
-        So do formats: the rewriting is the same for all, and `runtime/check.py` checks each format's kernels.
+        A plan that agreed in one format is only compiled for another: the rewriting is the same for all, and
+        `runtime/check.py` checks each format's kernels.
         """
-        block, weights = modules[0], (self._host.stored_weight(modules[index]) for index in tree.quantized)
-        key = (type(block), plan.structure, tuple(weight and weight.shape for weight in weights))
+        block, weights = modules[0], [self._host.stored_weight(modules[index]) for index in tree.quantized]
+        rewriting = (type(block), plan.structure, tuple(weight and weight.shape for weight in weights))
+        key = (rewriting, tuple(weight and weight.format for weight in weights))
         if key not in self._verdicts:
             if _share_memory(plan, values):
                 return "it writes to an argument that shares its memory with another"
             try:
                 with lasting_allocations(), self._host.without_side_effects(modules, values):
                     plan.rehearse(self._host, modules)
-                    same = agrees(
+                    if rewriting not in self._agreed and agrees(
                         plan,
                         values,
                         lambda: type(block).forward(block, *args, **kwargs),
                         lambda: plan.run(self._host, modules, tree.smoothing, values),
-                    )
-                self._verdicts[key] = None if same else "its fused result differs from ComfyUI's"
+                    ):
+                        self._agreed.add(rewriting)
+                self._verdicts[key] = None if rewriting in self._agreed else "its fused result differs from ComfyUI's"
             except Exception as error:
                 if is_out_of_memory(error):
                     raise

@@ -39,7 +39,7 @@ class Counts(NamedTuple):
             counted(self.epilogues, "epilogue"): self.epilogues,
             counted(self.passes, "other pass", "other passes"): self.passes,
             f"{counted(self.left, 'operator')} left to torch": self.left,
-            f"{counted(self.patched, 'Linear')} unfused under another node's patch": self.patched,
+            f"{counted(self.patched, 'Linear')} unfused under a patch": self.patched,
         }
         return ", ".join(text for text, count in parts.items() if count) or "nothing to merge"
 

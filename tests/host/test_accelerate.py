@@ -17,7 +17,9 @@ from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
+from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.plan import Plan
 from comfyui_octavo.fusion.rewrite import Rewriter
 from comfyui_octavo.host.accelerate import accelerate, blocks, status
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
@@ -248,7 +250,7 @@ def test_a_bypass_lora_and_the_users_attention_work_inside_fused_blocks(quantize
     for patcher in (patched, fused):
         patcher.model_options["transformer_options"]["optimized_attention_override"] = override
     assert snr(sample(fused), sample(patched)) > SAME and not unfused(fused)
-    assert calls[:3] == calls[3:] and status(fused)[-1].endswith("2 Linears unfused under another node's patch)")
+    assert calls[:3] == calls[3:] and status(fused)[-1].endswith("2 Linears unfused under a patch)")
 
 
 def test_a_float_model_is_told_why_nothing_is_fused(caplog):
@@ -323,3 +325,28 @@ def test_another_precision_and_then_another_prompt_length_check_no_block_again(o
     verdicts = len(blocks.fuser._verdicts)
     families.sample("flux", accelerate(quantize_model(model, Options("mxfp8"))), tokens=29)
     assert len(blocks.fuser._verdicts) == verdicts == 2
+
+
+def test_a_block_that_agreed_in_one_format_is_only_compiled_for_another(monkeypatch):
+    monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
+    model, events = families.load("flux"), []
+    monkeypatch.setattr(Plan, "rehearse", lambda *_: events.append("compiled"))
+    monkeypatch.setattr(fuser, "agrees", lambda *_: events.append("checked") or precision != "mxfp8")
+    for tokens, precision, expected in [
+        (20, "mxfp8", {"compiled", "checked"}),
+        (21, "int8", {"compiled", "checked"}),
+        (22, "w4a8", {"compiled"}),
+    ]:
+        events.clear()
+        fused = accelerate(quantize_model(model, Options(precision)))
+        families.sample("flux", fused, tokens=tokens)
+        assert set(events) == expected and (": fused" in status(fused)[-1]) == (precision != "mxfp8")
+
+
+def test_blocks_that_another_branchs_patch_hid_are_fused():
+    model = quantize_model(models.load(), Options())
+    shorter, path = model.clone(), "diffusion_model.single_blocks"
+    shorter.add_object_patch(path, model.get_model_object(path)[:1])
+    sample(shorter)  # its patch stays on the model until another is loaded
+    sample(fused := accelerate(model))
+    assert status(fused)[-1].startswith("single_blocks 0-1: fused")
