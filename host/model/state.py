@@ -41,7 +41,7 @@ class ModelState:
 
     @property
     def is_calibrated(self) -> bool:
-        return "calibration" in self.notes
+        return "calibration" in self.notes and self.notes["calibration"].accepted
 
 
 def state_of(patcher: Patcher) -> ModelState | None:
