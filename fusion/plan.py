@@ -31,7 +31,7 @@ class Counts(NamedTuple):
     epilogues: int
     passes: int
     left: int  # torch operators on large tensors
-    patched: int  # quantized Linears that run their own `forward`
+    patched: int = 0  # quantized Linears that run their own `forward`
 
     def __str__(self) -> str:
         parts = {

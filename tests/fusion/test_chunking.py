@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support import DEVICE, families
 
@@ -17,6 +17,7 @@ from support.models import random_models  # isort: skip
 
 import comfy.model_base
 import comfy.ops
+from comfy.ldm.modules import attention as host_attention
 from comfy.nested_tensor import NestedTensor
 
 from comfyui_octavo.fusion import chunking, fuser
@@ -45,6 +46,16 @@ def one_attention_kernel(q, k, v, **kwargs):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, **kwargs)
 
 
+def in_float64(function):
+    """The last bits of a CPU's float GEMM depend on its shapes, and these are then rounded away."""
+
+    def widened(x, *args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.double, (args, kwargs))
+        return function(x.double(), *args, **kwargs).to(x.dtype)
+
+    return widened
+
+
 @pytest.fixture
 def short_of_memory(monkeypatch):
     """Chunks of a test's size. Returns a function that says whether memory is short."""
@@ -53,6 +64,9 @@ def short_of_memory(monkeypatch):
     monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
     if DEVICE.type == "cuda":
         monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", one_attention_kernel)
+    else:
+        for owner, name in ((torch.nn.functional, "linear"), (host_attention, "efficient_dot_product_attention")):
+            monkeypatch.setattr(owner, name, in_float64(getattr(owner, name)))
     return lambda short: monkeypatch.setattr(chunking, "is_short_of_memory", lambda *_: short)
 
 

@@ -56,16 +56,16 @@ def compare(block, *extra, **sizes):
     ],
 )
 def test_a_pattern_leaves_nothing_to_torch(kind, prologues, epilogues, passes, batch):
-    assert compare(make_block(kind), batch=batch).counts == (prologues, prologues, epilogues, passes, 0)
+    assert compare(make_block(kind), batch=batch).counts == Counts(prologues, prologues, epilogues, passes, 0)
 
 
 def test_modulation_by_frame_is_never_expanded():
-    assert compare(make_block("by_frame")).counts == (1, 1, 0, 1, 0)
+    assert compare(make_block("by_frame")).counts == Counts(1, 1, 0, 1, 0)
 
 
 def test_attention_through_a_closure_with_cached_keys():
     prefix = torch.randn(2, 7, future.HEADS, future.WIDTH // future.HEADS, device=DEVICE)
-    assert compare(make_block("closure"), future.attention_with_prefix(prefix, {})).counts == (0, 0, 0, 3, 0)
+    assert compare(make_block("closure"), future.attention_with_prefix(prefix, {})).counts == Counts(0, 0, 0, 3, 0)
 
 
 @pytest.mark.parametrize(

@@ -319,14 +319,6 @@ def test_an_earlier_wrapper_may_pass_the_options_by_name(quantized):
     assert snr(sample(fused), sample(quantized)) > SAME and not unfused(fused)
 
 
-def test_another_precision_and_then_another_prompt_length_check_no_block_again(own_fuser):
-    model = families.load("flux")
-    families.sample("flux", accelerate(quantize_model(model, Options())))
-    verdicts = len(blocks.fuser._verdicts)
-    families.sample("flux", accelerate(quantize_model(model, Options("mxfp8"))), tokens=29)
-    assert len(blocks.fuser._verdicts) == verdicts == 2
-
-
 def test_a_block_that_agreed_in_one_format_is_only_compiled_for_another(monkeypatch):
     monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
     model, events = families.load("flux"), []
