@@ -154,7 +154,10 @@ def test_a_file_that_only_octavo_reads_is_refused_with_the_cause(path, make, cau
 def test_a_quantized_file_that_stock_reads_is_compared_with(path, dialect, caplog):
     write(path, models.state_dict(), DIALECTS[dialect])
     (stock,) = comfy_nodes.UNETLoader().load_unet(**stock_side(path))
-    assert snr(models.sample(stock), models.sample(models.load())) > 15
+    in_float = models.load(
+        dtype=stock.model.get_dtype_inference()
+    )  # bfloat16 rounds the guidance before it is embedded
+    assert snr(models.sample(stock), models.sample(in_float)) > 15
     assert "stock_model" not in caplog.text
 
 
