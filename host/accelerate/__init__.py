@@ -37,17 +37,13 @@ class _Accelerator:
         self._fuse_blocks = fuse_blocks
         self.attention = _ATTENTIONS[attention]() if attention != "unchanged" else None
         self._known: weakref.WeakKeyDictionary[nn.Module, ModelBlocks] = weakref.WeakKeyDictionary()
-        self._own = self._list_blocks(model.diffusion_model)  # only for show: another branch's patches may be on
+        self._own = self._blocks_of(model.diffusion_model)
         self._latest: list[ModelBlocks] = []  # of the models in the latest sampling run, as they first ran
-
-    def _list_blocks(self, diffusion_model: nn.Module) -> ModelBlocks:
-        found = ModelBlocks(diffusion_model)
-        found.unfused = None if self._fuse_blocks else "fuse_blocks is off"
-        return found
 
     def _blocks_of(self, diffusion_model: nn.Module) -> ModelBlocks:
         if diffusion_model not in self._known:
-            self._known[diffusion_model] = self._list_blocks(diffusion_model)
+            found = self._known[diffusion_model] = ModelBlocks(diffusion_model)
+            found.unfused = None if self._fuse_blocks else "fuse_blocks is off"
         return self._known[diffusion_model]
 
     def _with_attention(self, chosen: bool, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
@@ -90,6 +86,7 @@ class _Accelerator:
     def sample(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `outer_sample` wrapper."""
         self._latest = []
+        self._known.clear()  # the patchers that share this wrapper may have other object patches
         if isinstance(self.attention, EightBitAttention):
             self.attention.start_sampling()
         try:

@@ -335,10 +335,13 @@ def test_a_block_that_agreed_in_one_format_is_only_compiled_for_another(monkeypa
         assert set(events) == expected and (": fused" in status(fused)[-1]) == (precision != "mxfp8")
 
 
-def test_blocks_that_another_branchs_patch_hid_are_fused():
-    model = quantize_model(models.load(), Options())
-    shorter, path = model.clone(), "diffusion_model.single_blocks"
+@pytest.mark.parametrize("patch_is_after", [False, True])
+def test_blocks_that_another_branchs_patch_hid_are_fused(patch_is_after):
+    model, path = quantize_model(models.load(), Options()), "diffusion_model.single_blocks"
+    if patch_is_after:
+        model = accelerate(model)
+    shorter = model.clone()
     shorter.add_object_patch(path, model.get_model_object(path)[:1])
     sample(shorter)  # its patch stays on the model until another is loaded
-    sample(fused := accelerate(model))
+    sample(fused := model if patch_is_after else accelerate(model))
     assert status(fused)[-1].startswith("single_blocks 0-1: fused")
