@@ -13,7 +13,7 @@ CATEGORY = "octavo"
 _T = TypeVar("_T")
 
 _PRECISION = (
-    "Pick int8: it is the most accurate, and mxfp8 is not known to be faster on any GPU. "
+    "Pick int8: it is the most accurate, and mxfp8 is seldom faster. "
     "int8_per_row and int8_per_tensor skip the rotation, and lose more. "
     "w6a8 and w4a8 are 19% and 44% smaller than int8, and less accurate: use them if int8 does not fit."
 )

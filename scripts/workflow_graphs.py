@@ -288,7 +288,7 @@ def sdxl() -> Graph:
     settings = {"steps": 25, "cfg": 7, "sampler_name": "dpmpp_2m", "scheduler": "karras"}
     g.save(g.sample(model, latent_image=latent, **settings, **prompts), [checkpoint[0], 2])
     g.describe(
-        "The UNet's Linear layers become int8. That saves memory, but on an H100 steps take about as long. "
+        "The UNet's Linear layers become int8. That saves memory, but on an H200 steps take about as long. "
         "**Benchmark (Octavo)** times your GPU."
     )
     return g
