@@ -179,4 +179,4 @@ def test_the_help_pages_match_the_schemas(tmp_path):
 
 def test_the_sdxl_note_says_that_steps_gain_little():
     [note] = (node["widgets_values"][0] for node in template("octavo_sdxl")["nodes"] if node["type"] == "MarkdownNote")
-    assert "only a little faster" in note and "Benchmark (Octavo)" in note
+    assert "take about as long" in note and "Benchmark (Octavo)" in note
