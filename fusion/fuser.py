@@ -186,14 +186,15 @@ class Fuser:
             try:
                 with lasting_allocations(), self._host.without_side_effects(modules, values):
                     plan.rehearse(self._host, modules)
-                    if rewriting not in self._agreed and agrees(
+                    same = rewriting in self._agreed or agrees(
                         plan,
                         values,
                         lambda: type(block).forward(block, *args, **kwargs),
                         lambda: plan.run(self._host, modules, tree.smoothing, values),
-                    ):
-                        self._agreed.add(rewriting)
-                self._verdicts[key] = None if rewriting in self._agreed else "its fused result differs from ComfyUI's"
+                    )
+                if same:
+                    self._agreed.add(rewriting)
+                self._verdicts[key] = None if same else "its fused result differs from ComfyUI's"
             except Exception as error:
                 if is_out_of_memory(error):
                     raise

@@ -319,8 +319,7 @@ def test_an_earlier_wrapper_may_pass_the_options_by_name(quantized):
     assert snr(sample(fused), sample(quantized)) > SAME and not unfused(fused)
 
 
-def test_a_block_that_agreed_in_one_format_is_only_compiled_for_another(monkeypatch):
-    monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
+def test_a_block_that_agreed_in_one_format_is_only_compiled_for_another(own_fuser, monkeypatch):
     model, events = families.load("flux"), []
     monkeypatch.setattr(Plan, "rehearse", lambda *_: events.append("compiled"))
     monkeypatch.setattr(fuser, "agrees", lambda *_: events.append("checked") or precision != "mxfp8")

@@ -133,11 +133,12 @@ def saved_for_octavo(path):
 
 
 def in_shards(path):
-    state = list(models.state_dict().items())
+    state, weight_map = list(models.state_dict().items()), {}
     for half in (0, 1):
-        save_file(dict(state[half::2]), shard := path.with_stem(f"model-0000{half + 1}-of-00002"))
-    index = {"weight_map": {key: f"model-0000{n % 2 + 1}-of-00002.safetensors" for n, (key, _) in enumerate(state)}}
-    path.with_name("model.safetensors.index.json").write_text(json.dumps(index))
+        tensors, shard = dict(state[half::2]), path.with_stem(f"model-0000{half + 1}-of-00002")
+        save_file(tensors, shard)
+        weight_map |= dict.fromkeys(tensors, shard.name)
+    path.with_name("model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return shard
 
 
@@ -154,9 +155,8 @@ def test_a_file_that_only_octavo_reads_is_refused_with_the_cause(path, make, cau
 def test_a_quantized_file_that_stock_reads_is_compared_with(path, dialect, caplog):
     write(path, models.state_dict(), DIALECTS[dialect])
     (stock,) = comfy_nodes.UNETLoader().load_unet(**stock_side(path))
-    in_float = models.load(
-        dtype=stock.model.get_dtype_inference()
-    )  # bfloat16 rounds the guidance before it is embedded
+    # In stock's own dtype: this model in bfloat16 is only 13 dB from float32.
+    in_float = models.load(dtype=stock.model.get_dtype_inference())
     assert snr(models.sample(stock), models.sample(in_float)) > 15
     assert "stock_model" not in caplog.text
 
