@@ -14,9 +14,10 @@ from ..errors import log, warn_once
 from ..quant.formats import AS_SAVED, Format, Weight, can_stay, quantize_smoothed
 from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
 from ..quant.recipe import FLOAT, Recipe
+from ..runtime.ram import to_ram
 from ..units import counted
 from .layer_metadata import METADATA_PART, metadata_tensor
-from .reader import CPU, to_cpu
+from .reader import CPU
 from .stored import Foreign, Stored
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton compiles on a kernel's first launch, and the temporaries are large
@@ -61,7 +62,7 @@ class LayerJob:
         if self.action is Action.COPY:
             return {"weight": self.stored.share("weight")}
         if self.action is Action.DECODE:
-            return {"weight": self.stored.values(CPU).to(float_dtype)}
+            return {"weight": to_ram(self.stored.values(CPU).to(float_dtype))}
         if self.action is Action.HAND_OVER:
             return self.stored.for_host()
         if self.action is Action.KEEP:
@@ -73,7 +74,12 @@ class LayerJob:
                 self.format, self.stored.values(device) if values is None else values, self.smooth
             )
         del values
-        return weight._replace(codes=to_cpu(weight.codes)).to(CPU)
+        return in_ram(weight)
+
+
+def in_ram(weight: Weight) -> Weight:
+    """A weight on the CPU, whose memory goes back to the system with it."""
+    return weight._replace(codes=to_ram(weight.codes), scale=to_ram(weight.scale)).to(CPU)
 
 
 def on_disk(weight: Weight, weight_only: bool) -> dict[str, Tensor]:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, quoted
+from ..runtime.ram import STAGING_BYTES, empty_in_ram
 from .header import AGAIN, LARGEST_HEADER, Entry, LimitError, check_tensor_count, read_header
 from .shards import index_of, parse_index, with_other_shards
 
 CPU = torch.device("cpu")
 DAMAGED = "Download the file again. If that changes nothing, it was published so: use another."
-_STAGING_BYTES = 16 << 20
 _PIECE_BYTES = 1 << 20  # stays in the CPU's cache between being read and being looked at
 _REMEDIES = {
     errno.ENOENT: "Check the path.",
@@ -29,18 +29,6 @@ _REMEDIES = {
 def raw_bytes(tensor: Tensor) -> memoryview:
     """The memory of a contiguous tensor on the CPU."""
     return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
-
-
-def to_cpu(tensor: Tensor) -> Tensor:
-    """As `tensor.cpu()`, but through a small pinned buffer, so that the GPU does not wait for the page faults."""
-    if not tensor.is_cuda or not tensor.is_contiguous() or not tensor.numel():
-        return tensor.cpu()
-    result = torch.empty(tensor.shape, dtype=tensor.dtype)
-    staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
-    targets = result.view(-1).view(torch.uint8).split(_STAGING_BYTES)
-    for part, target in zip(tensor.view(-1).view(torch.uint8).split(_STAGING_BYTES), targets, strict=True):
-        target.numpy()[:] = staging[: len(part)].copy_(part).numpy()  # torch's copy would start threads of its own
-    return result
 
 
 class TensorFile:
@@ -120,13 +108,16 @@ class TensorFile:
         return self._read_entry(entry, device)
 
     def _read_entry(self, entry: Entry, device: torch.device) -> Tensor:
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device if device.type == "cuda" else CPU)
+        if device.type == "cuda":
+            tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device)
+        else:
+            tensor = empty_in_ram(entry.shape, entry.dtype)
         with self._open(entry.path) as file:
             file.seek(entry.start)
             if tensor.is_cuda and tensor.numel():
                 # Through a small pinned buffer, which torch reuses: no page faults, and no RAM for the whole tensor.
-                staging = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
-                for part in tensor.view(-1).view(torch.uint8).split(_STAGING_BYTES):
+                staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
+                for part in tensor.view(-1).view(torch.uint8).split(STAGING_BYTES):
                     part.copy_(self._fill(staging[: len(part)], file, entry))
             else:
                 self._fill(tensor, file, entry)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..runtime.ram import copy_to_ram
 from .graph import views_in
 from .plan import Plan
 
@@ -18,7 +19,7 @@ _NOISE_ALLOWED = 1.5
 def _sample(tensor: Tensor) -> Tensor:
     """A copy of some rows, evenly spread. It waits in RAM, so that the check needs no more VRAM than the block."""
     rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
-    return rows[:: -(-len(rows) // _COMPARED_ROWS)].to("cpu", copy=True)
+    return copy_to_ram(rows[:: -(-len(rows) // _COMPARED_ROWS)])
 
 
 def _streams(plan: Plan, values: Sequence[Any]) -> list[Tensor]:
@@ -37,7 +38,7 @@ def agrees(plan: Plan, values: Sequence[Any], run_block: Callable[[], Any], run_
     """
     streams = _streams(plan, values)
     written = {id(x): x for x in (*streams, *(values[slot] for slot in plan.changed_slots))}
-    originals = [(x, x.to("cpu", copy=True)) for x in written.values()]
+    originals = [(x, copy_to_ram(x)) for x in written.values()]
 
     def results(run: Callable[[], Any], nudge: float) -> tuple[list[Tensor], list[Tensor]]:
         try:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -106,6 +107,21 @@ def test_a_file_that_is_converted_is_not_mapped_and_a_map_goes_with_its_model(pa
     del served
     gc.collect()
     assert not maps_of(path)
+
+
+@pytest.mark.parametrize("precision", ["int8", "as_saved"])
+def test_a_model_that_is_not_mapped_gives_its_ram_back(path, precision, monkeypatch):
+    monkeypatch.setattr(comfy.utils, "DISABLE_MMAP", True)
+    weights = models.random_models.random_weights(models.random_models.flux(1024, 1, 2, 256), torch.bfloat16)
+    save_file(weights, path) if precision == "int8" else write(path, weights, DIALECTS["int8 per row"])
+    torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block, it serves smaller ones from its heap
+    model = load_diffusion_model(path, Options(precision))
+    size = sum(module.layer().weight.nbytes for module in layers_of(model).values())
+    gc.collect()
+    held = psutil.Process().memory_info().rss
+    del model
+    gc.collect()
+    assert held - psutil.Process().memory_info().rss > 0.9 * size
 
 
 def test_shards_and_checkpoints_are_mapped(tmp_path, path):

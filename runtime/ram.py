@@ -1,0 +1,54 @@
+"""Large tensors in RAM that are quick to fill, and whose memory goes back to the system when they are freed.
+
+glibc keeps a freed block of up to 32 MB for the thread that made it, so each load of a model would leave RAM behind.
+On Linux such a tensor therefore gets an anonymous map of its own.
+"""
+
+import contextlib
+import math
+import mmap
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+STAGING_BYTES = 16 << 20
+"""The size of the pinned buffer through which a large tensor goes to or from a GPU."""
+
+_SMALLEST_MAP = 1 << 20
+
+
+def _gets_a_map(size: int) -> bool:
+    return sys.platform == "linux" and size >= _SMALLEST_MAP
+
+
+def empty_in_ram(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """As `torch.empty` on the CPU."""
+    size = math.prod(shape) * dtype.itemsize
+    if not _gets_a_map(size):
+        return torch.empty(shape, dtype=dtype)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # the kernel has no huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)  # with small ones, the page faults take longer than the copy
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+def copy_to_ram(tensor: Tensor) -> Tensor:
+    """A contiguous copy. From a GPU it goes through a pinned buffer, so that the GPU does not wait for page faults."""
+    result = empty_in_ram(tensor.shape, tensor.dtype)
+    if not tensor.is_cuda or not tensor.is_contiguous() or tensor.nbytes < _SMALLEST_MAP:
+        return result.copy_(tensor)
+    staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
+    targets = result.view(-1).view(torch.uint8).split(STAGING_BYTES)
+    for part, target in zip(tensor.view(-1).view(torch.uint8).split(STAGING_BYTES), targets, strict=True):
+        target.numpy()[:] = staging[: len(part)].copy_(part).numpy()  # torch's copy would start threads of its own
+    return result
+
+
+def to_ram(tensor: Tensor) -> Tensor:
+    """As `tensor.cpu()`, for one that will be kept. One that is over a map already, such as a file's, stays there."""
+    if not tensor.is_cpu:
+        return copy_to_ram(tensor)
+    is_on_the_heap = tensor.untyped_storage().resizable()
+    return copy_to_ram(tensor) if is_on_the_heap and _gets_a_map(tensor.nbytes) else tensor
