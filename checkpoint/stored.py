@@ -11,21 +11,31 @@ from ..quant.formats import Format, Weight
 from .layer_metadata import METADATA_PART, RawMetadata, metadata_tensor
 from .reader import CPU, DAMAGED, TensorFile
 
-# The first byte that is not a number, without its sign bit.
-_NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
+# The lowest bit pattern that is not a finite number, without its sign bit.
+_NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C, torch.float16: 0x7C00, torch.bfloat16: 0x7F80}
+
+
+def _largest_bits(tensor: Tensor) -> tuple[int, int]:
+    """The largest bit pattern, as a signed and as an unsigned integer. Off the CPU the values must be single bytes."""
+    if not tensor.is_cpu:
+        return int(tensor.view(torch.int8).amax()), int(tensor.view(torch.uint8).amax())
+    # In numpy, because torch would start a team of threads for each of the loader's.
+    bits = tensor.view(torch.int8 if tensor.dtype.itemsize == 1 else torch.int16).numpy()
+    return int(bits.max()), int(bits.view(f"u{bits.itemsize}").max())
 
 
 def is_finite(tensor: Tensor) -> bool:
     """Without a temporary as large as the values in float."""
     if not tensor.numel() or not tensor.is_floating_point():
         return True
-    if tensor.dtype.itemsize > 1:
+    size, is_plain_ram = tensor.dtype.itemsize, type(tensor) is Tensor and tensor.is_cpu
+    if size > 2 or (size == 2 and not is_plain_ram):
         return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+    signed, unsigned = _largest_bits(tensor)  # the largest positive value, and the largest negative one if any
     if tensor.dtype not in _NOT_FINITE:  # E8M0
-        return int(tensor.view(torch.uint8).max()) < 0xFF
-    # As int8 the largest byte is the largest positive value, and as uint8 the largest negative one.
-    first = _NOT_FINITE[tensor.dtype]
-    return int(tensor.view(torch.int8).amax()) < first and int(tensor.view(torch.uint8).amax()) < (first | 0x80)
+        return unsigned < 0xFF
+    first, sign = _NOT_FINITE[tensor.dtype], 1 << (8 * size - 1)
+    return signed < first and unsigned < (first | sign)
 
 
 @dataclass(kw_only=True)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from comfyui_octavo.checkpoint import header, layer_metadata
 from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.checkpoint.reader import CPU, TensorFile, raw_bytes
+from comfyui_octavo.checkpoint.stored import is_finite
 from comfyui_octavo.checkpoint.summary import summarize
 from comfyui_octavo.errors import OctavoError
 from support import DEVICE, snr, with_outliers
@@ -361,3 +362,15 @@ def test_mutated_metadata_gives_the_right_weight_or_our_error(originals, name, c
         # A tag that validly asks for another rotation is no longer about the same weight.
         if not changes.keys() & {"convrot", "convrot_groupsize", "quarot", "params"}:
             assert snr(values[LAYER], state[f"{LAYER}.weight"]) > dialect.db
+
+
+@pytest.mark.parametrize("device", list(dict.fromkeys([CPU, DEVICE])), ids=str)
+@pytest.mark.parametrize("dtype", [E4M3, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float16, torch.bfloat16])
+def test_every_bit_pattern_is_told_to_be_finite_or_not(dtype, device):
+    integers = torch.int8 if dtype.itemsize == 1 else torch.int16
+    bits = torch.arange(1 << 8 * dtype.itemsize).to(integers)
+    finite = bits.view(dtype).float().isfinite()
+    good, bad = bits[finite].to(device), bits[~finite].to(device)
+    assert len(bad) and is_finite(good.view(dtype))
+    for pattern in bad.split(1):
+        assert not is_finite(torch.cat([good[::64], pattern]).view(dtype))
