@@ -1,4 +1,4 @@
-"""Load what the first prompt would wait 2 s for, while the server is idle after its start: Triton, cuDNN and fusion."""
+"""Load what the first prompt would wait for while the server is idle: Triton, cuDNN, fusion and torch's kernels."""
 
 import importlib
 import threading
@@ -9,28 +9,33 @@ import torch
 from ..errors import first_line, log
 from ..kernels.hardware import gpu_of
 from ..kernels.windows import setup_problems
+from ..runtime.check import load_reference_kernels
 from ..runtime.rehearsal import rehearse_first_launch
 from .ui.screen import prompt_server
 
 
+def _load_triton(device: torch.device) -> None:
+    if not setup_problems(device):
+        rehearse_first_launch(device)
+
+
 def _load_cudnn_attention(device: torch.device) -> None:
-    try:
-        with torch.cuda.device(device):
-            x = torch.zeros(1, 1, 128, 128, dtype=torch.bfloat16, device=device)
-            torch._scaled_dot_product_cudnn_attention(x, x, x, None, False)
-    except RuntimeError as error:  # Accelerate meets it again, and says so
-        log.debug("Octavo: cuDNN's attention did not load (%s).", first_line(error))
+    if gpu_of(device).sm >= 80 and torch.backends.cudnn.enabled:
+        x = torch.zeros(1, 1, 128, 128, dtype=torch.bfloat16, device=device)
+        torch._scaled_dot_product_cudnn_attention(x, x, x, None, False)
+
+
+def _load_accelerate(_: torch.device) -> None:
+    importlib.import_module(".accelerate", __package__)
 
 
 def _warm_up(device: torch.device) -> None:
-    if not setup_problems(device):
-        rehearse_first_launch(device)
-    if gpu_of(device).sm >= 80 and torch.backends.cudnn.enabled:
-        _load_cudnn_attention(device)
-    try:
-        importlib.import_module(".accelerate", __package__)
-    except Exception as error:  # Accelerate meets it again, and says so
-        log.debug("Octavo: Accelerate did not load (%s).", first_line(error))
+    for load in (_load_triton, _load_cudnn_attention, _load_accelerate, load_reference_kernels):
+        try:
+            with torch.cuda.device(device):
+                load(device)
+        except Exception as error:  # the first prompt meets it again, and says so
+            log.debug("Octavo: %s failed at the start (%s).", load.__name__, first_line(error))
 
 
 def warm_up_with_the_server() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels.allocation import lasting_allocations
 from ..kernels.gemm.tiles import Tile, choose_tiles, choose_weight_only_tile
 from ..kernels.operands import WIDE_RANK_STEP, Epilogue, Prologue, RowOp
-from ..quant.formats import Weight
+from ..quant.formats import Int8, Weight
 from . import replay
 from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS, Backend
 from .call import Call
@@ -149,3 +149,12 @@ def check(backend: Backend, call: Call) -> None:
         error = (site.run(_tensors(whole), lambda: backend.run(whole))[probe.ends] - truth).norm()
         if not error <= truth.norm() * _TOLERANCE[weight.format.code_dtype]:
             raise ArithmeticError(f"its result is {error / truth.norm():.0%} away from the reference")
+
+
+def load_reference_kernels(device: torch.device) -> None:
+    """Check the reference against itself. CUDA loads each of torch's kernels at its first use, in up to 30 ms."""
+    format = Int8.rotated(256)
+    codes = torch.ones(256, 256, dtype=format.code_dtype, device=device)
+    weight = Weight(format, codes, torch.ones(256, 1, device=device), (256, 256))
+    x = torch.empty(64, 256, dtype=torch.bfloat16, device=device)
+    check(BACKENDS["torch_int8"], Call(x, weight, x.dtype))

@@ -17,6 +17,7 @@ from comfyui_octavo.kernels.reference import torch_ops
 from comfyui_octavo.quant.formats import W4A8, W6A8, Fp8, Int8, MxFp8, mxfp8, quantize_smoothed
 from comfyui_octavo.runtime import activated, backends, dispatch, replay
 from comfyui_octavo.runtime.call import Call
+from comfyui_octavo.runtime.check import load_reference_kernels
 from comfyui_octavo.runtime.linear import dense, linear, multiply
 from comfyui_octavo.runtime.lora import Lora
 from support import DEVICE, snr
@@ -389,3 +390,12 @@ def test_a_weight_of_zeros_does_not_let_a_wrong_backend_through(monkeypatch):
     _break(monkeypatch, "triton_int8_hopper", lambda *args: _correct(*args) * 0)
     linear(torch.randn(40, 320, device=DEVICE), Int8(64).quantize(torch.zeros(96, 320, device=DEVICE)))
     assert "away from the reference" in chosen(Int8(64))
+
+
+def test_loading_the_reference_kernels_launches_none_of_tritons_and_draws_no_random_numbers(monkeypatch):
+    """It runs on another thread than the sampler's, perhaps at the same time."""
+    monkeypatch.setattr(launch, "_start", lambda *_: pytest.fail("a kernel was launched"))
+    generator = torch.cuda if DEVICE.type == "cuda" else torch
+    state = generator.get_rng_state()
+    load_reference_kernels(DEVICE)
+    assert torch.equal(generator.get_rng_state(), state)
