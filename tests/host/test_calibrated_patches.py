@@ -5,6 +5,7 @@ import torch
 
 from support import models, snr  # isort: skip  (starts ComfyUI)
 
+from comfyui_octavo.host.measure import calibrate as calibrating
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 
 FAINT = 1e-3  # a strength that changes the picture far less than rounding again does
@@ -43,3 +44,12 @@ def test_an_int8_layer_says_that_a_dora_loses_it(caplog):
     patch = dora(model)
     models.sample(models.with_lora(calibrated(model, "int8"), patch))
     assert caplog.text.count("loses their calibrated rounding") == 1
+
+
+def test_a_rejected_calibration_has_no_rounding_to_lose(caplog, monkeypatch):
+    real = calibrating.calibrate
+    monkeypatch.setattr(calibrating, "calibrate", lambda *args, **kw: real(*args, **kw)._replace(accepted=False))
+    model = models.load()
+    patch = dora(model)
+    models.sample(models.with_lora(calibrated(model, "int8"), patch))
+    assert "did not beat plain quantization" in caplog.text and "loses their calibrated rounding" not in caplog.text
