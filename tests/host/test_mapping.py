@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+from concurrent.futures import wait
 
 import psutil
 import pytest
@@ -21,6 +22,7 @@ from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.loading import load_checkpoint, load_diffusion_model
 from comfyui_octavo.host.model.state import layers_of
+from comfyui_octavo.kernels import precompile
 from comfyui_octavo.quant.formats import MxFp8
 from comfyui_octavo.quant.plan import Options
 from support.dialects import DIALECTS, INT8, MX, PREFIX, Dialect, scaled, write
@@ -117,6 +119,7 @@ def test_a_model_that_is_not_mapped_gives_its_ram_back(path, precision, monkeypa
     torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block, it serves smaller ones from its heap
     model = load_diffusion_model(path, Options(precision))
     size = sum(module.layer().weight.nbytes for module in layers_of(model).values())
+    wait(list(precompile.unfinished.values()))  # compiling takes RAM too
     gc.collect()
     held = psutil.Process().memory_info().rss
     del model
