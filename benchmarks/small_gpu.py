@@ -46,6 +46,7 @@ class Case(NamedTuple):
     precision: str | None = None  # for Octavo's loader; None for ComfyUI's
     accelerated: bool = True
     empty_cache: bool = False
+    installed: bool = True  # Octavo: what it loads while the server is idle brings stock's first result forward too
 
     def nodes(self, lora: bool) -> list[Node]:
         file = {"unet_name": file_name(self.file)}
@@ -58,16 +59,17 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "stock, int8 file": Case("int8", accelerated=False),
+    "stock, int8 file": Case("int8", accelerated=False, installed=False),
+    "stock, Octavo installed": Case("int8", accelerated=False),
     "int8 file": Case("int8", "int8"),
     "int8 file, empty cache": Case("int8", "int8", empty_cache=True),
-    "stock, bf16 file": Case("bf16", accelerated=False),
+    "stock, bf16 file": Case("bf16", accelerated=False, installed=False),
     "bf16 file": Case("bf16", "int8"),
     "int8 file, stock loader": Case("int8"),
     "w4a8 file": Case("w4a8", "w4a8"),
     "Q4_K file": Case("Q4_K", "int8"),
 }
-USUAL = list(CASES)[:5]
+USUAL = list(CASES)[:6]
 
 
 class Result(NamedTuple):
@@ -76,14 +78,15 @@ class Result(NamedTuple):
 
 
 @contextmanager
-def new_server(folder: Path, empty_cache: bool = False) -> Iterator[Server]:
+def new_server(folder: Path, case: Case) -> Iterator[Server]:
     """Every server has the same folder, because the path of Octavo is part of some kernels' keys in Triton's cache."""
     (folder / "custom_nodes").mkdir(exist_ok=True)
     shutil.copy(HERE / "small_gpu_node.py", folder / "custom_nodes")
     env = {"PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])}
-    if empty_cache:
+    if case.empty_cache:
         env["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
-    with serve(folder, env=env) as server:
+    flags = [] if case.installed else ["--disable-all-custom-nodes", "--whitelist-custom-nodes", "small_gpu_node.py"]
+    with serve(folder, flags, env) as server:
         yield server
 
 
@@ -164,9 +167,9 @@ def main() -> None:
             case = CASES[name]
             warm = case._replace(empty_cache=False)
             if case.accelerated and warm not in resident:
-                with new_server(folder) as server:
+                with new_server(folder, warm) as server:
                     resident[warm] = run_case(server, case, args)
-            with new_server(folder, case.empty_cache) as server, leaving_free(args.free):
+            with new_server(folder, case) as server, leaving_free(args.free):
                 results = run_case(server, case, args)
             print_results(name, results, folder, truth)
             pairs = zip(results, resident[warm], strict=True) if case.accelerated else ()

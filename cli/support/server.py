@@ -86,13 +86,13 @@ class Server:
     def _failure(self, what: str) -> OctavoError:
         return OctavoError("\n".join([f"ComfyUI {what}. Its log ends:", *self.log().splitlines()[-_LOG_LINES:]]))
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, expects_octavo: bool) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while self.url not in self.log():  # printed once it has bound the port, so no other server is mistaken for it
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise self._failure(f"did not start with {sys.executable}, which must have ComfyUI's requirements")
             time.sleep(_POLL_SECONDS)
-        if not self.json("/object_info/OctavoQuantizeModel"):
+        if expects_octavo and not self.json("/object_info/OctavoQuantizeModel"):
             raise self._failure("could not load Octavo")
 
 
@@ -142,7 +142,7 @@ def serve(base: Path, flags: Sequence[str] = (), env: Mapping[str, str] | None =
     for tries_left in reversed(range(_PORT_TRIES)):
         with _launched(base, flags, env or {}) as server:
             try:
-                server.wait_until_ready()
+                server.wait_until_ready(expects_octavo="--disable-all-custom-nodes" not in flags)
             except OctavoError:
                 if tries_left and "is already in use" in server.log():
                     continue
