@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..errors import log, warn_once
+from ..kernels.ram import keep_in_ram
 from ..quant.formats import AS_SAVED, Format, Weight, can_stay, quantize_smoothed
 from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
 from ..quant.recipe import FLOAT, Recipe
-from ..runtime.ram import to_ram
 from ..units import counted
 from .layer_metadata import METADATA_PART, metadata_tensor
 from .reader import CPU
@@ -62,7 +62,7 @@ class LayerJob:
         if self.action is Action.COPY:
             return {"weight": self.stored.share("weight")}
         if self.action is Action.DECODE:
-            return {"weight": to_ram(self.stored.values(CPU).to(float_dtype))}
+            return {"weight": keep_in_ram(self.stored.values(CPU).to(float_dtype))}
         if self.action is Action.HAND_OVER:
             return self.stored.for_host()
         if self.action is Action.KEEP:
@@ -74,12 +74,7 @@ class LayerJob:
                 self.format, self.stored.values(device) if values is None else values, self.smooth
             )
         del values
-        return in_ram(weight)
-
-
-def in_ram(weight: Weight) -> Weight:
-    """A weight on the CPU, whose memory goes back to the system with it."""
-    return weight._replace(codes=to_ram(weight.codes), scale=to_ram(weight.scale)).to(CPU)
+        return weight.kept_on(CPU)
 
 
 def on_disk(weight: Weight, weight_only: bool) -> dict[str, Tensor]:

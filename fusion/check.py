@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..runtime.ram import copy_to_ram
+from ..kernels.ram import copy_to_ram
 from .graph import views_in
 from .plan import Plan
 

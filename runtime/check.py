@@ -152,9 +152,14 @@ def check(backend: Backend, call: Call) -> None:
 
 
 def load_reference_kernels(device: torch.device) -> None:
-    """Check the reference against itself. CUDA loads each of torch's kernels at its first use, in up to 30 ms."""
-    format = Int8.rotated(256)
-    codes = torch.ones(256, 256, dtype=format.code_dtype, device=device)
-    weight = Weight(format, codes, torch.ones(256, 1, device=device), (256, 256))
-    x = torch.empty(64, 256, dtype=torch.bfloat16, device=device)
-    check(BACKENDS["torch_int8"], Call(x, weight, x.dtype))
+    """Do a check's work in torch on a small call, since CUDA takes up to 30 ms to load each kernel at its first use.
+
+    Any thread may call it: it launches none of our kernels, and records nothing.
+    """
+    codes = torch.ones(256, 256, dtype=torch.int8, device=device)
+    weight = Weight(Int8.rotated(256), codes, torch.ones(256, 1, device=device), (256, 256))
+    probe = _Probe(Call(codes.bfloat16(), weight, torch.bfloat16), len(codes))
+    call = probe.bare(weight)
+    BACKENDS["torch_int8"].prepare(call)  # what Triton's trial launch is compared with
+    truth = probe.truth(call)
+    (truth.norm() <= truth.square().mean().sqrt()).item()

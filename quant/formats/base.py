@@ -14,6 +14,7 @@ from torch import Tensor
 from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import decode, rotate
 from ...kernels.operands import ScaleKind, WeightScale
+from ...kernels.ram import keep_in_ram
 
 NEEDS_OCTAVO = "octavo_"
 """Starts the format name of a layer that stock ComfyUI would misread, so that it refuses the file instead."""
@@ -191,6 +192,12 @@ class Weight(NamedTuple):
     def to(self, device: torch.device | str) -> Weight:
         smooth = None if self.smooth is None else self.smooth.to(device)
         return self._replace(codes=self.codes.to(device), scale=self.scale.to(device), smooth=smooth)
+
+    def kept_on(self, device: torch.device) -> Weight:
+        """As `to`, for a weight that a model will hold. In RAM, its memory goes back to the system when it is freed."""
+        if device.type != "cpu":
+            return self.to(device)
+        return self._replace(codes=keep_in_ram(self.codes), scale=keep_in_ram(self.scale)).to(device)
 
     @property
     def stock(self) -> bool:

@@ -1,6 +1,7 @@
 """Layers that need no conversion are served from their file, as ComfyUI's own loader serves them."""
 
 import gc
+import mmap
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from ram import measured
 from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.loading import load_checkpoint, load_diffusion_model
+from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.kernels import precompile
 from comfyui_octavo.quant.formats import MxFp8
@@ -111,18 +113,26 @@ def test_a_file_that_is_converted_is_not_mapped_and_a_map_goes_with_its_model(pa
     assert not maps_of(path)
 
 
-@pytest.mark.parametrize("precision", ["int8", "as_saved"])
-def test_a_model_that_is_not_mapped_gives_its_ram_back(path, precision, monkeypatch):
+@pytest.mark.parametrize("source", ["float file", "int8 file", "float model"])
+def test_a_model_that_is_not_mapped_gives_its_ram_back(path, source, monkeypatch):
     monkeypatch.setattr(comfy.utils, "DISABLE_MMAP", True)
     weights = models.random_models.random_weights(models.random_models.flux(1024, 1, 2, 256), torch.bfloat16)
-    save_file(weights, path) if precision == "int8" else write(path, weights, DIALECTS["int8 per row"])
+    if source == "float model":
+        parent = models.random_models.load(weights, torch.bfloat16)
+        parent.offload_device = torch.device("cpu")
+    elif source == "float file":
+        save_file(weights, path)
+    else:
+        write(path, weights, DIALECTS["int8 per row"])
     torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block, it serves smaller ones from its heap
-    model = load_diffusion_model(path, Options(precision))
-    size = sum(module.layer().weight.nbytes for module in layers_of(model).values())
+    model = quantize_model(parent, Options()) if source == "float model" else load_diffusion_model(path, Options())
+    codes = [module.layer().weight.codes for module in layers_of(model).values()]
+    assert {tensor.data_ptr() % mmap.PAGESIZE for tensor in codes} == {0}  # a heap may or may not shrink
+    size = sum(tensor.nbytes for tensor in codes)
     wait(list(precompile.unfinished.values()))  # compiling takes RAM too
     gc.collect()
     held = psutil.Process().memory_info().rss
-    del model
+    del model, codes
     gc.collect()
     assert held - psutil.Process().memory_info().rss > 0.9 * size
 

@@ -6,10 +6,12 @@ from collections import defaultdict
 import pytest
 import torch
 
-from support import families  # isort: skip  (starts ComfyUI)
+from support import DEVICE, families  # isort: skip  (starts ComfyUI)
 from support.models import random_models  # isort: skip
 
+from comfyui_octavo.errors import log
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.host import warm_up
 from comfyui_octavo.host.accelerate import accelerate, blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.quantize import quantize_model
@@ -41,3 +43,10 @@ def test_every_kernel_of_a_fused_model_and_of_its_lora_is_rehearsed(name, monkey
     families.sample(name, random_models.with_lora(fused, random_models.random_lora(fused)))
     assert not missed and threads and threading.current_thread() not in threads
     assert torch.equal(families.sample(name, fused), first)
+
+
+@pytest.mark.gpu
+def test_no_step_of_the_servers_warm_up_fails(caplog):
+    with caplog.at_level("DEBUG", log.name):
+        warm_up._warm_up(DEVICE)
+    assert "failed at the start" not in caplog.text

@@ -46,9 +46,9 @@ def copy_to_ram(tensor: Tensor) -> Tensor:
     return result
 
 
-def to_ram(tensor: Tensor) -> Tensor:
-    """As `tensor.cpu()`, for one that will be kept. One that is over a map already, such as a file's, stays there."""
+def keep_in_ram(tensor: Tensor) -> Tensor:
+    """As `tensor.cpu()`, but a large tensor on the heap is moved to a map too. One in a file's map stays there."""
     if not tensor.is_cpu:
         return copy_to_ram(tensor)
-    is_on_the_heap = tensor.untyped_storage().resizable()
+    is_on_the_heap = tensor.untyped_storage().resizable()  # also False once numpy has seen it, which costs only RAM
     return copy_to_ram(tensor) if is_on_the_heap and _gets_a_map(tensor.nbytes) else tensor
