@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..errors import log, warn_once
-from ..kernels.ram import keep_in_ram
 from ..quant.formats import AS_SAVED, Format, Weight, can_stay, quantize_smoothed
 from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
 from ..quant.recipe import FLOAT, Recipe
@@ -62,7 +61,7 @@ class LayerJob:
         if self.action is Action.COPY:
             return {"weight": self.stored.share("weight")}
         if self.action is Action.DECODE:
-            return {"weight": keep_in_ram(self.stored.values(CPU).to(float_dtype))}
+            return {"weight": self.stored.values(CPU).to(float_dtype)}
         if self.action is Action.HAND_OVER:
             return self.stored.for_host()
         if self.action is Action.KEEP:
@@ -74,7 +73,7 @@ class LayerJob:
                 self.format, self.stored.values(device) if values is None else values, self.smooth
             )
         del values
-        return weight.kept_on(CPU)
+        return weight.to(CPU)
 
 
 def on_disk(weight: Weight, weight_only: bool) -> dict[str, Tensor]:

@@ -46,9 +46,6 @@ def copy_to_ram(tensor: Tensor) -> Tensor:
     return result
 
 
-def keep_in_ram(tensor: Tensor) -> Tensor:
-    """As `tensor.cpu()`, but a large tensor on the heap is moved to a map too. One in a file's map stays there."""
-    if not tensor.is_cpu:
-        return copy_to_ram(tensor)
-    is_on_the_heap = tensor.untyped_storage().resizable()  # also False once numpy has seen it, which costs only RAM
-    return copy_to_ram(tensor) if is_on_the_heap and _gets_a_map(tensor.nbytes) else tensor
+def to_ram(tensor: Tensor) -> Tensor:
+    """As `tensor.cpu()`. One that is on the heap stays there: moved to a map, it would leave a hole of its size."""
+    return tensor if tensor.is_cpu else copy_to_ram(tensor)

@@ -144,11 +144,11 @@ class _EncoderLoad:
         if module not in self.names:  # ComfyUI made its weight, as when it splits a fused q, k and v
             assert step.format is not None, "a step that quantizes has a format"
             values = parent.model.get_submodule(module).weight.to(device).float()
-            return Layer(step.format.quantize(values).kept_on(CPU), step.weight_only)
+            return Layer(step.format.quantize(values).to(CPU), step.weight_only)
         weight = step.run(device, torch.float32)
         assert isinstance(weight, Weight), "our kernels' layers are Weights"
         if step.action is Action.KEEP and not step.weight_only:
-            weight = step.stored.for_device(weight, device).kept_on(CPU)
+            weight = step.stored.for_device(weight, device)
         return Layer(weight, step.weight_only)
 
     def _state(self) -> ModelState:

@@ -18,7 +18,6 @@ from ...checkpoint.layer_metadata import E4M3_NAME, HEADER_METADATA, INT8_NAME, 
 from ...checkpoint.model import ModelFile
 from ...checkpoint.overlap import in_order
 from ...checkpoint.pipeline import Action, LayerJob, plan_steps
-from ...checkpoint.reader import CPU
 from ...checkpoint.stored import read_again
 from ...errors import OctavoError, collect_warnings, quoted
 from ...quant.formats import Weight
@@ -104,7 +103,7 @@ class _Load:
     def _run(self, step: LayerJob, device: torch.device) -> Weight | dict[str, Tensor]:
         result = step.run(device, self.outline.compute_dtype)
         if isinstance(result, Weight) and step.action is Action.KEEP:
-            return step.stored.for_device(result, device).kept_on(CPU)
+            return step.stored.for_device(result, device)
         return result
 
     @property

@@ -81,7 +81,7 @@ def rounded_again(
     values = weight.to(device).dequantize() if source is None else source.to(device)
     seed = comfy.utils.string_to_seed(name) if source is None and patches else None
     merged = quantize_smoothed(format, merge(name, values, patches), smooth, seed)
-    return layer._replace(weight=merged.kept_on(weight.codes.device))
+    return layer._replace(weight=merged.to(weight.codes.device))
 
 
 def _lora(name: str, module: OctavoLinear, factors: Factors) -> Lora:

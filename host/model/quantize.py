@@ -98,7 +98,7 @@ def _quantized(patcher: Patcher, name: str, format: Format, weight_only: bool) -
     values = _best_float(patcher, name, patcher.load_device)
     values = values if values.element_size() > 1 else values.to(torch.bfloat16)  # which holds any float8
     check_finite(name, values)
-    return Layer(format.quantize(values).kept_on(patcher.offload_device), weight_only)
+    return Layer(format.quantize(values).to(patcher.offload_device), weight_only)
 
 
 def plan_modules(modules: dict[str, Any], options: Options) -> dict[str, Choice]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import decode, rotate
 from ...kernels.operands import ScaleKind, WeightScale
-from ...kernels.ram import keep_in_ram
+from ...kernels.ram import to_ram
 
 NEEDS_OCTAVO = "octavo_"
 """Starts the format name of a layer that stock ComfyUI would misread, so that it refuses the file instead."""
@@ -190,14 +190,11 @@ class Weight(NamedTuple):
         return values if self.smooth is None else values * self.smooth
 
     def to(self, device: torch.device | str) -> Weight:
-        smooth = None if self.smooth is None else self.smooth.to(device)
-        return self._replace(codes=self.codes.to(device), scale=self.scale.to(device), smooth=smooth)
+        def move(tensor: Tensor) -> Tensor:
+            return to_ram(tensor) if torch.device(device).type == "cpu" else tensor.to(device)
 
-    def kept_on(self, device: torch.device) -> Weight:
-        """As `to`, for a weight that a model will hold. In RAM, its memory goes back to the system when it is freed."""
-        if device.type != "cpu":
-            return self.to(device)
-        return self._replace(codes=keep_in_ram(self.codes), scale=keep_in_ram(self.scale)).to(device)
+        smooth = None if self.smooth is None else move(self.smooth)
+        return self._replace(codes=move(self.codes), scale=move(self.scale), smooth=smooth)
 
     @property
     def stock(self) -> bool:

@@ -34,6 +34,7 @@ from support.maps import is_mapped, maps_of, needs_proc
 pytestmark = needs_proc
 
 AS_SAVED = Options("as_saved")
+FLOAT_SOURCES = ("float file", "float model")  # what a CPU quantizes stays on its heap
 QKV = "double_blocks.0.img_attn.qkv"
 
 
@@ -113,7 +114,7 @@ def test_a_file_that_is_converted_is_not_mapped_and_a_map_goes_with_its_model(pa
     assert not maps_of(path)
 
 
-@pytest.mark.parametrize("source", ["float file", "int8 file", "float model"])
+@pytest.mark.parametrize("source", ["int8 file", *(pytest.param(s, marks=pytest.mark.gpu) for s in FLOAT_SOURCES)])
 def test_a_model_that_is_not_mapped_gives_its_ram_back(path, source, monkeypatch):
     monkeypatch.setattr(comfy.utils, "DISABLE_MMAP", True)
     weights = models.random_models.random_weights(models.random_models.flux(1024, 1, 2, 256), torch.bfloat16)
@@ -125,7 +126,8 @@ def test_a_model_that_is_not_mapped_gives_its_ram_back(path, source, monkeypatch
     else:
         write(path, weights, DIALECTS["int8 per row"])
     torch.empty(30 << 20, dtype=torch.uint8)  # once glibc has freed a block, it serves smaller ones from its heap
-    model = quantize_model(parent, Options()) if source == "float model" else load_diffusion_model(path, Options())
+    options = Options() if source in FLOAT_SOURCES else AS_SAVED
+    model = quantize_model(parent, options) if source == "float model" else load_diffusion_model(path, options)
     codes = [module.layer().weight.codes for module in layers_of(model).values()]
     assert {tensor.data_ptr() % mmap.PAGESIZE for tensor in codes} == {0}  # a heap may or may not shrink
     size = sum(tensor.nbytes for tensor in codes)

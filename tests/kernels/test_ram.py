@@ -1,11 +1,9 @@
 """Tensors in RAM of their own."""
 
-import mmap
-
 import pytest
 import torch
 
-from comfyui_octavo.kernels.ram import STAGING_BYTES, copy_to_ram, keep_in_ram
+from comfyui_octavo.kernels.ram import STAGING_BYTES, copy_to_ram, to_ram
 from support import DEVICE
 
 SHAPES = [(), (0, 3), (5, 7), (1031, 1033), (3, STAGING_BYTES // 2 + 1)]
@@ -32,6 +30,6 @@ def test_a_strided_tensor_is_copied_by_its_values():
         assert torch.equal(copy_to_ram(view(values.to(DEVICE))), view(values))
 
 
-def test_what_is_mapped_already_is_not_copied_again():
-    for tensor in (torch.frombuffer(mmap.mmap(-1, 1 << 21), dtype=torch.uint8), keep_in_ram(random_bytes((1 << 21,)))):
-        assert keep_in_ram(tensor[8:]).data_ptr() == tensor[8:].data_ptr()
+def test_what_is_in_ram_already_is_not_copied():
+    tensor = random_bytes((1 << 21,))
+    assert to_ram(tensor) is tensor
