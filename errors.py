@@ -2,15 +2,25 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 
 log = logging.getLogger("octavo")
 
 _LONGEST_QUOTE = 200
+_NO_MEMORY = re.compile(
+    r"\bout of memory|error_?out_?of_?memory|ErrorMemoryAllocation"  # torch, and the CUDA and HIP drivers
+    r"|_ALLOC_FAILED|_ALLOCATION_FAILED"  # cuBLAS, cuDNN and their kin
+    r"|can(no|')t allocate memory|not enough memory|bad_alloc|paging file is too small",  # RAM
+    re.IGNORECASE,
+)
 
 # Not context variables: ComfyUI runs one node at a time, and a node's worker threads must reach its collector.
 _collectors: list[list[str]] = []
 _logged: set[str] = set()
+
+before_each_task: list[Callable[[], None]] = []
+"""Called when an outermost `collect_warnings` block opens: at the start of one of our nodes, or of a sampling run."""
 
 
 class OctavoError(ValueError):
@@ -29,8 +39,10 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error says only that VRAM ran out, which is no fault of the kernel that raised it."""
-    return type(error).__name__ == "OutOfMemoryError" or "out of memory" in str(error)
+    """Whether an error says only that VRAM or RAM ran out, which is no fault of the kernel that raised it."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or _NO_MEMORY.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)  # Triton's compiler wraps what it meets
 
 
 def warn_once(message: str) -> None:
@@ -51,6 +63,8 @@ def collect_warnings() -> Iterator[list[str]]:
     """
     if not _collectors:
         forget_warnings()
+        for start in before_each_task:
+            start()
     _collectors.append([])
     try:
         yield _collectors[-1]

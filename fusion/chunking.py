@@ -107,6 +107,8 @@ class _Run:
                 piece = KeptLinear(piece, kept[step].buffer)
                 if step.shared is not None:
                     piece.share(new_buffer(step.shared))
+            elif piece is not None:
+                piece.original = step
             if piece is not None:
                 yield piece
 

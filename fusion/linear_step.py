@@ -149,12 +149,14 @@ class FusedLinear(Step):
         try:
             return site.run(operands, lambda: self._launch(frame, layer, choice, given, filled))
         except Exception as error:
-            dispatcher_for(self.device).step_down(choice.name, error)
-            if any(epilogue.out == epilogue.residual for _, epilogue in self.outputs):
-                raise RuntimeError(RUN_AGAIN) from error
+            in_place = any(epilogue.out == epilogue.residual for _, epilogue in self.outputs)
+            dispatcher_for(self.device).step_down(choice.name, error, in_place)
         if self.shared is not None:
             frame.buffers[self.shared] = None
-        return self._run(frame, layer)
+        result = self._run(frame, layer)  # even in place, to learn whether the back end or the call is at fault
+        if in_place:
+            raise RuntimeError(RUN_AGAIN)
+        return result
 
     def borrow(self, frame: Frame) -> Borrowed:
         return frame.host.borrow(frame.modules[self.part], self._like)

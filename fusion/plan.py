@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..errors import first_line, warn_once
+from ..fallback import Failures
 from ..kernels.availability import runs_triton, triton_ops
 from ..kernels.operands import HeadOps
 from ..kernels.precompile import placeholder, rehearsal
@@ -32,6 +32,7 @@ class Counts(NamedTuple):
     passes: int
     left: int  # torch operators on large tensors
     patched: int = 0  # quantized Linears that run their own `forward`
+    failed: int = 0  # passes whose kernel failed
 
     def __str__(self) -> str:
         parts = {
@@ -40,6 +41,7 @@ class Counts(NamedTuple):
             counted(self.passes, "other pass", "other passes"): self.passes,
             f"{counted(self.left, 'operator')} left to torch": self.left,
             f"{counted(self.patched, 'Linear')} unfused under a patch": self.patched,
+            f"{counted(self.failed, 'pass', 'passes')} in torch after a kernel failed": self.failed,
         }
         return ", ".join(text for text, count in parts.items() if count) or "nothing to merge"
 
@@ -147,7 +149,7 @@ class Plan:
         rewriter = Rewriter(graph)
         choices = rewriter.choose()
         timed = _join_linears(graph, choices)
-        self.graph, self.counts = graph, _count(rewriter, choices)
+        self.graph, self._counts, self._failures = graph, _count(rewriter, choices), Failures()
         self._steps = [step for step, _ in timed]
         self.whole = Schedule(graph, self._steps, [*rewriter.buffers, *[None] * _share_inputs(rewriter, timed)])
         self.structure: Hashable = (graph.device, tuple(step.label for step, _ in self.whole.steps))
@@ -158,16 +160,23 @@ class Plan:
         self.tokens = max(longest.shape[:-1]) if longest and chunking.is_long(longest.rows) else None
         """The length of its longest sequence, if it has enough rows to be run in chunks."""
 
+    @property
+    def counts(self) -> Counts:
+        """As it last ran."""
+        failed = sum(isinstance(step, Pass) and step.fell_back for step in self._steps)
+        return self._counts._replace(passes=self._counts.passes - failed, failed=failed)
+
     @functools.cached_property
     def chunked(self) -> Schedule:
         """The same work in less memory."""
         buffers = list(self.whole.buffers)
         visible = {buffer for buffer, _ in self.graph.inputs} | {view.buffer for view in views_in(self.graph.result)}
-        try:
-            return Schedule(self.graph, chunking.in_chunks(self._steps, buffers, visible), buffers)
-        except Exception as error:  # a fault of ours, on a graph that we have not met, must cost only memory
-            warn_once(f"a block runs whole although VRAM is short, because it cannot be cut ({first_line(error)}).")
-            return self.whole
+        return Schedule(self.graph, chunking.in_chunks(self._steps, buffers, visible), buffers)
+
+    def _chunked_if_possible(self) -> Schedule:
+        """A fault of ours, on a graph that we have not met, must cost only memory."""
+        warning = "a block runs whole although VRAM is short, because it cannot be cut"
+        return self._failures.attempt("chunks", lambda: self.chunked, lambda: self.whole, warning)
 
     def needs_chunks(self) -> bool:
         """It follows the memory that is free now. That changes no bit, except in layers that a library's GEMM runs."""
@@ -189,7 +198,7 @@ class Plan:
 
     def run(self, host: Host, modules: Sequence[nn.Module], smoothing: dict[int, int], values: Sequence[Any]) -> Any:
         """The block's result. Like the block, it may change its arguments in place."""
-        schedule = self.chunked if self.needs_chunks() else self.whole
+        schedule = self._chunked_if_possible() if self.needs_chunks() else self.whole
         buffers: list[Any] = [None] * len(schedule.buffers)
         for buffer, slot in self.graph.inputs:
             buffers[buffer] = values[slot]

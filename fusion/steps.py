@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import first_line, is_out_of_memory, warn_once
 from ..kernels.availability import quantizer_ops
 from ..kernels.operands import HeadOps, Prologue
-from ..kernels.reference import torch_ops
+from ..runtime.passes import run_pass
 from ..runtime.replay import Site
 from .graph import Attention, Collection, Given, Linear, Op, Parameter, Part, View, views_in
 from .host import Host
@@ -177,20 +176,20 @@ class Pass(Step):
     def __init__(self, segments: Sequence[tuple[View, Prologue | HeadOps, View]]) -> None:
         """Each segment is the kernel's arguments: its input, its work and its output."""
         self.segments, self.uses, self.label = segments, buffers_in(segments), shape_of(segments)
-        self._site, self._failed = Site(), False
+        self._site = Site()
+        self.original = self
+        """The step of the whole plan that it is, or is a chunk of."""
+        self.fell_back = False
+        """Of an original: whether it ran in torch the last time, because its kernel failed."""
 
     def _launch(self, frame: Frame) -> None:
+        fell_back = False
         for segment in self.segments:
             x, work, out = frame.bind(segment)
-            name = "norm_rope" if isinstance(work, HeadOps) else "transform_rows"
-            try:
-                getattr(torch_ops if self._failed else quantizer_ops(x.device), name)(x, work, out)
-            except Exception as error:  # a kernel that fails to compile or to launch has written nothing
-                if self._failed or is_out_of_memory(error):
-                    raise
-                warn_once(f"a part of a fused block runs in torch, because its kernel failed ({first_line(error)}).")
-                self._failed = True
-                getattr(torch_ops, name)(x, work, out)
+            fell_back |= not run_pass(quantizer_ops(x.device), (self.label, x.shape[1:]), x, work, out)
+        self.original.fell_back = fell_back
+        if fell_back:
+            self._site = Site()  # so that the kernel is recorded once it works again
 
     def __call__(self, frame: Frame) -> None:
         self._site.run([frame.buffers[buffer] for buffer in self.uses], lambda: self._launch(frame))

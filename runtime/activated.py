@@ -2,23 +2,30 @@
 
 import functools
 import inspect
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..errors import first_line, is_out_of_memory, warn_once
+from ..kernels.allocation import lasting_allocations
 from ..kernels.availability import quantizer_ops
 from ..kernels.operands import Epilogue, Prologue, RowOp
 from ..quant.formats import Weight
+from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS
 from .call import Call
-from .dispatch import dispatcher_for
+from .dispatch import FEW_ROWS, dispatcher_for
 from .linear import multiply
 from .lora import Lora
+from .passes import run_pass
 from .products import kitchen_linear
 
 INPUT_ACTS = (None, "gelu_tanh", "swiglu", "situ", "rms_norm")
 """ComfyUI's names for the activations."""
+
+_KITCHEN_FUSED = "kitchen_fused"  # among the dispatcher's checks and failures
+_PROBE_ROWS = 512
+_TOLERANCE = 0.04  # as for any int8 back end
 
 
 def _soft_limit(limit: float) -> tuple[RowOp, ...]:
@@ -63,6 +70,74 @@ def _kitchen_fuses() -> bool:
     return "residual" in inspect.signature(comfy_kitchen.int8_linear).parameters
 
 
+class _KitchenCall(NamedTuple):
+    """A call of comfy-kitchen's int8 Linear with what it fuses. The last two are both given, or neither."""
+
+    x: Tensor
+    weight: Weight
+    bias: Tensor | None
+    act: str | None
+    gain: Tensor | None
+    eps: float
+    residual: Tensor | None = None
+    residual_scale: Tensor | None = None
+
+    def run(self) -> Tensor:
+        fused = {"input_act": self.act, "input_act_weight": self.gain, "input_act_eps": self.eps}
+        if self.residual is not None:
+            fused |= {"residual": self.residual, "residual_scale": self.residual_scale}
+        return kitchen_linear(self.x, self.weight, self.bias, **fused)
+
+    def truth(self) -> Tensor:
+        rows, ops = _prologue(self.x.reshape(-1, self.x.shape[-1]), self.act, self.gain, self.eps)
+        call = Call(rows, self.weight, torch.float32, None, Prologue(ops), Epilogue(self.bias))
+        y = BACKENDS[WEIGHT_ONLY_BACKENDS[-1]].run(call).view(*self.x.shape[:-1], -1)
+        return y if self.residual is None else y * self.residual_scale + self.residual
+
+    def variant(self) -> Hashable:
+        """Calls of one variant need one check."""
+        tensors = (self.x, self.bias, self.gain, self.residual, self.residual_scale)
+        kinds = tuple(None if tensor is None else (tensor.dtype, tensor.dim()) for tensor in tensors)
+        has_few_rows = self.x.numel() <= FEW_ROWS * self.x.shape[-1]
+        return self.weight.format, self.weight.shape, self.act, self.eps, kinds, has_few_rows
+
+    @lasting_allocations()
+    def check(self) -> None:
+        """Raise if it fails or is wrong on a call like this, in which every operand matters enough to show a fault."""
+        x, weight, generator = self.x, self.weight, torch.Generator(self.x.device).manual_seed(0)
+        rows = (*[1] * (x.dim() - 2), min(x.numel() // x.shape[-1], _PROBE_ROWS))
+
+        def normal(like: Tensor | None, size: float, shape: tuple[int, ...] = ()) -> Tensor | None:
+            return None if like is None else like.new_empty(shape or like.shape).normal_(0, size, generator=generator)
+
+        def near_one(like: Tensor | None) -> Tensor | None:
+            return None if like is None else torch.empty_like(like).uniform_(0.5, 1.5, generator=generator)
+
+        x = x.new_empty((*rows, x.shape[-1])).normal_(0, 2, generator=generator)  # not 1, or a norm would do nothing
+        probe = _KitchenCall(x, weight, None, self.act, near_one(self.gain), self.eps)
+        size = probe.truth().square().mean().sqrt().item()
+        if not 1e-3 < size < 1e3:  # beyond float16, or NaN: this weight would prove nothing
+            values = torch.randn(weight.shape, generator=generator, device=x.device) * weight.shape[1] ** -0.5
+            probe, size = probe._replace(weight=weight.format.example(values)), 1.0
+        residual, scale = normal(self.residual, size, (*rows, weight.shape[0])), near_one(self.residual_scale)
+        probe = probe._replace(bias=normal(self.bias, size), residual=residual, residual_scale=scale)
+        truth = probe.truth()
+        error = (probe.run() - truth).norm() / truth.norm()
+        if not error <= _TOLERANCE:
+            raise ArithmeticError(f"its result is {error:.0%} away from the reference")
+
+
+def _through_kitchen(call: _KitchenCall, residual: Tensor | None, scale: Tensor | None) -> Tensor:
+    """It fuses a residual of the output's shape with one scale a channel. Any other is added afterwards."""
+    if residual is not None and scale is not None:
+        width = call.weight.shape[0]
+        if residual.shape != (*call.x.shape[:-1], width) or scale.shape[-1:] != (width,) or scale.numel() != width:
+            return torch.addcmul(residual, _through_kitchen(call, None, None), scale)
+        call = call._replace(residual=residual, residual_scale=scale)
+    dispatcher_for(call.x.device).check_once(_KITCHEN_FUSED, call.variant(), call.check)
+    return call.run()
+
+
 def activated_linear(
     x: Tensor,
     weight: Weight,
@@ -81,18 +156,6 @@ def activated_linear(
     "rms_norm". `residual` and `residual_scale` broadcast with the output, and are ignored unless both are given.
     """
     shape, dispatcher = (*x.shape[:-1], weight.shape[0]), dispatcher_for(x.device)
-    is_plain = lora is None and weight.smooth is None and x.numel()
-    if is_plain and dispatcher.runs_stock_kernel(weight.format, weight_only) and _kitchen_fuses():
-        fused: dict[str, Any] = {"input_act": act, "input_act_weight": gain, "input_act_eps": eps}
-        if residual is not None and residual_scale is not None:
-            fused |= {"residual": residual, "residual_scale": residual_scale}
-        dispatcher.warn_of_fallback(weight.format, weight_only)
-        try:
-            return kitchen_linear(x, weight, bias, **fused)
-        except Exception as error:  # the path below finds out whether the kernel or the call is at fault
-            if is_out_of_memory(error):
-                raise
-            warn_once(f"an activation runs apart from comfy-kitchen's int8 Linear, which failed ({first_line(error)}).")
 
     def run() -> Tensor:
         rows, ops = _prologue(x.reshape(-1, x.shape[-1]), act, gain, eps)
@@ -109,7 +172,18 @@ def activated_linear(
             return multiply(call._replace(epilogue=epilogue), weight_only).view(shape)
         y = multiply(call, weight_only)
         gate_and_add = Prologue((gate, RowOp("add", operand=stream)))
-        return quantizer_ops(x.device).transform_rows(y, gate_and_add, y).view(shape)
+        run_pass(quantizer_ops(x.device), ("gate and add", y.dtype, shape[-1]), y, gate_and_add, y)
+        return y.view(shape)
 
     operands = (x, weight.codes, weight.scale, weight.smooth, bias, gain, residual, residual_scale, *(lora or ()))
-    return dispatcher.replayed((weight.format, weight.shape, weight_only, act, eps), operands, run)
+    key = (weight.format, weight.shape, weight_only, act, eps)
+    is_plain = lora is None and weight.smooth is None and x.numel()
+    if not (is_plain and dispatcher.runs_stock_kernel(weight.format, weight_only) and _kitchen_fuses()):
+        return dispatcher.replayed(key, operands, run)
+    dispatcher.warn_of_fallback(weight.format, weight_only)
+    return dispatcher.failures.attempt(
+        _KITCHEN_FUSED,
+        lambda: _through_kitchen(_KitchenCall(x, weight, bias, act, gain, eps), residual, residual_scale),
+        lambda: dispatcher.replayed(key, operands, run),
+        "an activation runs apart from comfy-kitchen's int8 Linear, which failed",
+    )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ..errors import first_line, warn_once
+from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
 
 NativeCall = tuple[Callable[..., None], tuple]
@@ -20,11 +21,11 @@ CallsOn = Callable[[int], Sequence[NativeCall]]
 
 _PLAYS_BEFORE_GRAPH = 3  # addresses that have not recurred so often may never repay a capture
 _MOST_GRAPHS = 1024  # they are in the driver's memory, which ComfyUI can neither see nor free
-_MOST_FAILURES = 3  # the cause of one may pass
 
 _one_at_a_time = threading.Lock()  # torch's asynchronous allocator permits one capture in a process
-_failures: list[str] = []
+_failures = Failures()
 _with_graphs: "weakref.WeakSet[Launches]" = weakref.WeakSet()
+_refused: "weakref.WeakSet[Launches]" = weakref.WeakSet()  # they ask again in the next run
 
 
 @functools.cache
@@ -32,28 +33,32 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _capture(device: int, calls_on: CallsOn) -> torch.cuda.CUDAGraph | None:
-    """A graph of the launches, if one can be made. Nothing runs."""
-    if torch.version.hip or len(_failures) >= _MOST_FAILURES or len(_with_graphs) >= _MOST_GRAPHS:
-        return None
+def _graph_of(device: int, calls_on: CallsOn) -> torch.cuda.CUDAGraph:
     stream = _capture_stream(device)
     calls = calls_on(stream.cuda_stream)
-    try:
-        # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
-        with _one_at_a_time, lasting_allocations(), torch.cuda.stream(stream):
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(capture_error_mode="relaxed")
-            try:
-                for native, args in calls:
-                    native(*args)
-            finally:
-                graph.capture_end()
-    except RuntimeError as error:
-        _failures.append(first_line(error))
-        if len(_failures) == _MOST_FAILURES:
-            warn_once(f"kernels are launched one by one, because CUDA graphs could not be made ({_failures[-1]}).")
-        return None
+    # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
+    with _one_at_a_time, lasting_allocations(), torch.cuda.stream(stream):
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="relaxed")
+        try:
+            for native, args in calls:
+                native(*args)
+        finally:
+            graph.capture_end()
     return graph
+
+
+def _capture(device: int, calls_on: CallsOn) -> torch.cuda.CUDAGraph | None:
+    """A graph of the launches, if one can be made. Nothing runs."""
+    if torch.version.hip or len(_with_graphs) >= _MOST_GRAPHS:
+        return None
+    if device not in _failures:
+        try:
+            return _graph_of(device, calls_on)
+        except RuntimeError as error:  # even a lack of memory, since the launches need none
+            _failures.add(device, first_line(error))
+    warn_once(f"kernels are launched one by one, because CUDA graphs could not be made ({_failures[device]}).")
+    return None
 
 
 class Launches:
@@ -73,9 +78,9 @@ class Launches:
         """As `run`, but through a graph once these launches have proved to recur."""
         if torch.cuda.is_current_stream_capturing():
             return self.run()
-        if self._plays == _PLAYS_BEFORE_GRAPH and (graph := _capture(device, calls_on)) is not None:
-            self._graph = graph
-            _with_graphs.add(self)
+        if self._plays == _PLAYS_BEFORE_GRAPH:
+            self._graph = _capture(device, calls_on)
+            (_refused if self._graph is None else _with_graphs).add(self)
         self._plays += 1
         if self._graph is None:
             return self.run()
@@ -91,5 +96,6 @@ class Launches:
 
 def release_idle_graphs() -> None:
     """Free the graphs that have not run since the last call: those of an earlier prompt length, LoRA or model."""
-    for launches in list(_with_graphs):
+    for launches in [*_with_graphs, *_refused]:
         launches.release_if_idle()
+    _refused.clear()

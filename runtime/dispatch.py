@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import OctavoError, first_line, is_out_of_memory, quoted, warn_once
-from ..kernels import hardware
+from ..fallback import Failures, is_wrong_result
+from ..kernels import hardware, winners
 from ..kernels.availability import triton_unsupported
+from ..kernels.gemm.tiles import RACES
 from ..kernels.operands import E4M3
 from ..quant.formats import Format
 from . import race
@@ -24,8 +26,8 @@ from .replay import Site, Tensors
 FEW_ROWS = 16
 """Up to here reading the weight is all the cost, so quantizing the activations would lose accuracy for nothing."""
 
-RUN_AGAIN = "One of Octavo's kernels failed, and is now switched off. Run again."
-"""For a call that cannot be repeated on the next back end, because it may have added some rows to its residual."""
+RUN_AGAIN = "One of Octavo's kernels failed halfway through a layer. Run again."
+"""For a call whose result on the next back end is of no use, because the first may have added rows to its residual."""
 
 _MANY_ROWS = 1024  # from here on, torch's float GEMM gains more than decoding a whole weight costs
 _MOST_SITES = 512  # a model has a few dozen kinds of call
@@ -38,6 +40,7 @@ _ALSO_SKIPS = {  # a released name covers the later back end that runs the same 
 }
 _STOCK_INT8 = "kitchen_int8"
 _LAST_RESORT = WEIGHT_ONLY_BACKENDS[-1]
+_DECODER = "decoder"  # the last resort's quicker form on a GPU, which may be comfy-kitchen's code, and so may fail
 
 
 class _Pick(NamedTuple):
@@ -70,7 +73,8 @@ class Dispatcher:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.failures: dict[str, str] = {}  # why a back end is switched off, by its name
+        self.failures = Failures(self._start_over)  # of back ends, by name, and of the passes beside them
+        self._unfinished_races = Failures(self._start_over)
         self._advised_int8 = False
         self._checked: set[tuple[str, Hashable]] = set()
         self._start_over()
@@ -82,7 +86,7 @@ class Dispatcher:
         self._winners: dict[tuple[Format, str], str] = {}  # the back end that won each shape's race
         self._sites: dict[Hashable, Site] = {}
         self.generation = object()
-        """Changes with `failures`. A caller that keeps a back end must ask again when it does."""
+        """Changes when a back end is switched off or on. A caller that keeps one must then ask again."""
 
     def _unusable_reason(self, name: str) -> str | None:
         if name in _switched_off():
@@ -130,14 +134,23 @@ class Dispatcher:
             name = self._picked(format, weight_only)
             if self._can_race(name):
                 name = self._race(call, rows)
-            backend = DECODED[name] if _is_decoded(name, call, rows) else BACKENDS[name]
+            name, backend = self._form_of(name, call, rows)
             try:
-                self._check_once(name, backend, call)
+                if self._needs_check(name):
+                    self.check_once(name, variant(backend, call), functools.partial(check, backend, call))
             except Exception as error:
                 self.step_down(name, error)
                 continue
             self.warn_of_fallback(format, weight_only)
             return name, backend
+
+    def _form_of(self, name: str, call: Call, rows: int) -> tuple[str, Backend]:
+        """The back end or its decoding form, with the name that its failure would be held against."""
+        if not _is_decoded(name, call, rows):
+            return name, BACKENDS[name]
+        if name != _LAST_RESORT or not call.weight.format.unpacks_exactly:
+            return name, DECODED[name]
+        return (name, BACKENDS[name]) if _DECODER in self.failures else (_DECODER, DECODED[name])
 
     def _has_only_libraries(self, format: Format) -> bool:
         """Without Triton, a library's 8-bit Linear is far quicker on a few rows than torch's weight-only one."""
@@ -162,6 +175,7 @@ class Dispatcher:
         format = call.weight.format
         if format not in self._tiles_raced:
             race.race_tiles(self.device, format.code_dtype, self._usable(format.backends))
+            self._note_if_unfinished(RACES[format.code_dtype])
             self._tiles_raced.add(format)
             del self._picks[format, False]
         ours, shape = self._picked(format, False), race.shape_race(call, rows)
@@ -170,15 +184,24 @@ class Dispatcher:
         if (format, shape) not in self._winners:
             names = [ours, *self._usable(race.rivals(format))]
             self._winners[format, shape] = race.race_backends(shape, call, names) if names[1:] else ours
+            if names[1:]:
+                self._note_if_unfinished(shape)
         return self._winners[format, shape]
 
-    def _check_once(self, name: str, backend: Backend, call: Call) -> None:
-        if name.startswith("torch_"):  # those are the reference
-            return
-        key = (name, variant(backend, call))
-        if key not in self._checked and not hardware.is_capturing(self.device):
-            check(backend, call)
-            self._checked.add(key)
+    def _note_if_unfinished(self, name: str) -> None:
+        """A race that ran out of VRAM leaves no result. Its first contender then runs only until it is tried again."""
+        if winners.winner(hardware.gpu_of(self.device), name) is None:
+            self._unfinished_races.add(name, "it has no result")
+
+    def _needs_check(self, name: str) -> bool:
+        """All do but the reference. Off a GPU, torch's int8 is a reference too."""
+        return name != _LAST_RESORT and (name != "torch_int8" or self.device.type == "cuda")
+
+    def check_once(self, name: str, variant: Hashable, check: Callable[[], None]) -> None:
+        """Call `check`, which raises if a kernel is unfit, unless it has passed for this variant."""
+        if (name, variant) not in self._checked and not hardware.is_capturing(self.device):
+            check()
+            self._checked.add((name, variant))
 
     def warn_of_fallback(self, format: Format, weight_only: bool) -> None:
         """Warn if layers of this kind have run on a fallback. Replayed calls do not do so themselves."""
@@ -194,19 +217,26 @@ class Dispatcher:
             reason = self._pick(format, True).fallback_reason  # weight-only is the best here, and may have failed too
         if reason:
             warn_once(f"running {BACKENDS[name].description}, because {reason}. `octavo doctor` gives the remedy.")
+        if name and self.failures:
+            optional = (_DECODER,) if name == _LAST_RESORT else () if weight_only else race.rivals(format)
+            for failure in filter(None, map(self.failures.get, optional)):
+                warn_once(f"some layers run a slower kernel, because {failure}.")
 
-    def step_down(self, name: str, error: Exception) -> None:
-        """Stop using a back end. Errors that no other back end would escape are raised again."""
-        is_rival = name in self._winners.values() and BACKENDS[name].kernel is None  # it needs more VRAM than ours
-        if name == _LAST_RESORT or (is_out_of_memory(error) and not is_rival):
+    def step_down(self, name: str, error: Exception, in_place: bool = False) -> None:
+        """Switch a back end off, so that the caller can repeat its call. Errors that none would escape are raised.
+
+        `in_place` says that the call adds to its own output, so that its failure costs the user the run.
+        """
+        if name == _LAST_RESORT:  # so the call was at fault
+            self.failures.forgive()
             raise error
-        self.failures[name] = f"{BACKENDS[name].description} failed, {first_line(error)}"
-        self._start_over()
-
-    def restore(self, names: list[str]) -> None:
-        """Use these back ends again: the last resort failed too, so the call was at fault."""
-        for name in names:
-            del self.failures[name]
+        is_rival = name in self._winners.values() and BACKENDS[name].kernel is None  # it needs more VRAM than ours
+        if is_out_of_memory(error) and not is_rival:
+            raise error
+        what = "decoding the weight" if name == _DECODER else BACKENDS[name].description
+        for_good = is_wrong_result(error) or (in_place and is_out_of_memory(error))  # it would cost the next run too
+        self.failures.add(name, f"{what} failed, {first_line(error)}", for_good)
+        self._checked = {key for key in self._checked if key[0] != name}
         self._start_over()
 
     def replayed(self, name: Hashable, tensors: Tensors, run: Callable[[], Any]) -> Any:

@@ -23,20 +23,16 @@ def multiply(call: Call, weight_only: bool = False) -> Tensor:
         raise ValueError(f"The input is on {x.device}, and the Linear's weight on {weight.codes.device}.")
     if len(x) == 0:
         return x.new_empty((0, weight.shape[0]), dtype=call.dtype)
-    dispatcher, blamed = dispatcher_for(x.device), list[str]()
-    while True:
-        name, backend = dispatcher.backend_for(call, weight_only, len(x))
-        try:
-            return backend.run(call)
-        except Exception as error:
-            try:
-                dispatcher.step_down(name, error)
-            except Exception:
-                dispatcher.restore(blamed)
-                raise
-            if epilogue.out is not None and epilogue.out is epilogue.residual:
-                raise RuntimeError(RUN_AGAIN) from error
-            blamed.append(name)
+    dispatcher, in_place = dispatcher_for(x.device), epilogue.out is not None and epilogue.out is epilogue.residual
+    name, backend = dispatcher.backend_for(call, weight_only, len(x))
+    try:
+        return backend.run(call)
+    except Exception as error:
+        dispatcher.step_down(name, error, in_place)
+    result = multiply(call, weight_only)  # even in place, to learn whether the back end or the call is at fault
+    if in_place:
+        raise RuntimeError(RUN_AGAIN)
+    return result
 
 
 def linear(

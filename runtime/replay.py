@@ -212,17 +212,31 @@ class _Recording:
         return True, None if self._returned is None else operands[self._returned]
 
 
+class _UnknownLauncher:
+    """Takes the place of a recording that this Triton does not permit, so that every run is told."""
+
+    def play(self, x: Tensor, device: int, operands: Tensors) -> tuple[bool, Any]:
+        self.warn()
+        return False, None
+
+    def warn(self) -> None:
+        warn_once(
+            "this Triton launches kernels in a way that Octavo does not know, so each Linear costs more in Python."
+        )
+
+
 class Site:
     """One call that comes again and again, with operands of the same shapes, strides and dtypes.
 
     The first run compiles and checks kernels, so it is not recorded. The second is, and later runs replay it.
+    A run that raises does not count.
     """
 
     def __init__(self, use_graphs: bool = False) -> None:
         """`use_graphs` is for a call with many short launches: see `cuda_graph.py`."""
         self._use_graphs = use_graphs
         self._runs = 0
-        self._recording: _Recording | None = None
+        self._recording: _Recording | _UnknownLauncher | None = None
 
     def run(self, operands: Tensors, run: Callable[[], Any]) -> Any:
         """Call `run()` or replay it, and return its result: a new tensor or a list of them, an operand, or None.
@@ -240,13 +254,12 @@ class Site:
                 played, result = self._recording.play(x, device, operands)
                 if played:
                     return result
-            except (AttributeError, TypeError) as error:  # raised before anything is launched
-                self._give_up(error)
-        else:
-            self._runs += 1
-            if self._runs == 2:
-                return self._record(operands, run)
-        return run()
+            except (AttributeError, TypeError):  # raised before anything is launched
+                self._give_up()
+            return run()
+        result = self._record(operands, run) if self._runs == 1 else run()
+        self._runs += 1
+        return result
 
     def _record(self, operands: Tensors, run: Callable[[], Any]) -> Any:
         try:
@@ -257,13 +270,12 @@ class Site:
             recording.launches = None
         try:
             self._recording = _Recording(tape, operands, result, self._use_graphs)
-        except (_Unrecordable, AttributeError, KeyError, TypeError) as error:
-            self._give_up(error)
+        except _Unrecordable:
+            pass
+        except (AttributeError, KeyError, TypeError):
+            self._give_up()
         return result
 
-    def _give_up(self, error: Exception) -> None:
-        self._recording = None
-        if not isinstance(error, _Unrecordable):
-            warn_once(
-                "this Triton launches kernels in a way that Octavo does not know, so each Linear costs more in Python."
-            )
+    def _give_up(self) -> None:
+        self._recording = _UnknownLauncher()
+        self._recording.warn()

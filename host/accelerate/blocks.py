@@ -11,6 +11,7 @@ from torch import nn
 from ...errors import warn_once
 from ...fusion.fuser import Fuser
 from ...fusion.graph import Unsupported
+from ...fusion.plan import Plan
 from ...fusion.shadow import is_own_method
 from .comfy_host import ComfyHost
 
@@ -62,7 +63,7 @@ class Block:
 
     def __init__(self, is_part: bool = False) -> None:
         self._is_part = is_part
-        self._outcome: object = None  # a plan's counts, or why there is no plan
+        self._outcome: Plan | str | None = None  # the plan, or why there is none
         self._fused = False
         self._parts: dict[str, Block] | None = None
 
@@ -74,8 +75,8 @@ class Block:
     def status(self) -> str:
         if not self.has_run:
             return "not run yet"
-        if self._fused:
-            return f"fused ({self._outcome})"
+        if isinstance(self._outcome, Plan):
+            return f"fused ({self._outcome.counts})"
         parts = [name for name, part in (self._parts or {}).items() if part._fused]
         return f"{self._outcome}; fused by themselves: {', '.join(parts)}" if parts else str(self._outcome)
 
@@ -96,7 +97,7 @@ class Block:
             self.step_back(module, str(reason))
         else:
             comfy.ops.run_every_op()
-            self._fused, self._outcome = True, plan.counts
+            self._fused, self._outcome = True, plan
             return run()
         if self._parts is None:
             children = [(name, child) for name, child in module.named_children() if type(child) not in _CONTAINERS[:2]]

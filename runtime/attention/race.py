@@ -3,7 +3,6 @@
 The inputs are not the user's, so the winner does not depend on which workflow happened to run first.
 """
 
-import contextlib
 import functools
 import warnings
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...errors import first_line, is_out_of_memory, warn_once
+from ...fallback import Failures
 from ...kernels import hardware, winners
 from ...kernels.allocation import lasting_allocations
 from ..race import best_times
@@ -46,9 +46,13 @@ def _exact_times(qkv: list[Tensor], scale: float) -> dict[str, float]:
     """The time of torch's quickest fused attention, if it has any here. Unfused, the scores alone would fill a GPU."""
     times, calls = [], {EXACT: functools.partial(exact, qkv, scale, None)}
     for kernel in _FUSED_KERNELS:
-        with sdpa_kernel(kernel), warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        with sdpa_kernel(kernel), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch explains why it cannot use a kernel, and then raises
-            times.append(best_times(qkv[0].device, calls)[EXACT])
+            try:
+                times.append(best_times(qkv[0].device, calls)[EXACT])
+            except RuntimeError as error:
+                if is_out_of_memory(error):  # a race without that kernel would be remembered
+                    raise
     return {EXACT: min(times)} if times else {}
 
 
@@ -107,9 +111,13 @@ def _outcome(device: torch.device, dtype: torch.dtype, dim: int, kind: Kind) -> 
     return backends.get(name), problems
 
 
+_failures = Failures(_outcome.cache_clear)
+
+
 def winner(device: torch.device, dtype: torch.dtype, dim: int, keys: int) -> Backend | None:
     """The back end for calls with this head size and so many keys, or None if none is a tenth quicker than exact."""
     backend, problems = _outcome(device, dtype, dim, next(kind for kind in _KINDS if keys <= kind.most_keys))
     for problem in problems:
+        _failures.add(problem, problem)
         warn_once(problem)
     return backend

@@ -20,8 +20,8 @@ import comfy.ops
 from comfy.ldm.modules import attention as host_attention
 from comfy.nested_tensor import NestedTensor
 
+from comfyui_octavo import fallback
 from comfyui_octavo.fusion import chunking, fuser
-from comfyui_octavo.fusion import plan as plan_module
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.host.accelerate import accelerate, blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
@@ -188,7 +188,7 @@ def test_any_block(program, batch):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunking, "CHUNK_ROWS", 72)
         patch.setattr(chunking, "FEWEST_CHUNKS", 2)
-        patch.setattr(plan_module, "warn_once", pytest.fail)
+        patch.setattr(fallback, "warn_once", pytest.fail)
         patch.setattr(fuser, "agrees", lambda *_: True)
         for short in (False, True):
             patch.setattr(chunking, "is_short_of_memory", lambda *_, short=short: short)

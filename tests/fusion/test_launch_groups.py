@@ -9,6 +9,7 @@ from support.fusion import make_arguments, make_block  # isort: skip  (starts Co
 
 import comfy.model_management
 
+from comfyui_octavo.fallback import Failures
 from comfyui_octavo.fusion import launch_group
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.host.accelerate import accelerate, blocks
@@ -101,14 +102,16 @@ def test_only_the_graphs_of_the_latest_run_are_kept():
 
 
 @pytest.mark.gpu
-def test_a_graph_that_cannot_be_made_costs_only_time(graph_replays, monkeypatch, caplog):
+def test_a_graph_that_cannot_be_made_costs_only_one_runs_time(graph_replays, monkeypatch, caplog):
     def refuse(*_, **__):
         raise RuntimeError("no capture today")
 
     fused = accelerate(quantize_model(families.load("sdxl", torch.bfloat16), Options()))
     expected = _without_groups(monkeypatch, lambda: families.sample("sdxl", fused, steps=STEPS))
     monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
-    monkeypatch.setattr(cuda_graph, "_failures", [])
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", refuse)
-    assert torch.equal(families.sample("sdxl", fused, steps=STEPS), expected) and not graph_replays
+    monkeypatch.setattr(cuda_graph, "_failures", Failures())
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda.CUDAGraph, "capture_begin", refuse)
+        assert torch.equal(families.sample("sdxl", fused, steps=STEPS), expected) and not graph_replays
+    assert torch.equal(families.sample("sdxl", fused, steps=STEPS), expected) and graph_replays
     assert caplog.text.count("launched one by one") == 1

@@ -1,0 +1,24 @@
+"""One pass over a matrix, on our kernel or, if that fails, in torch."""
+
+from collections.abc import Hashable
+from types import ModuleType
+
+from torch import Tensor
+
+from ..kernels.operands import HeadOps, Prologue
+from ..kernels.reference import torch_ops
+from .dispatch import dispatcher_for
+
+
+def run_pass(ops: ModuleType, kind: Hashable, x: Tensor, work: Prologue | HeadOps, out: Tensor) -> bool:
+    """Fill `out`, and say whether `ops` did it. Passes of one `kind` run the same kernel, and fail together.
+
+    A kernel that fails to compile or to launch has written nothing, so `out` may be `x`.
+    """
+
+    def run(module: ModuleType) -> bool:
+        (module.norm_rope if isinstance(work, HeadOps) else module.transform_rows)(x, work, out)
+        return module is ops
+
+    warning = "a fused pass runs in torch, because its kernel failed"
+    return dispatcher_for(x.device).failures.attempt(kind, lambda: run(ops), lambda: run(torch_ops), warning)
