@@ -1,12 +1,10 @@
 """Deciding, at each call of a block, between a plan and the block's own code."""
 
-import contextlib
 import operator
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from itertools import repeat
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -14,18 +12,20 @@ import torch
 from torch import nn
 
 from ..errors import first_line, is_out_of_memory, quoted
+from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
 from .arguments import Arguments, Vocabulary
 from .check import agrees
-from .graph import Graph, Unsupported
+from .graph import Failed, Graph, Unsupported
 from .host import Host
 from .plan import Plan
 from .record import Recorder, VocabularyGrew
 from .shadow import Tree
-from .shortening import DIVISORS, shortened
+from .shortening import cuts
 
 _MOST_CALLS = 1024
 _MOST_PLANS = 48
+_SHARES_MEMORY = "it writes to an argument that shares its memory with another"
 
 
 class _Definitions:
@@ -59,7 +59,10 @@ class _Definitions:
             self._owners, self._names, self._values = zip(*self._found.values(), strict=True)
 
     def unchanged(self) -> bool:
-        return all(map(operator.is_, map(getattr, self._owners, self._names, repeat(None)), self._values))
+        try:
+            return all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
+        except AttributeError:
+            return False
 
 
 def _share_memory(plan: Plan, values: list[Any]) -> bool:
@@ -76,7 +79,8 @@ class Fuser:
         self._host = host
         self._vocabularies: dict[type, Vocabulary] = defaultdict(Vocabulary)  # by class of block
         self._plans: dict[Graph, Plan] = {}
-        self._verdicts: dict[tuple, str | None] = {}
+        self._verdicts: dict[tuple, bool] = {}
+        self._failures = Failures(self._forget_refusals)  # of checks, by their verdict's key, and of calls
         self._agreed: set[tuple] = set()
         self._is_shortening = False
         self._forget_recordings()
@@ -86,6 +90,9 @@ class Fuser:
         self._trees: weakref.WeakKeyDictionary[nn.Module, tuple[Tree, int]] = weakref.WeakKeyDictionary()
         self._signatures: dict[Hashable, int] = {}
         self._calls: dict[Hashable, Plan | str] = {}
+
+    def _forget_refusals(self) -> None:
+        self._calls = {key: plan for key, plan in self._calls.items() if isinstance(plan, Plan)}
 
     def _tree(self, block: nn.Module, vocabulary: Vocabulary) -> tuple[Tree, int]:
         """The block's tree, and a number for its signature."""
@@ -116,18 +123,22 @@ class Fuser:
             try:
                 plan = self._plan(tree, modules, arguments)
                 self._check_shortened(plan, block, args, kwargs)
-                plan = self._verdict(plan, tree, modules, arguments.values, args, kwargs) or plan
+                self._check(plan, tree, modules, arguments.values, args, kwargs)
             except VocabularyGrew:
-                pass
+                plan = None
             except Unsupported as reason:
+                if self._is_shortening:  # it says nothing about a real call of that length
+                    raise
                 plan = str(reason)
+                if isinstance(reason, Failed):
+                    self._failures.add((type(block), plan), plan)
             if plan is None:
                 return self.prepare(block, args, kwargs)
             self._calls[key] = plan
         if isinstance(plan, str):
             raise Unsupported(plan)
         if plan.changed_slots and _share_memory(plan, arguments.values):
-            raise Unsupported("it writes to an argument that shares its memory with another")
+            raise Unsupported(_SHARES_MEMORY)
         return plan, lambda: plan.run(self._host, modules, tree.smoothing, arguments.values)
 
     def _plan(self, tree: Tree, modules: tuple[nn.Module, ...], arguments: Arguments) -> Plan:
@@ -150,7 +161,7 @@ class Fuser:
             try:
                 self._plans[graph] = Plan(graph)
             except Exception as error:  # a fault of ours, on a graph that we have not met, must cost only speed
-                raise Unsupported(f"its recording cannot be rewritten ({first_line(error)})") from error
+                raise Failed(f"its recording cannot be rewritten ({first_line(error)})") from error
         return self._plans[graph]
 
     def _check_shortened(self, plan: Plan, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -159,20 +170,21 @@ class Fuser:
             return
         self._is_shortening = True
         try:
-            with contextlib.suppress(Unsupported), lasting_allocations():
-                for kept in (plan.tokens // divisor for divisor in DIVISORS):
-                    short_kwargs = {name: shortened(value, plan.tokens, kept) for name, value in kwargs.items()}
-                    short_plan = self.prepare(block, shortened(args, plan.tokens, kept), short_kwargs)[0]
-                    del short_kwargs
-                    if short_plan.structure == plan.structure:
-                        break
+            for cut in cuts(plan):
+                try:
+                    with lasting_allocations():
+                        structure = self.prepare(block, cut.of(args), cut.of_keywords(kwargs))[0].structure
+                except Unsupported:  # the cut may be at fault
+                    continue
+                if structure == plan.structure:
+                    break
         finally:
             self._is_shortening = False
 
-    def _verdict(
+    def _check(
         self, plan: Plan, tree: Tree, modules: tuple[nn.Module, ...], values: list[Any], args: tuple, kwargs: Any
-    ) -> str | None:
-        """Why a plan must not be used, from running it beside the block. Plans of one structure share a verdict.
+    ) -> None:
+        """Raise if a plan must not be used, from running it beside the block. Plans of one structure share a verdict.
 
         A plan that agreed in one format is only compiled for another: the rewriting is the same for all, and
         `runtime/check.py` checks each format's kernels.
@@ -180,23 +192,27 @@ class Fuser:
         block, weights = modules[0], [self._host.stored_weight(modules[index]) for index in tree.quantized]
         rewriting = (type(block), plan.structure, tuple(weight and weight.shape for weight in weights))
         key = (rewriting, tuple(weight and weight.format for weight in weights))
+        if key in self._failures:
+            raise Unsupported(self._failures[key])
         if key not in self._verdicts:
             if _share_memory(plan, values):
-                return "it writes to an argument that shares its memory with another"
+                raise Failed(_SHARES_MEMORY)
             try:
                 with lasting_allocations(), self._host.without_side_effects(modules, values):
                     plan.rehearse(self._host, modules)
-                    same = rewriting in self._agreed or agrees(
+                    self._verdicts[key] = rewriting in self._agreed or agrees(
                         plan,
                         values,
                         lambda: type(block).forward(block, *args, **kwargs),
                         lambda: plan.run(self._host, modules, tree.smoothing, values),
                     )
-                if same:
-                    self._agreed.add(rewriting)
-                self._verdicts[key] = None if same else "its fused result differs from ComfyUI's"
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                self._verdicts[key] = f"its fused form failed ({first_line(error)})"
-        return self._verdicts[key]
+                reason = str(error) if isinstance(error, Failed) else f"its fused form failed ({first_line(error)})"
+                if not self._is_shortening:
+                    self._failures.add(key, reason)
+                raise Unsupported(reason) from error
+        if not self._verdicts[key]:
+            raise Unsupported("its fused result differs from ComfyUI's")
+        self._agreed.add(rewriting)

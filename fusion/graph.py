@@ -18,6 +18,10 @@ class Unsupported(Exception):
     """The block must run its own code. The message completes "it runs unfused, because ..."."""
 
 
+class Failed(Unsupported):
+    """The reason is an error, or one call's values. It may pass, so a later run tries again."""
+
+
 @dataclass(frozen=True)
 class View:
     """A tensor, as a window on a buffer. Strides and the offset count elements."""

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import first_line, quoted
 from .arguments import ATOMS, Abort, Arguments, StandIns, Unread, Vocabulary, contents
-from .graph import Attention, Collection, Graph, Linear, Op, Parameter, Unsupported, View
+from .graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Unsupported, View
 from .host import Host
 from .shadow import Tree, named_tensors, other_attributes, shadow_tree
 
@@ -63,10 +63,10 @@ class Recorder(TorchDispatchMode):
         self._used: set[int] = set()
         self._fetched: dict[tuple[int, torch.dtype], dict[str, Tensor]] = {}
         self._results: list[weakref.ref[Tensor]] = []
-        self._unsupported: str | None = None
+        self._unsupported: tuple[type[Unsupported], str] | None = None
 
-    def _refuse(self, reason: str) -> NoReturn:
-        self._unsupported = self._unsupported or reason
+    def _refuse(self, reason: str, kind: type[Unsupported] = Unsupported) -> NoReturn:
+        self._unsupported = self._unsupported or (kind, reason)
         raise Abort
 
     # Buffers and views
@@ -165,7 +165,7 @@ class Recorder(TorchDispatchMode):
         try:
             return self._operator(func, args, kwargs or {})
         except Exception as error:  # the block might catch it, and go on another way than it really does
-            self._refuse(f"{func} cannot be recorded ({first_line(error)})")
+            self._refuse(f"{func} cannot be recorded ({first_line(error)})", Failed)
         finally:
             sys.setprofile(self._watch)
 
@@ -298,7 +298,7 @@ class Recorder(TorchDispatchMode):
         except Abort:
             pass
         except Exception as error:
-            self._unsupported = self._unsupported or f"it cannot be recorded ({first_line(error)})"
+            self._unsupported = self._unsupported or (Failed, f"it cannot be recorded ({first_line(error)})")
         for code in self.code:
             self._vocabulary.attributes.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
         if self._stand_ins.learned or len(self._vocabulary) > known:
@@ -306,5 +306,6 @@ class Recorder(TorchDispatchMode):
         if self._stand_ins.unknown:
             raise Unsupported(f"it uses another node's patch or object (a {quoted(self._stand_ins.unknown.__name__)})")
         if self._unsupported:
-            raise Unsupported(self._unsupported)
+            kind, reason = self._unsupported
+            raise kind(reason)
         return result

@@ -12,6 +12,9 @@ from .arguments import ATOMS, Vocabulary
 from .host import Host
 
 _TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
+_SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
+
+_Entry = tuple[dict[str, Any], str]
 
 
 def _is_constant(value: Any) -> bool:
@@ -52,21 +55,29 @@ class _Snapshot:
     """Notices a change in some dicts and lists, in a few loops that run in C: it is asked at every call of a block."""
 
     def __init__(
-        self, entries: list[tuple[dict[str, Any], str]], states: list[dict[str, Any]], sized: list[Any]
+        self, entries: list[_Entry], tensors: list[_Entry], states: list[dict[str, Any]], sized: list[Any]
     ) -> None:
-        """It watches the values of `entries`, the keys of `states`, and the lengths of `sized`."""
+        """It watches the values of `entries`, the shapes and dtypes of `tensors`, the keys of `states`, and the lengths
+        of `sized`. It holds no tensor, since offloading replaces those.
+        """
         self._dicts, self._names = zip(*entries, strict=True)
         self._values = list(map(dict.get, self._dicts, self._names))
-        self._states, self._sized = states, [*states, *sized]
+        self._owners, self._tensors = [owner for owner, _ in tensors], [name for _, name in tensors]
+        self._states, self._sized = states, [*states, *filter(None, sized)]
+        self._empty = [container for container in sized if not container]  # most are, and are quicker to test
         self._outline = self._current_outline()
 
     def _current_outline(self) -> list[Any]:
         """A new key is a dict's last, so the length and the last key show whether any came or went."""
-        return [*map(len, self._sized), *map(next, map(reversed, self._states))]
+        layouts = map(_SHAPE_AND_DTYPE, map(dict.get, self._owners, self._tensors))
+        return [*map(len, self._sized), *map(next, map(reversed, self._states)), *layouts]
 
     def holds(self) -> bool:
         same_values = all(map(operator.is_, map(dict.get, self._dicts, self._names), self._values))
-        return same_values and self._current_outline() == self._outline
+        try:
+            return same_values and not any(self._empty) and self._current_outline() == self._outline
+        except AttributeError:  # a tensor has gone
+            return False
 
 
 class Tree:
@@ -96,15 +107,18 @@ class Tree:
         self.variables: list[tuple[int, str]] = []  # attributes that are described afresh at each call
         self.smoothing = self._number_smoothing(modules, host)
 
-        self._entries: list[tuple[dict[str, Any], str]] = []
+        self._entries: list[_Entry] = []
+        self._tensors: list[_Entry] = []
         descriptions = (self._describe(index, module, vocabulary, host) for index, module in enumerate(modules))
         self.signature: Hashable = (tuple(descriptions), tuple(self.quantized.items()), self.patched_linears)
         sized = [hooks for module in self.descendants for hooks in (module._forward_hooks, module._forward_pre_hooks)]
+        others = (module for index, module in enumerate(modules) if index not in self.quantized)
+        sized += [parts for module in others for parts in (module._modules, module._parameters, module._buffers)]
         for index in self.quantized:
             state = vars(modules[index])
             self._entries += [(state, name) for name in host.patch_lists]
             sized += [state[name] for name in host.patch_lists if name in state]
-        self._snapshot = _Snapshot(self._entries, list(map(vars, self.descendants)), sized)
+        self._snapshot = _Snapshot(self._entries, self._tensors, list(map(vars, self.descendants)), sized)
         self._own = self._own_state(block)
         self._classes, self._known = list(map(type, modules)), len(vocabulary.attributes)
 
@@ -117,8 +131,8 @@ class Tree:
     def _own_state(self, block: nn.Module) -> tuple:
         """A summary of the block's own attributes, which in the snapshot would keep the block alive."""
         state = vars(block)
-        replaced = [not is_own_method(block, name) for name in self._own_methods]
-        return len(state), next(reversed(state)), [state.get(name) for name in self._own_constants], replaced
+        replaced = self._own_methods and [not is_own_method(block, name) for name in self._own_methods]
+        return len(state), next(reversed(state)), [*map(state.get, self._own_constants)], replaced
 
     def _describe(self, index: int, module: nn.Module, vocabulary: Vocabulary, host: Host) -> tuple:
         """One module's part of the signature. It also notes what `is_current` must watch of that module."""
@@ -135,9 +149,17 @@ class Tree:
         else:  # the block's own `forward` is the caller's to look at
             self._own_constants, self._own_methods = fixed, methods & state.keys() - {"forward"}
         self._entries += [(module._modules, name) for name in module._modules]
+        self._watch_tensors(index, module)
         children = tuple((name, self.numbers.get(id(child))) for name, child in module._modules.items())
         tensors = tuple((name, t is None or (t.shape, t.dtype)) for name, t in named_tensors(module).items())
         return type(module), children, tensors, tuple((name, state[name]) for name in fixed), tuple(variables)
+
+    def _watch_tensors(self, index: int, module: nn.Module) -> None:
+        """A patch may give a norm a weight, take it away, or reshape it. Linears read theirs afresh at every call."""
+        for owner in (module._parameters, module._buffers):
+            self._entries += [(owner, name) for name, tensor in owner.items() if tensor is None]
+            if index not in self.quantized:
+                self._tensors += [(owner, name) for name, tensor in owner.items() if tensor is not None]
 
     def _number_smoothing(self, modules: tuple[nn.Module, ...], host: Host) -> dict[int, int]:
         """Map each smoothed Linear's index to that of the first Linear with an equal smoothing vector."""
