@@ -1,17 +1,19 @@
 """The fastest exact attention on this GPU, for one model."""
 
 import time
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import comfy.ldm.modules.attention
 import torch
 from comfy.cli_args import args as comfy_args
 from torch import Tensor
 
-from ...errors import first_line, is_out_of_memory, log
+from ...errors import first_line, is_out_of_memory, log, warn_once
+from ...fallback import Failures, current_task
+from ...kernels import winners
 from ...kernels.allocation import lasting_allocations
-from ...kernels.hardware import is_capturing
+from ...kernels.hardware import gpu_of, is_capturing
 from .. import compat
 
 OVERRIDE = "optimized_attention_override"
@@ -25,6 +27,7 @@ _KINDS = {0: "self-attention", 1: "cross-attention", -1: "attention to more keys
 FEWEST_TOKENS = 1024  # below it, planning each new length costs cuDNN more than it saves
 _WORTH_IT = 0.9
 _TOLERANCE = 0.02
+_CUDNN, _HOST = "cuDNN", "ComfyUI"  # as the remembered races have them
 
 
 def attention_options(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -93,6 +96,38 @@ def _seconds(run: Callable[[], Tensor], device: torch.device) -> float:
     return min(times)
 
 
+class _Kind(NamedTuple):
+    """The calls that share a race."""
+
+    device: torch.device
+    dtype: torch.dtype
+    dim: int
+    is_grouped: bool
+    has_usual_scale: bool
+    host: str
+    name: str
+
+    @property
+    def race(self) -> str:
+        call = f"{str(self.dtype).removeprefix('torch.')}, heads of {self.dim}, {self.name}"
+        call += (", grouped" if self.is_grouped else "") + ("" if self.has_usual_scale else ", scaled")
+        return f"cuDNN against {self.host}: {call}"
+
+
+def _remembered(kind: _Kind) -> winners.Result | None:
+    result = winners.results(gpu_of(kind.device)).get(kind.race)
+    return result if result and result.microseconds.keys() == {_CUDNN, _HOST} else None
+
+
+def _race(kind: _Kind, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> winners.Result:
+    """It is run once on a machine. Near the margin another could go the other way, and change a seed's picture."""
+    times = {name: _seconds(run, kind.device) * 1e6 for name, run in ((_CUDNN, ours), (_HOST, hosts))}
+    winner, gpu = _CUDNN if times[_CUDNN] < _WORTH_IT * times[_HOST] else _HOST, gpu_of(kind.device)
+    winners.remember(gpu, kind.race, winner, times)
+    log.info("Octavo: %s won the race of %s.", winner, kind.race)
+    return winners.results(gpu)[kind.race]
+
+
 class Override:
     """One of our entries for `OVERRIDE`."""
 
@@ -115,13 +150,16 @@ class Override:
 
 
 class FastestAttention(Override):
-    """It races cuDNN against the host's back end once for each kind of call.
+    """It races cuDNN against the host's back end once for each kind of call, and the winner is kept on disk.
 
     A call with a mask goes to the host, whose own order of back ends gives those to cuDNN.
     """
 
     def __init__(self) -> None:
-        self._verdicts: dict[Hashable, tuple[bool, str]] = {}
+        self._verdicts: dict[tuple, tuple[bool, str]] = {}  # for the kinds of call in this run
+        self._task = current_task()
+        self._agreed: set[_Kind] = set()
+        self._failures = Failures()
         self._passed_over: str | None = None
 
     def status(self) -> list[str]:
@@ -135,6 +173,8 @@ class FastestAttention(Override):
         """Whether to install it for a step. An override that only passed calls on would still have a cost: int8
         attention could no longer free q, k and v early. `chosen` says that the user or the model chose an attention.
         """
+        if self._task != current_task():  # this run may have other kinds of call, and what failed may work
+            self._task, self._verdicts = current_task(), {}
         if chosen:
             self._verdicts, self._passed_over = {}, "a node, a flag or the model file chose it"
         elif device.type != "cuda" or torch.version.hip:
@@ -145,19 +185,31 @@ class FastestAttention(Override):
             self._passed_over = None
         return self._passed_over is None and (not self._verdicts or any(use for use, _ in self._verdicts.values()))
 
-    def _decide(self, key: tuple[Any, ...], use: bool, verdict: str) -> None:
-        self._verdicts[key] = use, f"{key[-1]}: {verdict}"
-        log.info("Octavo: %s.", self._verdicts[key][1])
+    def _do_without(self, kind: _Kind, reason: str, for_good: bool = False) -> None:
+        self._failures.add(kind, reason, for_good)
+        self._verdicts[kind] = False, f"{kind.name}: ComfyUI's, because {reason}"
+        warn_once(f"{kind.name} runs without cuDNN, because {reason}.")
 
     @lasting_allocations()
-    def _race(self, key: tuple[Any, ...], ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> None:
-        expected = hosts()
-        if not ours().sub_(expected).norm(dtype=torch.float32) <= _TOLERANCE * expected.norm(dtype=torch.float32):
-            return self._decide(key, False, "ComfyUI's, because cuDNN's result differed from it")
-        del expected
-        ratio = _seconds(ours, key[0]) / _seconds(hosts, key[0])
-        choice = "cuDNN's, which" if ratio < _WORTH_IT else "ComfyUI's, because cuDNN"
-        return self._decide(key, ratio < _WORTH_IT, f"{choice} takes {ratio:.0%} of ComfyUI's time here")
+    def _decide(self, kind: _Kind, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> None:
+        """Give a kind of call its verdict for this run. Even a remembered winner must first agree with the host."""
+        if kind in self._failures:
+            return self._do_without(kind, self._failures[kind])
+        result = _remembered(kind)
+        if kind not in self._agreed and (result is None or result.winner == _CUDNN):
+            expected = hosts()
+            size = expected.norm(dtype=torch.float32)
+            if not size.isfinite():
+                return self._do_without(kind, "ComfyUI's own result is not finite, so cuDNN's cannot be checked")
+            if not ours().sub_(expected).norm(dtype=torch.float32) <= _TOLERANCE * size:
+                return self._do_without(kind, "cuDNN's result differed from ComfyUI's", for_good=True)
+            del expected
+            self._agreed.add(kind)
+        winner, times = result or _race(kind, ours, hosts)
+        choice = "cuDNN's, which" if winner == _CUDNN else "ComfyUI's, because cuDNN"
+        share = times[_CUDNN] / times[_HOST]
+        self._verdicts[kind] = winner == _CUDNN, f"{kind.name}: {choice} takes {share:.0%} of ComfyUI's time here"
+        return None
 
     def attempt(
         self, host: Callable[..., Tensor], qkv: list[Tensor], options: dict[str, Any], repeat: int = 1
@@ -173,7 +225,7 @@ class FastestAttention(Override):
         head_axis = -3 if split else -1
         grouped = shape[head_axis] != key_shape[head_axis]
         kind = (queries > keys) - (queries < keys)
-        key = (q.device, q.dtype, dim, grouped, options.get("scale") is None, _KINDS[kind])
+        key = (q.device, q.dtype, dim, grouped, options.get("scale") is None, host.__name__, _KINDS[kind])  # a `_Kind`
         verdict = self._verdicts.get(key)
         if max(queries, keys) < FEWEST_TOKENS or (verdict is not None and not verdict[0]):
             return None
@@ -190,10 +242,10 @@ class FastestAttention(Override):
 
         try:
             if verdict is None and not is_capturing(q.device):
-                self._race(key, ours, hosts)
+                self._decide(_Kind(*key), ours, hosts)
             return ours() if self._verdicts.get(key, (False,))[0] else None
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            self._decide(key, False, f"ComfyUI's, because cuDNN failed ({first_line(error)})")
+            self._do_without(_Kind(*key), f"cuDNN failed ({first_line(error)})")
             return None

@@ -1,0 +1,111 @@
+"""cuDNN's race is run once on a machine, so that a seed's picture does not depend on how a close one went."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import DEVICE  # isort: skip  (starts ComfyUI)
+
+import comfy.ldm.modules.attention as host_attention
+
+from comfyui_octavo.errors import collect_warnings
+from comfyui_octavo.host.accelerate import attention
+from comfyui_octavo.kernels import hardware, winners
+
+KIND = attention._Kind(DEVICE, torch.bfloat16, 128, False, True, "attention_pytorch", "self-attention")
+
+
+def restarted():
+    winners._known.cache_clear()
+    return attention.FastestAttention()
+
+
+@pytest.fixture
+def takes(monkeypatch):
+    """Makes cuDNN take this share of ComfyUI's time in the next race."""
+
+    def takes(share):
+        times = [share / 1000, 1 / 1000]
+        monkeypatch.setattr(attention, "_seconds", lambda *_: times.pop(0))
+
+    return takes
+
+
+def uses_cudnn(choice, kind=KIND, ours=1.0, hosts=1.0):
+    """In a new sampling run."""
+    with collect_warnings():
+        choice.is_wanted(DEVICE, False)
+        choice._decide(kind, lambda: torch.full((4,), ours), lambda: torch.full((4,), hosts))
+    return choice._verdicts[kind][0]
+
+
+@pytest.mark.parametrize(("first", "later"), [(0.89, 0.91), (0.91, 0.89), (0.899999, 0.5)])
+def test_the_next_start_has_the_same_winner(takes, first, later):
+    takes(first)
+    assert uses_cudnn(choice := restarted()) == (first < 0.9)
+    takes(later)
+    assert uses_cudnn(again := restarted()) == (first < 0.9) and again._verdicts == choice._verdicts
+    assert uses_cudnn(again, KIND._replace(is_grouped=True)) == (later < 0.9)
+
+
+def test_a_remembered_winner_must_still_agree(takes):
+    takes(0.5)
+    assert uses_cudnn(restarted())
+    assert not uses_cudnn(choice := restarted(), ours=2.0) and not uses_cudnn(choice)
+
+
+def test_a_call_that_is_not_finite_settles_nothing(takes):
+    takes(0.5)
+    assert not uses_cudnn(choice := restarted(), ours=torch.nan, hosts=torch.nan) and not winners.path().exists()
+    assert uses_cudnn(choice)
+
+
+def test_a_race_that_cudnn_lost_does_not_keep_it_from_a_later_runs_other_calls(takes, monkeypatch):
+    monkeypatch.setattr(host_attention, "optimized_attention", host_attention.attention_pytorch)
+    takes(0.95)
+    assert not uses_cudnn(choice := restarted()) and not choice.is_wanted(torch.device("cuda"), False)
+    with collect_warnings():
+        assert choice.is_wanted(torch.device("cuda"), False)
+
+
+def test_a_released_race_file_keeps_its_results(takes):
+    released = Path(__file__).parents[1] / "fixtures" / "winners_v1.json"
+    winners.path().parent.mkdir()
+    shutil.copy(released, winners.path())
+    takes(0.5)
+    assert uses_cudnn(restarted()) and winners.winner(hardware.gpu_of(DEVICE), KIND.race) == "cuDNN"
+    before, after = (json.loads(file.read_bytes())["setups"] for file in (released, winners.path()))
+    assert before.items() < after.items()
+
+
+def attend(choice, q):
+    with collect_warnings() as warnings:
+        choice.is_wanted(DEVICE, False)
+        result = host_attention.attention_pytorch(q, q, q, 2, transformer_options={attention.OVERRIDE: choice})
+    return result, choice.status()[0], " ".join(warnings)
+
+
+@pytest.mark.gpu
+def test_a_real_call_has_the_same_bits_at_the_next_start(takes):
+    q = torch.randn(1, 2000, 256, device=DEVICE).bfloat16()
+    takes(0.89)
+    first, status, _ = attend(restarted(), q)
+    takes(0.91)
+    second, later_status, _ = attend(restarted(), q)
+    assert torch.equal(first, second) and status == later_status and "cuDNN's, which takes 89%" in status
+
+
+@pytest.mark.gpu
+def test_cudnn_is_back_in_the_run_after_it_failed(takes, monkeypatch):
+    def fails(*_):
+        raise RuntimeError("no plan today")
+
+    q, choice = torch.randn(1, 2000, 256, device=DEVICE).bfloat16(), restarted()
+    takes(0.5)
+    with monkeypatch.context() as patch:
+        patch.setattr(attention, "_cudnn", fails)
+        assert all("no plan today" in text for text in attend(choice, q)[1:])
+    assert "cuDNN's, which" in attend(choice, q)[1]
