@@ -131,7 +131,7 @@ class Fuser:
                     raise
                 plan = str(reason)
                 if isinstance(reason, Failed):
-                    self._failures.add((type(block), plan), plan)
+                    self._failures.add((signature, plan), plan)
             if plan is None:
                 return self.prepare(block, args, kwargs)
             self._calls[key] = plan
@@ -191,7 +191,7 @@ class Fuser:
         """
         block, weights = modules[0], [self._host.stored_weight(modules[index]) for index in tree.quantized]
         rewriting = (type(block), plan.structure, tuple(weight and weight.shape for weight in weights))
-        key = (rewriting, tuple(weight and weight.format for weight in weights))
+        key: tuple = (rewriting, tuple(weight and weight.format for weight in weights))
         if key in self._failures:
             raise Unsupported(self._failures[key])
         if key not in self._verdicts:

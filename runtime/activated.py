@@ -92,7 +92,9 @@ class _KitchenCall(NamedTuple):
         rows, ops = _prologue(self.x.reshape(-1, self.x.shape[-1]), self.act, self.gain, self.eps)
         call = Call(rows, self.weight, torch.float32, None, Prologue(ops), Epilogue(self.bias))
         y = BACKENDS[WEIGHT_ONLY_BACKENDS[-1]].run(call).view(*self.x.shape[:-1], -1)
-        return y if self.residual is None else y * self.residual_scale + self.residual
+        if self.residual is None or self.residual_scale is None:
+            return y
+        return y * self.residual_scale + self.residual
 
     def variant(self) -> Hashable:
         """Calls of one variant need one check."""
