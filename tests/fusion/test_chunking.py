@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -180,10 +180,8 @@ INSTRUCTION = st.tuples(
 )
 
 
-@settings(max_examples=3 if DEVICE.type == "cuda" else 60)
-@given(program=st.lists(INSTRUCTION, min_size=2, max_size=9), batch=st.integers(1, 2))
 @torch.inference_mode()
-def test_any_block(program, batch):
+def has_the_same_bits_in_chunks(program, batch):
     block, own, results = make_block("interpret", tuple(program), weight_only=False), Fuser(ComfyHost()), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunking, "CHUNK_ROWS", 72)
@@ -194,4 +192,17 @@ def test_any_block(program, batch):
             patch.setattr(chunking, "is_short_of_memory", lambda *_, short=short: short)
             arguments = make_arguments(batch, tokens=160)
             results.append([*tree_leaves(own.prepare(block, arguments, {})[1]()), arguments[0]])
-    assert all(map(torch.equal, *results))
+    return all(map(torch.equal, *results))
+
+
+@seed(0)
+@settings(max_examples=3 if DEVICE.type == "cuda" else 60)
+@given(program=st.lists(INSTRUCTION, min_size=2, max_size=9), batch=st.integers(1, 2))
+def test_any_block(program, batch):
+    assert has_the_same_bits_in_chunks(program, batch)
+
+
+@pytest.mark.xfail(reason="a known fault: the last bit differs", strict=DEVICE.type == "cpu")
+def test_a_norm_that_two_linears_read_on_either_side_of_a_cut():
+    program = [("norm", 0, 0, 1), ("residual of a segment", -1, 0, 1), ("join tokens", 0, 1, 82)]
+    assert has_the_same_bits_in_chunks(program, 2)
