@@ -5,7 +5,8 @@ from types import ModuleType
 
 import torch
 
-from ..errors import first_line, warn_once
+from ..errors import first_line, is_out_of_memory, warn_once
+from ..fallback import Failures
 from .hardware import Gpu, gpu_of
 from .reference import torch_ops
 
@@ -24,6 +25,8 @@ def _import_failure() -> str | None:
     try:
         triton_ops()
     except Exception as error:  # a broken install raises all kinds
+        if is_out_of_memory(error):
+            raise
         return f"Triton cannot be imported ({first_line(error)})"
     return None
 
@@ -42,19 +45,26 @@ def quantizer_ops(device: torch.device) -> ModuleType:
     """The module to quantize with: `triton_ops` if a trial launch matches the reference, otherwise `torch_ops`."""
     if triton_unsupported(gpu_of(device)):
         return torch_ops
+    if device in _failures:
+        return torch_ops
     x = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     try:
         codes, _ = triton_ops().quantize_rows(x, torch.int8, 256)
         expected, _ = torch_ops.quantize_rows(x, torch.int8, 256)
-        problem = "they gave a wrong result" if (codes.int() - expected.int()).abs().max() > 1 else None
-    except torch.OutOfMemoryError:
-        raise
+        is_wrong = bool((codes.int() - expected.int()).abs().max() > 1)
+        problem = "they gave a wrong result" if is_wrong else None
     except Exception as error:  # Windows without Python's headers, for one, fails at the first launch
-        problem = first_line(error)
+        if is_out_of_memory(error):
+            raise
+        is_wrong, problem = False, first_line(error)
     if problem is None:
         return triton_ops()
+    _failures.add(device, problem, for_good=is_wrong)
     warn_once(f"quantizing with torch, not Triton's kernels: {problem}. Run `octavo doctor` for the remedy.")
     return torch_ops
+
+
+_failures = Failures(quantizer_ops.cache_clear)
 
 
 def runs_triton(device: torch.device) -> bool:

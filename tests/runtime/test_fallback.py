@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from comfyui_octavo.errors import collect_warnings, is_out_of_memory
 from comfyui_octavo.fallback import Failures
-from comfyui_octavo.kernels import hardware, launch, winners
+from comfyui_octavo.kernels import availability, hardware, launch, winners
 from comfyui_octavo.quant.formats import Int8
 from comfyui_octavo.runtime import activated, backends, dispatch, products, race, replay
 from comfyui_octavo.runtime.attention import backends as attention_backends
@@ -218,6 +218,22 @@ def test_the_pass_after_an_activated_linear_falls_back_too(monkeypatch, without_
     with collect_warnings() as warnings:
         assert snr(*without_triton(x, weight, (40, 96))) > 35
     assert any("a fused pass runs in torch" in warning for warning in warnings)
+
+
+def test_tritons_trial_launch_is_repeated_in_the_run_after_it_failed(monkeypatch):
+    errors = [MemoryError(), OSError("the cache is locked")]
+    kernels = types.SimpleNamespace(quantize_rows=failing(errors, availability.torch_ops.quantize_rows))
+    monkeypatch.setattr(availability, "triton_unsupported", lambda _: None)
+    monkeypatch.setattr(availability, "triton_ops", lambda: kernels)
+    availability.quantizer_ops.cache_clear()
+    try:
+        with pytest.raises(MemoryError):
+            availability.quantizer_ops(DEVICE)
+        assert availability.quantizer_ops(DEVICE) is availability.torch_ops
+        with collect_warnings():
+            assert availability.quantizer_ops(DEVICE) is kernels
+    finally:
+        availability.quantizer_ops.cache_clear()
 
 
 def test_an_attention_that_failed_in_its_race_is_raced_in_the_next_run(monkeypatch):
