@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..quant.formats import Weight
 from ..runtime.lora import Lora
+from ..runtime.trial import Trial
 from .graph import Attention
 
 RecordAttention = Callable[[Callable[[], Attention], tuple, dict[str, Any]], Tensor]
@@ -26,6 +27,7 @@ class Borrowed(NamedTuple):
     lora: Lora | None
     give_back: Callable[[], None]
     is_resident: bool  # until `give_back`, fetching other layers leaves it as it is
+    trial: Trial | None = None  # if this call is to be judged, after which the trial says whether it is weight-only
 
 
 class Host(Protocol):

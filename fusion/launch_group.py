@@ -79,7 +79,8 @@ class LaunchGroup(Step):
         try:
             for step in self.linears:
                 layers.append(step.borrow(frame))
-                if not layers[-1].is_resident:  # the next fetch may overwrite it
+                # The next fetch may overwrite a layer that is not resident, and a replay would skip a trial.
+                if not layers[-1].is_resident or layers[-1].trial is not None:
                     self._run_steps(frame, layers)
                     return
             self._replay(frame, layers)

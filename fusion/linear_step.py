@@ -31,6 +31,7 @@ class _Launches(NamedTuple):
     name: str
     backend: Backend
     code_dtype: torch.dtype | None
+    rotation: int
     whole: Site  # the launches of both stages
     product: Site  # of the second alone
 
@@ -106,8 +107,8 @@ class FusedLinear(Step):
         while len(backends) != 1:  # they differ if one was given up on the way
             backends = {dispatcher.backend_for(call, layer.weight_only, self.result.rows) for call in calls}
         name, backend = backends.pop()
-        code_dtype = backend.code_dtype(layer.weight.format)
-        return _Launches(dispatcher.generation, name, backend, code_dtype, Site(), Site())
+        code_dtype, rotation = backend.code_dtype(layer.weight.format), backend.rotation(layer.weight.format)
+        return _Launches(dispatcher.generation, name, backend, code_dtype, rotation, Site(), Site())
 
     def _empty(self, choice: _Launches, width: int) -> Activations:
         rows = self.result.rows
@@ -131,13 +132,13 @@ class FusedLinear(Step):
 
     def _run(self, frame: Frame, layer: Borrowed) -> Tensor | None:
         """The Linear's output, or None if epilogues have written it. A back end that fails gives way to the next."""
-        (format, codes, scale, shape, smooth), key = layer.weight, kind_of(layer)
+        (_, codes, scale, shape, smooth), key = layer.weight, kind_of(layer)
         choice = self._choices.get(key)
         if choice is None or choice.generation is not dispatcher_for(self.device).generation:
             choice = self._choices[key] = self._choose(frame, layer)
         given, filled = None, False
         if self.shared is not None:
-            form = choice.code_dtype and (choice.code_dtype, format.rotation, frame.smoothing.get(self.part))
+            form = choice.code_dtype and (choice.code_dtype, choice.rotation, frame.smoothing.get(self.part))
             prepared = frame.buffers[self.shared]
             filled = prepared is not None and prepared.form == form
             if not filled:
@@ -167,6 +168,9 @@ class FusedLinear(Step):
     def run_with(self, frame: Frame, layer: Borrowed) -> None:
         """Do the step with a layer from `borrow`, and give that back."""
         try:
+            if layer.trial is not None:
+                layer.trial.judge([self._call(frame, layer, source, Epilogue()) for _, source in self.inputs])
+                layer = layer._replace(weight_only=layer.trial.weight_only)
             result = self._run(frame, layer)
         finally:
             layer.give_back()

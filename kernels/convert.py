@@ -9,9 +9,12 @@ import os
 import triton
 import triton.language as tl
 
+from .operands import NVFP4_HEADER
+
 INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer, ties to even, in the low bits
+_NVFP4_HEADER = tl.constexpr(NVFP4_HEADER)
 
 
 @triton.jit
@@ -36,7 +39,7 @@ def to_e4m3(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
-    """int8 codes or e4m3 bytes as float16, which holds both exactly. 16-bit codes stay as they are."""
+    """int8 codes, e4m3 bytes or e5m2 as float16, which holds each exactly. 16-bit codes stay as they are."""
     if codes.dtype == tl.uint8:
         if NATIVE:
             return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -47,8 +50,30 @@ def decode(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     elif codes.dtype == tl.int8:
         # Build the float16 1024 + 128 + code from bits, and subtract: the conversion instruction is 8 times slower.
         return (codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480).to(tl.float16, bitcast=True) - 1152.0
+    elif codes.dtype == tl.float8e5:  # it is float16's upper byte
+        return (codes.to(tl.uint8, bitcast=True).to(tl.int16) << 8).to(tl.float16, bitcast=True)
     else:
         return codes
+
+
+@triton.jit
+def from_e2m1(word: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
+    """The 4-bit float that starts at bit BIT of an int32, as float16."""
+    # Shift its bits into float16's fields. The exponent bias there is 14 larger, so then multiply by 2**14.
+    bits = ((word << (28 - BIT)) >> 19) & 0x8E00
+    return bits.to(tl.int16).to(tl.float16, bitcast=True) * 16384.0
+
+
+@triton.jit
+def nvfp4_scale(scale: tl.tensor) -> tl.tensor:
+    """The whole tensor's scale, from a pointer to NVFP4's scales."""
+    return tl.load(scale.to(tl.pointer_type(tl.float32)))
+
+
+@triton.jit
+def nvfp4_blocks(scale: tl.tensor) -> tl.tensor:
+    """A pointer to the first block's scale."""
+    return scale + _NVFP4_HEADER
 
 
 @triton.jit

@@ -53,12 +53,19 @@ def _e4m3_values(device: torch.device) -> Tensor:
 
 
 def decode(codes: Tensor) -> Tensor:
-    """int8, e4m3 (as uint8) or float codes as float32. No scale is applied."""
+    """int8, e4m3 (as uint8), e5m2 or float codes as float32. No scale is applied."""
     if codes.dtype != torch.uint8:
         return codes.float()
     if codes.is_cuda:
         return codes.view(torch.float8_e4m3fn).float()
     return _e4m3_values(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+def decode_e2m1(codes: Tensor) -> Tensor:
+    """Bytes [N, K / 2] of two 4-bit floats, the first in the high nibble, as float32 [N, K]."""
+    nibbles = torch.stack((codes >> 4, codes & 15), dim=2).flatten(1)
+    # As e4m3, the same fields stand for a value that is 2**6 times smaller.
+    return decode(((nibbles & 8) << 4) | ((nibbles & 7) << 2)) * 64
 
 
 def e8m0_exponent(amax: Tensor) -> Tensor:

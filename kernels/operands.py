@@ -15,11 +15,14 @@ SMALLEST_AMAX = 1e-30
 """The floor under a row's largest value: a zero row gets zero codes and a finite scale."""
 
 RANK_STEP = 32
-"""A LoRA's factors are zero-padded to a multiple of this rank."""
+"""A LoRA's 16-bit factors are zero-padded to a multiple of this rank."""
 
-WIDE_RANK_STEP = 128
-"""A multiple of this rank gets a wider tile in `project_down`, which is all that is compiled in of a rank."""
+INT8_RANK_STEP = 128
+"""The same for int8 factors. Each so many ranks of a token's projection share a scale."""
 
+NVFP4_BLOCK = 16
+NVFP4_HEADER = 16
+"""The bytes before the scales of NVFP4's blocks."""
 
 MOST_OPERANDS = 5
 """The most tensors that the operations of one prologue may read, besides its input and its head."""
@@ -27,15 +30,25 @@ MOST_OPERANDS = 5
 NORMS = ("layer_norm", "rms_norm")
 
 
-ScaleKind = Literal["tensor", "row", "mx"]
+ScaleKind = Literal["tensor", "row", "mx", "nvfp4"]
 
 
 class WeightScale(NamedTuple):
-    """The scales of a weight's codes [N, K]."""
+    """The scales of a weight [N, K]. Its codes are one to a byte: int8, e4m3 as uint8, or e5m2.
+
+    - "tensor": one float32.
+    - "row": float32 [N] or [N, 1].
+    - "mx": swizzled E8M0 bytes, one for each 32 values.
+    - "nvfp4": bytes. A header starts with a float32 for the tensor, and e4m3 [N, K / 16] follows. The codes are then
+      4-bit floats, two to a byte, with the first in the high nibble.
+    """
 
     values: Tensor
     kind: ScaleKind
-    """"tensor": one float32. "row": float32 [N] or [N, 1]. "mx": swizzled E8M0 bytes, one for each 32 values."""
+
+    def width(self, codes: Tensor) -> int:
+        """K."""
+        return codes.shape[1] * (2 if self.kind == "nvfp4" else 1)
 
 
 class RowOp(NamedTuple):
@@ -74,7 +87,8 @@ class Prologue(NamedTuple):
 class Epilogue(NamedTuple):
     """Work fused after a GEMM: its result y [M, N] becomes `(y + bias + low @ up.T) * gate + residual`.
 
-    Every part is optional. The result is stored in `out` if that is given.
+    Every part is optional. The result is stored in `out` if that is given. `low` and `up` are floats, or both int8
+    with their scales.
     """
 
     bias: Tensor | None = None  # [N]
@@ -83,6 +97,22 @@ class Epilogue(NamedTuple):
     gate: Tensor | None = None  # [N]
     out: Tensor | None = None  # [M, N], with any row stride
     residual: Tensor | None = None  # like `out`, and may be `out` itself
+    low_scale: Tensor | None = None  # float32 [M, rank / INT8_RANK_STEP]
+    up_scale: Tensor | None = None  # float32 [N], with no zero
+
+    def rows(self, rows: slice) -> "Epilogue":
+        """For some rows of the product."""
+        by_row = {name: getattr(self, name) for name in ("low", "low_scale", "out", "residual")}
+        return self._replace(**{name: part[rows] for name, part in by_row.items() if part is not None})
+
+    def columns(self, columns: slice) -> "Epilogue":
+        """For some columns of the product."""
+        vectors = {name: getattr(self, name) for name in ("bias", "up", "up_scale", "gate")}
+        matrices = {"out": self.out, "residual": self.residual}
+        return self._replace(
+            **{name: part[columns] for name, part in vectors.items() if part is not None},
+            **{name: part[:, columns] for name, part in matrices.items() if part is not None},
+        )
 
 
 class HeadOps(NamedTuple):

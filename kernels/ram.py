@@ -5,6 +5,7 @@ On Linux such a tensor therefore gets an anonymous map of its own.
 """
 
 import contextlib
+import itertools
 import math
 import mmap
 import sys
@@ -13,10 +14,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .encoding import round_up
+
 STAGING_BYTES = 16 << 20
 """The size of the pinned buffer through which a large tensor goes to or from a GPU."""
 
 _SMALLEST_MAP = 1 << 20
+_ALIGNMENT = 1024  # of the tensors that ComfyUI streams together
 
 
 def _gets_a_map(size: int) -> bool:
@@ -34,9 +38,8 @@ def empty_in_ram(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
-def copy_to_ram(tensor: Tensor) -> Tensor:
-    """A contiguous copy. From a GPU it goes through a pinned buffer, so that the GPU does not wait for page faults."""
-    result = empty_in_ram(tensor.shape, tensor.dtype)
+def _fill(result: Tensor, tensor: Tensor) -> Tensor:
+    """From a GPU it goes through a pinned buffer, so that the GPU does not wait for page faults."""
     if not tensor.is_cuda or not tensor.is_contiguous() or tensor.nbytes < _SMALLEST_MAP:
         return result.copy_(tensor)
     staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True)
@@ -46,6 +49,26 @@ def copy_to_ram(tensor: Tensor) -> Tensor:
     return result
 
 
-def to_ram(tensor: Tensor) -> Tensor:
-    """As `tensor.cpu()`. One that is on the heap stays there: moved to a map, it would leave a hole of its size."""
-    return tensor if tensor.is_cpu else copy_to_ram(tensor)
+def copy_to_ram(tensor: Tensor) -> Tensor:
+    """A contiguous copy."""
+    return _fill(empty_in_ram(tensor.shape, tensor.dtype), tensor)
+
+
+def copy_together(tensors: Sequence[Tensor], spare: int) -> list[Tensor]:
+    """Copies that follow one another in one buffer, with room for `spare` bytes after them.
+
+    Each has a storage of its own, because safetensors refuses tensors that share one.
+    """
+    starts = [0, *itertools.accumulate(round_up(tensor.nbytes, _ALIGNMENT) for tensor in tensors)]
+    whole = empty_in_ram([starts[-1] + round_up(spare, _ALIGNMENT)], torch.uint8)
+    copies = []
+    for tensor, start in zip(tensors, starts, strict=False):
+        place = torch.frombuffer(whole.numpy(), dtype=tensor.dtype, count=tensor.numel(), offset=start)
+        copies.append(_fill(place.view(tensor.shape), tensor))
+    copies[0].untyped_storage().octavo_buffer = whole  # type: ignore[attr-defined]
+    return copies
+
+
+def whole_buffer(tensor: Tensor) -> Tensor | None:
+    """For the first result of `copy_together`, the bytes that hold them all. None for any other tensor."""
+    return getattr(tensor.untyped_storage(), "octavo_buffer", None)

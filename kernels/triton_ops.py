@@ -11,11 +11,13 @@ from .gemm.weight_only import weight_only_gemm
 from .quantize.mxfp8 import dequantize_mx, quantize_mx
 from .quantize.rows import quantize_rows, transform_rows
 from .quantize.tensor import quantize_tensor
+from .unpack.floats import decode_floats, unpack_floats
 from .unpack.gguf import decode_gguf, unpack_gguf
 from .unpack.narrow import unpack_narrow
 
 __all__ = [
     "attend_portable",
+    "decode_floats",
     "decode_gguf",
     "dequantize_mx",
     "dequantize_rows",
@@ -30,6 +32,7 @@ __all__ = [
     "quantize_tensor",
     "sample_statistics",
     "transform_rows",
+    "unpack_floats",
     "unpack_gguf",
     "unpack_narrow",
     "weight_only_gemm",

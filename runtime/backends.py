@@ -48,12 +48,17 @@ class Backend(NamedTuple):
                 return torch.float32
         return None
 
+    def rotation(self, format: Format) -> int:
+        """The group that those codes are rotated in."""
+        return format.rotation if self.activations == "8-bit" else format.weight_only_rotation
+
     def prepare(self, call: Call, out: Activations | None = None) -> Activations:
         """The first stage: the prologue and, for codes, smoothing, rotation and quantization. It fills `out` if given."""
         x, weight, prologue = call.x, call.weight, call.prologue
         if (dtype := self.code_dtype(weight.format)) is not None:
             ops = triton_ops() if triton in self.needs else torch_ops
-            return Activations(*ops.quantize_rows(x, dtype, weight.format.rotation, weight.smooth, prologue, out))
+            group = self.rotation(weight.format)
+            return Activations(*ops.quantize_rows(x, dtype, group, weight.smooth, prologue, out))
         if out is None and not prologue.ops and prologue.head is None and x.dtype == call.dtype:
             return Activations(x, None)
         values = x.new_empty((len(x), weight.shape[1]), dtype=call.dtype) if out is None else out.values

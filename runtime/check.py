@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.allocation import lasting_allocations
 from ..kernels.gemm.tiles import Tile, choose_tiles, choose_weight_only_tile
-from ..kernels.operands import WIDE_RANK_STEP, Epilogue, Prologue, RowOp
+from ..kernels.operands import Epilogue, Prologue, RowOp
 from ..quant.formats import Int8, Weight
 from . import replay
 from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS, Backend
@@ -42,12 +42,12 @@ def _layout(tensor: Tensor | None) -> Hashable:
 
 def variant(backend: Backend, call: Call) -> Hashable:
     """All that decides which compiled kernels a call runs. Calls of one variant need one check."""
-    x, weight, dtype, lora, (ops, head), (bias, _, _, gate, out, residual) = call
-    steps = tuple((op.name, op.value, _layout(op.operand), op.through) for op in ops)
-    layouts = tuple(map(_layout, (x, head, weight.smooth, bias, gate, out, residual)))
+    weight, prologue, epilogue = call.weight, call.prologue, call.epilogue
+    steps = tuple((op.name, op.value, _layout(op.operand), op.through) for op in prologue.ops)
+    operands = (call.x, prologue.head, weight.smooth, epilogue.bias, epilogue.gate, epilogue.out, epilogue.residual)
     tiles = tiles_for(backend, call, product_rows(call))
-    lora_tile = lora and len(lora.down) % WIDE_RANK_STEP == 0
-    return weight.format, weight.shape, dtype, lora_tile, steps, layouts, out is residual, tiles
+    lora, in_place = call.lora and call.lora.down.dtype, epilogue.out is epilogue.residual
+    return weight.format, weight.shape, call.dtype, lora, steps, tuple(map(_layout, operands)), in_place, tiles
 
 
 class _Probe:
@@ -84,16 +84,22 @@ class _Probe:
         weight = weight._replace(smooth=self.near_one(weight.smooth))
         return Call(self.empty(x, self.rows).normal_(generator=self.generator), weight, self.call.dtype, None, prologue)
 
+    def lora(self, like: Lora, size: float) -> Lora:
+        """Factors of the same kind, whose product with the probe's input is about `size`."""
+        spread = size / like.down.numel() ** 0.5
+        if like.up_scale is None:
+            down = torch.empty_like(like.down).uniform_(-1, 1, generator=self.generator)
+            return Lora(down, torch.empty_like(like.up).normal_(0, spread, generator=self.generator))
+        down, up = (torch.empty_like(part).random_(-127, 128, generator=self.generator) for part in like[:2])
+        scale = torch.empty_like(like.up_scale).uniform_(1, 2, generator=self.generator)
+        return Lora(down, up, scale.mul_(spread / 127**2))
+
     def whole(self, bare: Call, size: float) -> Call:
         """The call with a LoRA and an epilogue, each part of them about `size`, as the bare product is."""
-        lora, (bias, _, _, gate, out, residual) = self.call.lora, self.call.epilogue
-        if lora is not None:
-            down, up = torch.empty_like(lora.down), torch.empty_like(lora.up)
-            down.uniform_(-1, 1, generator=self.generator)
-            lora = Lora(down, up.normal_(0, size / down.numel() ** 0.5, generator=self.generator))
-        made_out = self.normal(out, size, self.rows)
-        made_residual = made_out if residual is out else self.normal(residual, size, self.rows)
-        epilogue = Epilogue(self.normal(bias, size), gate=self.near_one(gate), out=made_out, residual=made_residual)
+        real, lora = self.call.epilogue, self.call.lora and self.lora(self.call.lora, size)
+        out = self.normal(real.out, size, self.rows)
+        residual = out if real.residual is real.out else self.normal(real.residual, size, self.rows)
+        epilogue = Epilogue(self.normal(real.bias, size), gate=self.near_one(real.gate), out=out, residual=residual)
         return bare._replace(lora=lora, epilogue=epilogue)
 
     def truth(self, call: Call) -> Tensor:

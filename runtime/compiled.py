@@ -43,9 +43,11 @@ def _run(
     weight_only: bool,
     down: Tensor | None,
     up: Tensor | None,
+    up_scale: Tensor | None,
 ) -> Tensor:
     weight = Weight(_format(format), codes, scale, (shape[0], shape[1]), smooth)
-    return linear(x, weight, bias, weight_only, None if down is None or up is None else Lora(down, up))
+    lora = None if down is None or up is None else Lora(down, up, up_scale)
+    return linear(x, weight, bias, weight_only, lora)
 
 
 def _shape_only(x: Tensor, format: str, codes: Tensor, scale: Tensor, shape: Sequence[int], *rest: object) -> Tensor:

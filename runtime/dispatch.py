@@ -61,7 +61,7 @@ def _is_decoded(name: str, call: Call, rows: int) -> bool:
     """Whether a weight-only product decodes the whole weight first: to be exact, or because that is faster."""
     if name not in WEIGHT_ONLY_BACKENDS:
         return False
-    if not call.weight.format.unpacks_exactly:
+    if not call.weight.format.has_weight_only_kernel:
         return True
     if call.dtype == torch.float32:  # torch's GEMM would not use the tensor cores
         return False
@@ -148,7 +148,7 @@ class Dispatcher:
         """The back end or its decoding form, with the name that its failure would be held against."""
         if not _is_decoded(name, call, rows):
             return name, BACKENDS[name]
-        if name != _LAST_RESORT or not call.weight.format.unpacks_exactly:
+        if name != _LAST_RESORT or not call.weight.format.has_weight_only_kernel:
             return name, DECODED[name]
         return (name, BACKENDS[name]) if _DECODER in self.failures else (_DECODER, DECODED[name])
 
@@ -212,7 +212,7 @@ class Dispatcher:
                 self._advised_int8 = True
                 warn_once(
                     f"there is no fp8 GEMM for {gpu.arch}, so fp8 and mxfp8 layers save memory and no time. "
-                    "For speed on this GPU, load or quantize the model as int8."
+                    "For speed on this GPU, set Accelerate's precision to int8."
                 )
             reason = self._pick(format, True).fallback_reason  # weight-only is the best here, and may have failed too
         if reason:

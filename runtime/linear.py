@@ -62,5 +62,4 @@ def dense(weight: Weight, lora: Lora | None) -> Tensor:
     values = weight.dequantize()
     if lora is None:
         return values
-    lora = lora.to(values.device)
-    return torch.addmm(values, lora.up.float(), lora.plain_down(weight))
+    return torch.addmm(values, *lora.to(values.device).plain(weight))

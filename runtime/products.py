@@ -13,7 +13,7 @@ from ..kernels.availability import quantizer_ops, triton_ops
 from ..kernels.encoding import MX_BLOCK
 from ..kernels.gemm.scaled_mm import scaled_mm
 from ..kernels.hardware import gpu_of
-from ..kernels.operands import CODE_MAX, E4M3, SMALLEST_AMAX, Prologue, RowOp, WeightScale
+from ..kernels.operands import CODE_MAX, E4M3, SMALLEST_AMAX, Epilogue, Prologue, RowOp
 from ..kernels.reference import torch_ops
 from ..quant.formats import Int8, Weight
 from .call import Activations, Call
@@ -30,13 +30,28 @@ def _unpadded(codes: Tensor, weight: Weight) -> Tensor:
 # Our own GEMMs, which take codes and do the whole epilogue
 
 
+def _with_lora(ops: ModuleType, activations: Activations, call: Call) -> Epilogue:
+    """The call's epilogue, with the first half of its LoRA computed."""
+    if call.lora is None:
+        return call.epilogue
+    low, low_scale = ops.project_down(*activations, call.lora.down)
+    return call.epilogue._replace(low=low, low_scale=low_scale, up=call.lora.up, up_scale=call.lora.up_scale)
+
+
 def gemm_arguments(ops: ModuleType, activations: Activations, call: Call) -> tuple:
-    """What each of our GEMMs takes, with the first half of the LoRA already computed."""
-    weight, epilogue = call.weight.format.unpack(call.weight, ops), call.epilogue
-    if call.lora is not None:
-        epilogue = epilogue._replace(low=ops.project_down(*activations, call.lora.down), up=call.lora.up)
-    scale = WeightScale(weight.scale, weight.format.scale_kind)
-    return (*activations, _unpadded(weight.codes, weight), scale, call.dtype, epilogue)
+    """What each of our 8-bit GEMMs takes."""
+    epilogue = _with_lora(ops, activations, call)
+    return (*activations, *call.weight.format.operands(call.weight, ops), call.dtype, epilogue)
+
+
+def _weight_only_arguments(ops: ModuleType, activations: Activations, call: Call) -> tuple:
+    format, for_lora = call.weight.format, activations
+    if call.lora is not None and format.weight_only_rotation != format.rotation:  # the LoRA is rotated all the same
+        values, scale = activations
+        assert scale is not None, "weight-only GEMMs take scaled activations"
+        unscale = Prologue((RowOp("mul", operand=scale[:, None]),))
+        for_lora = Activations(*ops.quantize_rows(values, values.dtype, format.rotation, prologue=unscale))
+    return (*activations, *format.weight_only_operands(call.weight, ops), call.dtype, _with_lora(ops, for_lora, call))
 
 
 def hopper_gemm(activations: Activations, call: Call) -> Tensor:
@@ -56,7 +71,7 @@ def pointer_gemm(activations: Activations, call: Call) -> Tensor:
 
 
 def weight_only_gemm(activations: Activations, call: Call) -> Tensor:
-    return triton_ops().weight_only_gemm(*gemm_arguments(triton_ops(), activations, call))
+    return triton_ops().weight_only_gemm(*_weight_only_arguments(triton_ops(), activations, call))
 
 
 def reference_gemm(activations: Activations, call: Call) -> Tensor:
@@ -64,7 +79,7 @@ def reference_gemm(activations: Activations, call: Call) -> Tensor:
 
 
 def reference_weight_only_gemm(activations: Activations, call: Call) -> Tensor:
-    return torch_ops.weight_only_gemm(*gemm_arguments(torch_ops, activations, call))
+    return torch_ops.weight_only_gemm(*_weight_only_arguments(torch_ops, activations, call))
 
 
 # Libraries' GEMMs, which take floats and add only the bias
@@ -72,14 +87,14 @@ def reference_weight_only_gemm(activations: Activations, call: Call) -> Tensor:
 
 def _around(linear: Callable[[Tensor, Weight, Tensor | None], Tensor], x: Tensor, call: Call) -> Tensor:
     """A library's `x @ weight.T + bias`, with the smoothing before it and the rest of the epilogue after it."""
-    weight, (bias, _, _, gate, out, residual) = call.weight, call.epilogue
+    weight, epilogue, out = call.weight, call.epilogue, call.epilogue.out
     smoothed = x if weight.smooth is None else x * weight.smooth.to(x.dtype)
-    y = linear(smoothed, weight, None if bias is None else bias.to(x.dtype))
+    y = linear(smoothed, weight, None if epilogue.bias is None else epilogue.bias.to(x.dtype))
     if call.lora is not None:
-        low = F.linear(x, (call.lora.plain_down(weight) / _HEADROOM).to(x.dtype))
-        y.addmm_(low, (call.lora.up * _HEADROOM).to(x.dtype).T)
-    ops = [] if gate is None else [RowOp("mul", operand=gate[None])]
-    ops += [] if residual is None else [RowOp("add", operand=residual)]
+        up, down = call.lora.plain(weight)
+        y.addmm_(F.linear(x, (down / _HEADROOM).to(x.dtype)), (up * _HEADROOM).to(x.dtype).T)
+    ops = [] if epilogue.gate is None else [RowOp("mul", operand=epilogue.gate[None])]
+    ops += [] if epilogue.residual is None else [RowOp("add", operand=epilogue.residual)]
     if not ops and out is None:
         return y
     return quantizer_ops(x.device).transform_rows(y, Prologue(tuple(ops)), y if out is None else out)

@@ -186,7 +186,7 @@ def in_order(gpu: Gpu, format: Format) -> list[str]:
 
 def rivals(format: Format) -> tuple[str, ...]:
     """The back ends that may take a shape from our GEMM."""
-    return _RIVALS[format.code_dtype] + (("scaled_mm_blocks",) if format.scale_kind == "mx" else ())
+    return _RIVALS[format.code_dtype] + (("scaled_mm_blocks",) if "scaled_mm_blocks" in format.backends else ())
 
 
 def shape_race(call: Call, rows: int) -> str | None:
@@ -199,9 +199,9 @@ def shape_race(call: Call, rows: int) -> str | None:
     if rows < _ROWS or n % 16 or k % 16:
         return None
     kind = "int8" if format.code_dtype == torch.int8 else "mxfp8" if format.scale_kind == "mx" else "fp8"
-    _, _, _, gate, out, residual = call.epilogue
-    is_plain = gate is None and out is None and residual is None
-    return f"{kind} Linear {k} to {n}{'' if is_plain else ', epilogue'}{'' if call.lora is None else ', LoRA'}"
+    is_plain = call.epilogue.gate is None and call.epilogue.out is None and call.epilogue.residual is None
+    lora = "" if call.lora is None else ", LoRA" if call.lora.up_scale is None else ", int8 LoRA"
+    return f"{kind} Linear {k} to {n}{'' if is_plain else ', epilogue'}{lora}"
 
 
 def race_backends(race: str, call: Call, names: Sequence[str]) -> str:

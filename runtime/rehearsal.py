@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.availability import triton_ops, triton_unsupported
 from ..kernels.hardware import gpu_of
-from ..kernels.operands import RANK_STEP, WIDE_RANK_STEP, Epilogue
+from ..kernels.operands import INT8_RANK_STEP, RANK_STEP, Epilogue
 from ..kernels.precompile import placeholder, placeholder_like, rehearsal
 from ..quant.formats import Weight
 from .backends import BACKENDS, Backend
@@ -103,12 +103,21 @@ def rehearse_other_lengths() -> None:
                 _rehearse_product(backend, call, code_dtype, count)
 
 
+def _placeholder_loras(weight: Weight, device: torch.device) -> list[Lora]:
+    """One of each kind that a layer can get."""
+    n, k = weight.shape
+    loras = [Lora(_matrix(RANK_STEP, k, torch.float16, device), _matrix(n, RANK_STEP, torch.bfloat16, device))]
+    if weight.format.code_dtype == torch.int8:
+        down, up = _matrix(INT8_RANK_STEP, k, torch.int8, device), _matrix(n, INT8_RANK_STEP, torch.int8, device)
+        loras.append(Lora(down, up, placeholder((n,), (1,), torch.float32, device)))
+    return loras
+
+
 def rehearse_lora(weight: Weight, device: torch.device) -> None:
     """Repeat with a LoRA the calls that were rehearsed for weights like this one."""
-    (n, k), calls = weight.shape, _calls[device, weight.format, weight.shape]
+    calls = _calls[device, weight.format, weight.shape]
     for key in calls.keys() - _repeated_with_lora[device]:
         _repeated_with_lora[device].add(key)
         call, weight_only, rows = calls[key]
-        for rank in (RANK_STEP, WIDE_RANK_STEP):
-            lora = Lora(_matrix(rank, k, torch.float16, device), _matrix(n, rank, torch.bfloat16, device))
+        for lora in _placeholder_loras(weight, device):
             rehearse_call(call._replace(lora=lora), weight_only, rows)

@@ -56,8 +56,7 @@ def cublas_gemm(activations: Activations, call: Call) -> Tensor:
     pieces = -(-out.numel() // _MOST_SUMS)
     for piece in range(pieces):
         rows = slice(len(a) * piece // pieces, len(a) * (piece + 1) // pieces)
-        low, residual = (None if part is None else part[rows] for part in (epilogue.low, epilogue.residual))
-        part = epilogue._replace(low=low, out=out[rows], residual=residual)
+        part = epilogue._replace(out=out).rows(rows)
         triton_ops().finish_product(torch._int_mm(a[rows], b.T), a_scale[rows], b_scale, dtype, part)
     return out
 

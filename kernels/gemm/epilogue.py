@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import hardware
-from ..convert import dot16, from_e8m0, swizzled
+from ..convert import dot16, from_e8m0, nvfp4_scale, swizzled
 from ..launch import aligned, vector
-from ..operands import RANK_STEP, Epilogue, WeightScale
+from ..operands import INT8_RANK_STEP, RANK_STEP, Epilogue, WeightScale
 from .tiles import Tile
 
-_RANK_STEP = tl.constexpr(RANK_STEP)
+_RANK_STEP, _INT8_RANK_STEP = tl.constexpr(RANK_STEP), tl.constexpr(INT8_RANK_STEP)
 
 
 @triton.jit
@@ -30,6 +30,32 @@ def place_tile(tile: tl.tensor, m: tl.tensor, n: tl.tensor, TILE: tl.constexpr) 
 
 
 @triton.jit
+def _factors(matrix: tl.tensor, rows: tl.tensor, count: tl.tensor, rank: tl.tensor, ranks: tl.tensor) -> tl.tensor:
+    return tl.load(matrix + rows.to(tl.int64)[:, None] * rank + ranks[None, :], rows[:, None] < count, 0.0)
+
+
+@triton.jit
+def _add_lora(y: tl.tensor, at: tl.tuple, lora: tl.tuple) -> tl.tensor:
+    """`y + low @ up.T` for a tile. The rank is not constexpr, so that LoRAs share one kernel."""
+    rows, columns, m, n = at
+    low, up, low_scale, up_scale, rank = lora
+    if up_scale is None:
+        for start in tl.range(0, rank, _RANK_STEP, num_stages=1):
+            ranks = start + tl.arange(0, _RANK_STEP)
+            y = dot16(_factors(low, rows, m, rank, ranks), _factors(up, columns, n, rank, ranks).T, y)
+    else:
+        by_column = tl.load(up_scale + columns, columns < n, 1.0)
+        y *= (1.0 / by_column)[None, :]  # so that the loop needs only the rows' scales
+        for step in tl.range(0, rank // _INT8_RANK_STEP, num_stages=1):
+            ranks = step * _INT8_RANK_STEP + tl.arange(0, _INT8_RANK_STEP)
+            sums = tl.dot(_factors(low, rows, m, rank, ranks), _factors(up, columns, n, rank, ranks).T)
+            by_row = tl.load(low_scale + rows * (rank // _INT8_RANK_STEP) + step, rows < m, 0.0)
+            y += sums.to(tl.float32) * by_row[:, None]
+        y *= by_column[None, :]
+    return y
+
+
+@triton.jit
 def finish(
     total: tl.tensor,
     rows: tl.tensor,
@@ -40,12 +66,14 @@ def finish(
     S: tl.constexpr,
 ) -> tl.tensor:
     """Apply the scales, bias, LoRA and gate to an accumulator tile, in float32. `operands` is `EpilogueArguments`."""
-    a_scale, b_scale, bias, low, up, rank, gate = operands
+    a_scale, b_scale, bias, low, up, low_scale, up_scale, rank, gate = operands
     y = total.to(tl.float32)
     if a_scale is not None:
         y *= tl.load(a_scale + rows, rows < m, 0.0)[:, None]
     if S.scales == "tensor":
         y *= tl.load(b_scale)
+    elif S.scales == "nvfp4":
+        y *= nvfp4_scale(b_scale)
     elif S.scales == "row":
         y *= tl.load(b_scale + columns, columns < n, 0.0)[None, :]
     elif S.scales == "mx" and S.tile.kernel != "weight_only":  # one scale a row; weight-only has applied its own
@@ -53,11 +81,7 @@ def finish(
     if bias is not None:
         y += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)[None, :]
     if low is not None:
-        for start in tl.range(0, rank, _RANK_STEP, num_stages=1):  # rank is not constexpr: LoRAs share one kernel
-            ranks = start + tl.arange(0, _RANK_STEP)
-            left = tl.load(low + rows.to(tl.int64)[:, None] * rank + ranks[None, :], rows[:, None] < m, 0.0)
-            right = tl.load(up + columns[:, None] * rank + ranks[None, :], columns[:, None] < n, 0.0)
-            y = dot16(left, right.T, y)
+        y = _add_lora(y, (rows, columns, m, n), (low, up, low_scale, up_scale, rank))
     if gate is not None:
         y *= tl.load(gate + columns, columns < n, 0.0).to(tl.float32)[None, :]
     return y
@@ -89,6 +113,8 @@ class EpilogueArguments(NamedTuple):
     bias: Tensor | None
     low: Tensor | None
     up: Tensor | None
+    low_scale: Tensor | None
+    up_scale: Tensor | None
     rank: int
     gate: Tensor | None
 
@@ -101,12 +127,12 @@ class Job(NamedTuple):
     out: Tensor  # [M, N]
     residual: Tensor | None  # [M, N]
     operands: EpilogueArguments
-    scales: str  # of b: "tensor", "row" or "mx"
+    scales: str  # of b: a `ScaleKind`
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
-        return self.a.shape[0], self.b.shape[0], self.b.shape[1]
+        return self.a.shape[0], self.b.shape[0], self.a.shape[1]
 
     @property
     def residual_stride(self) -> int:
@@ -143,20 +169,25 @@ class PointerSpec:
 
 
 def _lora_factor(factor: Tensor | None) -> Tensor | None:
-    return None if factor is None else aligned(factor.bfloat16().contiguous())
+    if factor is None:
+        return None
+    return aligned((factor.bfloat16() if factor.is_floating_point() else factor).contiguous())
 
 
 def epilogue_arguments(a_scale: Tensor | None, b_scale: WeightScale | None, epilogue: Epilogue) -> EpilogueArguments:
     """The scales and the epilogue's vectors and factors, in the layout that `finish` reads."""
     rank = 0 if epilogue.low is None else epilogue.low.shape[1]
-    if rank % RANK_STEP:
-        raise ValueError(f"A LoRA must be padded to a multiple of {RANK_STEP}; this one has rank {rank}.")
+    step = RANK_STEP if epilogue.up_scale is None else INT8_RANK_STEP
+    if rank % step:
+        raise ValueError(f"A LoRA must be padded to a multiple of {step}; this one has rank {rank}.")
     return EpilogueArguments(
         a_scale=vector(a_scale),
         b_scale=None if b_scale is None else vector(b_scale.values),
         bias=vector(epilogue.bias),
         low=_lora_factor(epilogue.low),
         up=_lora_factor(epilogue.up),
+        low_scale=vector(epilogue.low_scale),
+        up_scale=vector(epilogue.up_scale),
         rank=rank,
         gate=vector(epilogue.gate),
     )
@@ -166,7 +197,7 @@ def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: 
     """Check `gemm`'s arguments, copy any whose layout the kernels cannot read, and allocate the output if needed."""
     out, residual = epilogue.out, epilogue.residual
     shape = (len(a), len(b))
-    if a.shape[1] != b.shape[1]:
+    if a.shape[1] != b_scale.width(b):
         raise ValueError(f"Cannot multiply {tuple(a.shape)} by the transpose of {tuple(b.shape)}.")
     out = a.new_empty(shape, dtype=dtype) if out is None else out
     for matrix in (out, residual):

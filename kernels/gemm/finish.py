@@ -19,7 +19,7 @@ class Spec:
     scales: str
 
 
-@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale"])
+@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale", "low_scale"])
 def octavo_gemm_finish(
     product: tl.tensor,
     out: tl.tensor,
@@ -33,6 +33,8 @@ def octavo_gemm_finish(
     bias: tl.tensor,
     low: tl.tensor,
     up: tl.tensor,
+    low_scale: tl.tensor,
+    up_scale: tl.tensor,
     rank: tl.int32,
     gate: tl.tensor,
     S: tl.constexpr,
@@ -42,7 +44,7 @@ def octavo_gemm_finish(
     down, across = rows.to(tl.int64)[:, None], columns[None, :]
     inside = (down < m) & (across < n)
     y = tl.load(product + down * n + across, inside, 0)
-    y = finish(y, rows, columns, m, n, (a_scale, b_scale, bias, low, up, rank, gate), S)
+    y = finish(y, rows, columns, m, n, (a_scale, b_scale, bias, low, up, low_scale, up_scale, rank, gate), S)
     if residual is not None:
         y += tl.load(residual + down * residual_stride + across, inside, 0.0).to(tl.float32)
     tl.store(out + down * out_stride + across, y, inside)

@@ -27,7 +27,7 @@ from .tiles import Span, Tile
 # Triton 3.6 has only the private one.
 _PUBLIC_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
-# A stage is 128 bytes deep: 128 codes, or 64 ranks of a LoRA.
+# A stage is 128 bytes deep: 128 codes or ranks of an int8 LoRA, or 64 ranks of a 16-bit one.
 _BYTES, _WORDS = (gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=2) for bits in (8, 16))
 
 
@@ -45,6 +45,13 @@ def _as_blocks_of(ring: gl.tensor, matrix: gl.tensor, COUNT: gl.constexpr) -> gl
         return ring.reinterpret(matrix.dtype, SHAPE, matrix.layout)
     else:
         return ring._reinterpret(matrix.dtype, SHAPE, matrix.layout)
+
+
+@gluon.jit
+def _factor_rings(rings: gl.tuple, low: gl.tensor, up: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """The rings, as they hold a LoRA's factors."""
+    lefts, rights, full, empty = rings
+    return _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages), full, empty
 
 
 @gluon.jit
@@ -78,9 +85,9 @@ def _fill(
 @gluon.jit
 def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr) -> None:
     """The producer warp: for each tile, load the codes, then the LoRA factors, then the residual."""
-    a, b, _, residual, low, up = matrices
+    a, b, _out, residual, low, up = matrices
     first, m, n, k, rank = sizes
-    lefts, rights, full, empty = rings
+    _, rights, full, empty = rings
     stage, phase = 0, 1  # so that the first pass over the ring finds every stage empty
     for tile in range(gl.program_id(0), gl.cdiv(m - first, 128) * gl.cdiv(n, S.tile.n), gl.num_programs(0)):
         row, column = place_tile(tile, m - first, n, S.tile)
@@ -88,9 +95,9 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr)
         for depth in range(0, k, 128):
             stage, phase = _fill(a, b, (row, column, depth), rings, stage, phase, S)
         if low is not None:
-            lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
-            for depth in range(0, rank, 64):
-                stage, phase = _fill(low, up, (row, column, depth), (lows, ups, full, empty), stage, phase, S)
+            factors = _factor_rings(rings, low, up, S)
+            for depth in range(0, rank, low.block_type.shape[1]):
+                stage, phase = _fill(low, up, (row, column, depth), factors, stage, phase, S)
         if residual is not None:
             residuals = _as_blocks_of(rights, residual, 2 * S.tile.stages)
             for half in gl.static_range(2):
@@ -142,6 +149,50 @@ def _across(vector: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _halves(y: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The left and the right columns of a tile, which moves no data."""
+    left, right = gl.split(gl.permute(gl.reshape(y, (64, 2, y.shape[1] // 2)), (0, 2, 1)))
+    return gl.convert_layout(left, LAYOUT), gl.convert_layout(right, LAYOUT)
+
+
+@gluon.jit
+def _add_ranks(y: gl.tensor, low: gl.tensor, up: gl.tensor, by_row: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Add a stage's product to one half of the tile's columns. There are no registers for the sums of both."""
+    N: gl.constexpr = y.shape[1]
+    sums = gl.zeros((64, N), gl.int32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 32]))
+    running = hopper.warpgroup_mma(low, up.slice(HALF * N, N, 0).permute((1, 0)), sums, use_acc=False, is_async=True)
+    sums = hopper.warpgroup_mma_wait(0, (running,))
+    return y + gl.convert_layout(sums.to(gl.float32), y.type.layout) * by_row[:, None]
+
+
+@gluon.jit
+def _add_int8_lora(
+    y: gl.tensor,
+    scales: gl.tuple,
+    rings: gl.tuple,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    GROUP: gl.constexpr,
+    S: gl.constexpr,
+) -> tuple[gl.tensor, ...]:
+    """`y + (low * low_scale) @ up.T`, from the next stages."""
+    HALF: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, S.tile.n // 2, 16])
+    low_scale, row, m, steps = scales
+    lows, ups, full, empty = rings
+    rows = row + gl.arange(0, 64, gl.SliceLayout(1, HALF))
+    left, right = _halves(y, HALF)
+    for step in range(steps):
+        by_row = gl.load(low_scale + rows * steps + step, rows < m, 0.0)
+        mbarrier.wait(full.index(stage), phase)
+        left = _add_ranks(left, lows.index(2 * stage + GROUP), ups.index(stage), by_row, 0)
+        right = _add_ranks(right, lows.index(2 * stage + GROUP), ups.index(stage), by_row, 1)
+        stage, phase = _next(stage, phase, S)
+        _release_previous(empty, stage, True, S)
+    whole = gl.reshape(gl.permute(gl.join(left, right), (0, 2, 1)), (64, S.tile.n))
+    return gl.convert_layout(whole, y.type.layout), stage, phase
+
+
+@gluon.jit
 def _compute(
     matrices: gl.tuple,
     sizes: gl.tuple,
@@ -152,11 +203,12 @@ def _compute(
     S: gl.constexpr,
 ) -> None:
     """Consumer warpgroup GROUP, 0 or 1: multiply its 64 rows of each tile, apply the epilogue, and store by TMA."""
-    a, _, out, residual, low, up = matrices
+    a, _b, out, residual, low, up = matrices
     first, m, n, k, rank = sizes
-    a_scale, b_scale, bias, gate = vectors
-    lefts, rights, full, empty = rings
+    a_scale, b_scale, bias, gate, low_scale, up_scale = vectors
+    _, rights, full, empty = rings
     N: gl.constexpr = S.tile.n
+    HAS_FLOAT_LORA: gl.constexpr = low is not None and up_scale is None
     # Triton has no int8 instruction 256 wide.
     CODES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if a.dtype == gl.int8 else N, 32])
     FLOATS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
@@ -177,30 +229,38 @@ def _compute(
             biases = gl.load(bias + columns, columns < n, 0.0)
         if gate is not None:
             gates = gl.load(gate + columns, columns < n, 0.0)
+        if up_scale is not None:
+            units = gl.load(up_scale + columns, columns < n, 1.0)
 
         total = gl.zeros((64, N), gl.int32 if a.dtype == gl.int8 else gl.float32, CODES)
         total, stage, phase = _multiply(total, gl.cdiv(k, 128), rings, stage, phase, GROUP, False, S)
         if S.scales == "mx":
             column_scale = from_e8m0(column_scale)
-        if gate is not None and low is None:  # fold the gate into scale and bias: a third vector would spill
+        y = gl.convert_layout(total.to(gl.float32), FLOATS) * row_scale[:, None]
+        if up_scale is not None:  # in `up`'s units, the LoRA needs only the rows' scales
+            y *= _across(column_scale / units, FLOATS)
+            factors = _factor_rings(rings, low, up, S)
+            y, stage, phase = _add_int8_lora(y, (low_scale, row, m, rank // 128), factors, stage, phase, GROUP, S)
+            column_scale = units
+        if gate is not None and not HAS_FLOAT_LORA:  # fold the gate into scale and bias: a third vector would spill
             column_scale *= gates.to(gl.float32)
             if bias is not None:
                 biases = biases.to(gl.float32) * gates.to(gl.float32)
-        y = gl.convert_layout(total.to(gl.float32), FLOATS) * row_scale[:, None] * _across(column_scale, FLOATS)
+        y *= _across(column_scale, FLOATS)
         if bias is not None:
             y += _across(biases, FLOATS)
-        if low is not None:
-            lows, ups = _as_blocks_of(lefts, low, 2 * S.tile.stages), _as_blocks_of(rights, up, S.tile.stages)
-            y, stage, phase = _multiply(y, gl.cdiv(rank, 64), (lows, ups, full, empty), stage, phase, GROUP, True, S)
+        if HAS_FLOAT_LORA:
+            factors = _factor_rings(rings, low, up, S)
+            y, stage, phase = _multiply(y, gl.cdiv(rank, 64), factors, stage, phase, GROUP, True, S)
             if gate is not None:
                 y *= _across(gates, FLOATS)
 
         # An opaque move forces y to be computed here. Otherwise the compiler keeps the vectors live, and spills.
         if residual is not None:
             y = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [y], gl.float32, False, 1)
-        halves = gl.split(gl.permute(gl.reshape(y, (64, 2, N // 2)), (0, 2, 1)))
+        halves = _halves(y, HALF)
         for half in gl.static_range(2):
-            part = gl.convert_layout(halves[half], HALF)
+            part = halves[half]
             if residual is not None:
                 mbarrier.wait(full.index(stage), phase)
                 residuals = _as_blocks_of(rights, residual, 2 * S.tile.stages)
@@ -218,7 +278,7 @@ def _compute(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["first", "m", "k"], do_not_specialize_on_alignment=["a_scale"])
+@gluon.jit(do_not_specialize=["first", "m", "k"], do_not_specialize_on_alignment=["a_scale", "low_scale"])
 def octavo_gemm_hopper(
     a: gl.tensor,
     b: gl.tensor,
@@ -233,6 +293,8 @@ def octavo_gemm_hopper(
     bias: gl.tensor,
     low: gl.tensor,
     up: gl.tensor,
+    low_scale: gl.tensor,
+    up_scale: gl.tensor,
     rank: gl.int32,
     gate: gl.tensor,
     S: gl.constexpr,
@@ -247,7 +309,7 @@ def octavo_gemm_hopper(
         mbarrier.init(empty.index(stage), count=2)
     hopper.fence_async_shared()
     matrices, sizes, rings = (a, b, out, residual, low, up), (first, m, n, k, rank), (lefts, rights, full, empty)
-    vectors = (a_scale, b_scale, bias, gate)
+    vectors = (a_scale, b_scale, bias, gate, low_scale, up_scale)
     gl.warp_specialize(
         [
             (_compute, (matrices, sizes, vectors, rings, staging.index(0), 0, S)),
@@ -271,8 +333,9 @@ def gemm_hopper(job: Job, span: Span) -> None:
 
     operands = job.operands
     if operands.low is not None:
-        low = describe(operands.low, [64, 64], _WORDS)
-        up = describe(operands.up, [tile.n, 64], _WORDS)
+        ranks, layout = (64, _WORDS) if operands.up_scale is None else (128, _BYTES)
+        low = describe(operands.low, [64, ranks], layout)
+        up = describe(operands.up, [tile.n, ranks], layout)
         operands = operands._replace(low=low, up=up)
     a = describe(job.a, [64, 128], _BYTES)
     b = describe(job.b, [tile.n, 128], _BYTES)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ..convert import from_e8m0, swizzled
 from ..launch import launch
-from ..operands import RANK_STEP
+from ..operands import INT8_RANK_STEP, RANK_STEP
 from .epilogue import Job, place_tile
 from .tiles import Tile
 
@@ -23,7 +23,7 @@ from .tiles import Tile
 _copy_in = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 _DEPTH = gl.constexpr(32)  # of one instruction
-_RANK_STEP = gl.constexpr(RANK_STEP)
+_RANK_STEP, _INT8_RANK_STEP = gl.constexpr(RANK_STEP), gl.constexpr(INT8_RANK_STEP)
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class Spec:
 
 
 @gluon.jit
-def _rows(first: gl.tensor, LAYOUT: gl.constexpr, S: gl.constexpr) -> gl.tensor:
-    """The output row that each row of the accumulator stands for. See `_in_order`."""
-    i = gl.arange(0, S.tile.m, LAYOUT)
+def _rows(first: gl.tensor, LAYOUT: gl.constexpr, S: gl.constexpr, COUNT: gl.constexpr = None) -> gl.tensor:
+    """The output row that each row of the accumulator stands for, or each of its first COUNT. See `_in_order`."""
+    i = gl.arange(0, S.tile.m if COUNT is None else COUNT, LAYOUT)
     SPAN: gl.constexpr = 16 * S.warps_down
     return first + i // SPAN * SPAN + i // 8 % 2 * (SPAN // 2) + i % SPAN // 16 * 8 + i % 8
 
@@ -144,7 +144,69 @@ def _add_lora(y: gl.tensor, low: gl.tensor, up: gl.tensor, rank: gl.tensor, at: 
     return y
 
 
-@gluon.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale"])
+@gluon.jit
+def _fetch_ranks(stage: gl.tuple, lora: gl.tuple, step: gl.tensor, at: gl.tuple, S: gl.constexpr) -> None:
+    """Start to copy one step of the ranks of both int8 factors into a stage."""
+    row, column, m, n = at
+    low, up, rank = lora
+    IN: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [S.tile.warps, 1], [1, 0])
+    ranks = step * _INT8_RANK_STEP + gl.arange(0, _INT8_RANK_STEP, gl.SliceLayout(0, IN))[None, :]
+    rows = gl.minimum(_rows(row, gl.SliceLayout(1, IN), S), m - 1).to(gl.int64)
+    columns = gl.minimum(_columns(column, gl.SliceLayout(1, IN), S), n - 1)
+    _copy_in(stage[0], low + rows[:, None] * rank + ranks)
+    _copy_in(stage[1], up + columns[:, None] * rank + ranks)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _opaque(index: gl.tensor) -> gl.tensor:
+    """The same number. The addresses that come from it are not kept across a loop, where they would spill."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [index], gl.int32, False, 1)
+
+
+@gluon.jit
+def _halves(x: gl.tensor, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The upper and the lower rows of a matrix, which moves no data."""
+    upper, lower = gl.split(gl.permute(gl.reshape(x, (2, x.shape[0] // 2, x.shape[1])), (1, 2, 0)))
+    return gl.convert_layout(upper, LAYOUT, assert_trivial=True), gl.convert_layout(lower, LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
+def _add_ranks(y: gl.tensor, stage: gl.tuple, by_row: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Add a stage's product to one half of the tile's rows. There are no registers for the sums of both."""
+    MMA: gl.constexpr = y.type.layout
+    rows = (stage[0].slice(HALF * y.shape[0], y.shape[0], 0), stage[1])
+    sums = gl.zeros(y.shape, gl.int32, MMA)
+    for part in gl.static_range(_INT8_RANK_STEP // _DEPTH):
+        left, right = _operands(rows, part, MMA)
+        sums = mma_v2(left, right, sums)
+    return y + sums.to(gl.float32) * by_row
+
+
+@gluon.jit
+def _add_int8_lora(
+    y: gl.tensor, stage: gl.tuple, lora: gl.tuple, low_scale: gl.tensor, at: gl.tuple, S: gl.constexpr
+) -> gl.tensor:
+    """`y + (low * low_scale) @ up.T` for this tile. The first step of ranks is already on its way into `stage`."""
+    MMA: gl.constexpr = y.type.layout
+    ROWS: gl.constexpr = S.tile.m // 2
+    row, column, m, n = at
+    steps = lora[2] // _INT8_RANK_STEP
+    rows = _rows(row, gl.SliceLayout(1, MMA), S, ROWS)
+    upper, lower = _halves(y, MMA)
+    for step in range(steps):
+        if step > 0:
+            _fetch_ranks(stage, lora, step, (_opaque(row), _opaque(column), m, n), S)
+        upper_scale = gl.load(low_scale + rows * steps + step, rows < m, 0.0)[:, None]
+        lower_scale = gl.load(low_scale + (rows + ROWS) * steps + step, rows + ROWS < m, 0.0)[:, None]
+        async_copy.wait_group(0)
+        upper = _add_ranks(upper, stage, upper_scale, 0)
+        lower = _add_ranks(lower, stage, lower_scale, 1)
+    whole = gl.reshape(gl.permute(gl.join(upper, lower), (2, 0, 1)), (S.tile.m, S.tile.n))
+    return gl.convert_layout(whole, MMA, assert_trivial=True)
+
+
+@gluon.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale", "low_scale"])
 def octavo_gemm_mma(
     a: gl.tensor,
     b: gl.tensor,
@@ -162,6 +224,8 @@ def octavo_gemm_mma(
     bias: gl.tensor,
     low: gl.tensor,
     up: gl.tensor,
+    low_scale: gl.tensor,
+    up_scale: gl.tensor,
     rank: gl.int32,
     gate: gl.tensor,
     S: gl.constexpr,
@@ -176,6 +240,12 @@ def octavo_gemm_mma(
     rights = b + gl.minimum(_columns(column, gl.SliceLayout(1, IN), S), n - 1).to(gl.int64) * b_stride
     total = _multiply(lefts, rights, k, MMA, S)
 
+    at = (row, column, m, n)
+    if up_scale is not None:
+        SHARED: gl.constexpr = gl.SwizzledSharedLayout(16, 1, 8, [1, 0])
+        lows = gl.allocate_shared_memory(gl.int8, [S.tile.m, _INT8_RANK_STEP], SHARED)
+        ups = gl.allocate_shared_memory(gl.int8, [S.tile.n, _INT8_RANK_STEP], SHARED)
+        _fetch_ranks((lows, ups), (low, up, rank), 0, at, S)
     rows, columns = _rows(row, gl.SliceLayout(1, MMA), S), _columns(column, gl.SliceLayout(0, MMA), S)
     # Columns past the edge read the first pair's vectors. Without the hint, each value would be a load of its own.
     columns = gl.max_contiguous(gl.multiple_of(gl.where(columns < n, columns, columns % 2), 2), 2)
@@ -188,8 +258,12 @@ def octavo_gemm_mma(
         y *= from_e8m0(gl.load(b_scale + swizzled(columns, 0, k)))[None, :]
     if bias is not None:
         y += gl.load(bias + columns).to(gl.float32)[None, :]
-    if low is not None:
-        y = _add_lora(y, low, up, rank, (row, column, m, n), S)
+    if up_scale is not None:  # in `up`'s units, the LoRA needs only the rows' scales
+        y *= (1.0 / gl.load(up_scale + columns))[None, :]
+        y = _add_int8_lora(y, (lows, ups), (low, up, rank), low_scale, at, S)
+        y *= gl.load(up_scale + columns)[None, :]
+    elif low is not None:
+        y = _add_lora(y, low, up, rank, at, S)
     if gate is not None:
         y *= gl.load(gate + columns).to(gl.float32)[None, :]
 

@@ -11,7 +11,7 @@ from .tiles import Tile
 _SUM_M, _SUM_N = tl.constexpr(16), tl.constexpr(64)
 
 
-@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale"])
+@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale", "low_scale"])
 def octavo_gemm_pointer(
     a: tl.tensor,
     b: tl.tensor,
@@ -23,6 +23,8 @@ def octavo_gemm_pointer(
     bias: tl.tensor,
     low: tl.tensor,
     up: tl.tensor,
+    low_scale: tl.tensor,
+    up_scale: tl.tensor,
     rank: tl.int32,
     gate: tl.tensor,
     S: tl.constexpr,
@@ -47,14 +49,14 @@ def octavo_gemm_pointer(
         lefts += S.tile.k
         rights += S.tile.k
     if S.tile.split == 1:
-        y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S)
+        y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, low_scale, up_scale, rank, gate), S)
         store(y, out, residual, rows, columns, m, S)
     else:
         places = (tl.program_id(1).to(tl.int64) * m + rows)[:, None] * S.n + columns[None, :]
         tl.store(out + places, total, (rows[:, None] < m) & (columns[None, :] < S.n))
 
 
-@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale"])
+@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale", "low_scale"])
 def octavo_gemm_sum_splits(
     parts: tl.tensor,
     out: tl.tensor,
@@ -65,6 +67,8 @@ def octavo_gemm_sum_splits(
     bias: tl.tensor,
     low: tl.tensor,
     up: tl.tensor,
+    low_scale: tl.tensor,
+    up_scale: tl.tensor,
     rank: tl.int32,
     gate: tl.tensor,
     S: tl.constexpr,
@@ -76,7 +80,7 @@ def octavo_gemm_sum_splits(
     total = tl.zeros((_SUM_M, _SUM_N), parts.dtype.element_ty)
     for part in tl.static_range(S.tile.split):
         total += tl.load(parts + (part * m + rows).to(tl.int64)[:, None] * S.n + columns[None, :], inside, 0)
-    y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, rank, gate), S)
+    y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, low_scale, up_scale, rank, gate), S)
     store(y, out, residual, rows, columns, m, S)
 
 

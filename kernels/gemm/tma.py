@@ -44,7 +44,7 @@ def _write(
         out.store([row, column], y.to(out.dtype))
 
 
-@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale"])
+@triton.jit(do_not_specialize=["m"], do_not_specialize_on_alignment=["a_scale", "low_scale"])
 def octavo_gemm_tma(
     a: tl.tensor,
     b: tl.tensor,
@@ -57,6 +57,8 @@ def octavo_gemm_tma(
     bias: tl.tensor,
     low: tl.tensor,
     up: tl.tensor,
+    low_scale: tl.tensor,
+    up_scale: tl.tensor,
     rank: tl.int32,
     gate: tl.tensor,
     S: tl.constexpr,
@@ -70,7 +72,7 @@ def octavo_gemm_tma(
             left, right = a.load([row, step * S.tile.k]), b.load([column, step * S.tile.k])
             total = tl.dot(left, right.T, total, out_dtype=SUM)
         rows, columns = row + tl.arange(0, S.tile.m), column + tl.arange(0, S.tile.n)
-        y = finish(total, rows, columns, m, n, (a_scale, b_scale, bias, low, up, rank, gate), S)
+        y = finish(total, rows, columns, m, n, (a_scale, b_scale, bias, low, up, low_scale, up_scale, rank, gate), S)
         _write(out, residual, (row, column, m, n), y, S.tile.parts, S)
 
 

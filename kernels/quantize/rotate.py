@@ -38,15 +38,27 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _to_tiles(x: tl.tensor) -> tl.tensor:
+    """Index bits (76)(54)3210 become rows 1(54)0 and columns 2(76)3."""
+    TILES: tl.constexpr = x.shape[0] // 256
+    return tl.reshape(tl.permute(tl.reshape(x, (TILES, 4, 4, 2, 2, 2, 2)), (0, 5, 2, 6, 4, 1, 3)), (TILES, 16, 16))
+
+
+@triton.jit
+def _from_tiles(tiles: tl.tensor) -> tl.tensor:
+    """After both products, rows are 0(54)1 and columns 3(76)2."""
+    TILES: tl.constexpr = tiles.shape[0]
+    return tl.reshape(tl.permute(tl.reshape(tiles, (TILES, 2, 4, 2, 2, 4, 2)), (0, 5, 2, 4, 6, 3, 1)), (TILES * 256,))
+
+
+@triton.jit
 def rotate(x: tl.tensor, GROUP: tl.constexpr, HELD: tl.constexpr) -> tl.tensor:
     """Rotate each GROUP values of a float32 vector whose length is a multiple of 256.
 
     If HELD is a 16-bit dtype, the input is rounded to it first, which saves a dot.
     """
     TILES: tl.constexpr = x.shape[0] // 256
-    # Index bits (76)(54)3210 become rows 1(54)0 and columns 2(76)3.
-    tiles = tl.permute(tl.reshape(x, (TILES, 4, 4, 2, 2, 2, 2)), (0, 5, 2, 6, 4, 1, 3))
-    tiles = tl.reshape(tiles, (TILES, 16, 16))
+    tiles = _to_tiles(x)
     if tl.float32 == HELD:
         left = _matrix(True, GROUP >= 64, TILES, tl.bfloat16)
         high, low = _halves(tiles)
@@ -55,6 +67,12 @@ def rotate(x: tl.tensor, GROUP: tl.constexpr, HELD: tl.constexpr) -> tl.tensor:
         tiles = dot16(_matrix(True, GROUP >= 64, TILES, HELD), tiles.to(HELD), None)
     right = _matrix(GROUP >= 16, GROUP >= 256, TILES, tl.bfloat16)
     high, low = _halves(tiles)
-    tiles = dot16(high, right, dot16(low, right, None))
-    # Rows are now 0(54)1 and columns 3(76)2.
-    return tl.reshape(tl.permute(tl.reshape(tiles, (TILES, 2, 4, 2, 2, 4, 2)), (0, 5, 2, 4, 6, 3, 1)), (TILES * 256,))
+    return _from_tiles(dot16(high, right, dot16(low, right, None)))
+
+
+@triton.jit
+def rotate_narrow(x: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """As `rotate`, for 16-bit values of few significant bits. The first product is rounded to their dtype."""
+    TILES: tl.constexpr = x.shape[0] // 256
+    tiles = dot16(_matrix(True, GROUP >= 64, TILES, x.dtype), _to_tiles(x), None)
+    return _from_tiles(dot16(tiles.to(x.dtype), _matrix(GROUP >= 16, GROUP >= 256, TILES, x.dtype), None))

@@ -7,12 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..encoding import MX_BLOCK, decode, e8m0_exponent, e8m0_value, encode_e4m3, rotate, swizzle, unswizzle
+from ..encoding import MX_BLOCK, decode, decode_e2m1, e8m0_exponent, e8m0_value, encode_e4m3, rotate, swizzle, unswizzle
 from ..operands import (
     CODE_MAX,
     E4M3,
+    INT8_RANK_STEP,
     NO_EPILOGUE,
     NO_PROLOGUE,
+    NVFP4_BLOCK,
+    NVFP4_HEADER,
     SMALLEST_AMAX,
     Epilogue,
     HeadOps,
@@ -89,7 +92,10 @@ def apply_epilogue(y: Tensor, epilogue: Epilogue, dtype: torch.dtype) -> Tensor:
     if epilogue.bias is not None:
         y += epilogue.bias
     if epilogue.low is not None and epilogue.up is not None:
-        y += epilogue.low.to(y.dtype) @ epilogue.up.to(y.dtype).T
+        low, up = epilogue.low.to(y.dtype), epilogue.up.to(y.dtype)
+        if epilogue.low_scale is not None and epilogue.up_scale is not None:
+            low, up = low * epilogue.low_scale.repeat_interleave(INT8_RANK_STEP, 1), up * epilogue.up_scale[:, None]
+        y += low @ up.T
     if epilogue.gate is not None:
         y *= epilogue.gate
     if epilogue.residual is not None:
@@ -192,6 +198,39 @@ def unpack_gguf(packed: Tensor, type_name: str, width: int, group: int) -> tuple
     return quantize_rows(decode_gguf(packed, type_name, width, torch.float32), torch.int8, group)
 
 
+def _decoded_rows(codes: Tensor, scale: WeightScale, step: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yield (row slice, the float32 values of those rows of a weight), `step` rows at a time."""
+    if scale.kind == "nvfp4":
+        overall, scales = scale.values[:4].view(torch.float32), scale.values[NVFP4_HEADER:].view(len(codes), -1)
+    else:
+        scales = unswizzle(scale.values) if scale.kind == "mx" else scale.values.reshape(-1, 1).expand(len(codes), 1)
+    for start in range(0, len(codes), step):
+        rows = slice(start, start + step)
+        if scale.kind == "nvfp4":
+            yield rows, decode_e2m1(codes[rows]) * (decode(scales[rows]) * overall).repeat_interleave(NVFP4_BLOCK, 1)
+        elif scale.kind == "mx":
+            yield rows, _scale_blocks(decode(codes[rows]), scales[rows])
+        else:
+            yield rows, decode(codes[rows]) * scales[rows]
+
+
+def decode_floats(codes: Tensor, scale: WeightScale, dtype: torch.dtype) -> Tensor:
+    """The matrix [N, K] that an fp8, MXFP8 or NVFP4 weight's codes and scales stand for, in `dtype`."""
+    out = codes.new_empty((len(codes), scale.width(codes)), dtype=dtype)
+    for rows, values in _decoded_rows(codes, scale, _rows_per_pass(codes)):
+        out[rows] = values
+    return out
+
+
+def unpack_floats(codes: Tensor, scale: WeightScale, group: int) -> tuple[Tensor, Tensor]:
+    """That matrix, rotated, as int8 codes [N, K] and float32 scales [N]."""
+    out = codes.new_empty((len(codes), scale.width(codes)), dtype=torch.int8)
+    out_scale = codes.new_empty(len(codes), dtype=torch.float32)
+    for rows, values in _decoded_rows(codes, scale, _rows_per_pass(codes)):
+        quantize_rows(values, torch.int8, group, out=(out[rows], out_scale[rows]))
+    return out, out_scale
+
+
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == b.dtype == torch.int8 and a.is_cuda and len(a) > 16 and not (b.shape[0] % 8 or b.shape[1] % 8):
         return torch._int_mm(a, b.T).float()
@@ -218,8 +257,7 @@ def gemm(
     for start in range(0, len(a), step):
         rows = slice(start, start + step)
         y = _product(a[rows], b).mul_(a_scale[rows, None]).mul_(by_column)
-        low, residual = (None if t is None else t[rows] for t in (epilogue.low, epilogue.residual))
-        apply_epilogue(y, epilogue._replace(low=low, out=out[rows], residual=residual), dtype)
+        apply_epilogue(y, epilogue._replace(out=out).rows(rows), dtype)
     return out
 
 
@@ -240,38 +278,34 @@ def weight_only_gemm(
 
     a: activations [M, K], floats, as `quantize_rows` scales them.
     a_scale: float32 [M].
-    b: weight codes [N, K], int8 or e4m3 as uint8.
-    b_scale: one scale for the tensor, one a row, or MXFP8's for each 32 values. Unlike in `gemm`, the blocks of a row
-        may have different scales.
+    b, b_scale: a weight [N, K] in any layout of `WeightScale`. Unlike in `gemm`, the blocks of a row may have
+        different scales.
     epilogue: an optional bias, LoRA, gate and residual, applied in float32.
 
     Returns [M, N]: `epilogue.out` if that is given, otherwise a new tensor of `dtype`.
     """
-    in_blocks = b_scale.kind == "mx"
-    scales = unswizzle(b_scale.values) if in_blocks else b_scale.values.reshape(-1, 1).expand(len(b), 1)
     out = a.new_empty((len(a), len(b)), dtype=dtype) if epilogue.out is None else epilogue.out
     a = a.float() * a_scale[:, None]
-    step = _rows_per_chunk(max(a.shape))
-    for start in range(0, len(b), step):
-        part = slice(start, start + step)
-        values = _scale_blocks(decode(b[part]), scales[part]) if in_blocks else decode(b[part]) * scales[part]
-        bias, up, gate = (None if t is None else t[part] for t in (epilogue.bias, epilogue.up, epilogue.gate))
-        residual = None if epilogue.residual is None else epilogue.residual[:, part]
-        apply_epilogue(a @ values.T, Epilogue(bias, epilogue.low, up, gate, out[:, part], residual), dtype)
+    for part, values in _decoded_rows(b, b_scale, _rows_per_chunk(max(a.shape))):
+        apply_epilogue(a @ values.T, epilogue._replace(out=out).columns(part), dtype)
     return out
 
 
-def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
-    """A LoRA's down projection, `(a * a_scale[:, None]) @ down.T`, for `Epilogue.low`.
+def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A LoRA's down projection, `(a * a_scale[:, None]) @ down.T`, as `Epilogue.low` and `low_scale`.
 
     a: activation codes [M, K]: int8, e4m3 as uint8, or floats.
     a_scale: float32 [M].
-    down: floats [rank, K].
+    down: floats or int8 [rank, K].
 
-    Returns float32 [M, rank], where the kernel returns bfloat16.
+    Returns int8 [M, rank] with its scales for an int8 `down`, and otherwise float32, where the kernel has bfloat16.
     """
-    products = [decode(part) @ down.float().T for part in a.split(_rows_per_chunk(a.shape[1]))]
-    return torch.cat(products) * a_scale[:, None]
+    products = [_product(part, down) for part in a.split(_rows_per_chunk(a.shape[1]))]
+    low = torch.cat(products) * a_scale[:, None]
+    if down.dtype != torch.int8:
+        return low, None
+    codes, scale = quantize_rows(low.view(-1, INT8_RANK_STEP), torch.int8)
+    return codes.view(low.shape), scale.view(len(low), -1)
 
 
 def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import decode, rotate
 from ...kernels.operands import ScaleKind, WeightScale
-from ...kernels.ram import to_ram
+from ...kernels.ram import copy_together
 
 NEEDS_OCTAVO = "octavo_"
 """Starts the format name of a layer that stock ComfyUI would misread, so that it refuses the file instead."""
@@ -37,7 +37,9 @@ class Format(ABC):
     is_packed: ClassVar[bool] = False
     """Whether `unpack` has work to do."""
     unpacks_exactly: ClassVar[bool] = True
-    """Whether `unpack` loses nothing. If not, weight-only calls use `decode`."""
+    """Whether `unpack` loses nothing. If not, weight-only calls do without it."""
+    has_weight_only_kernel: ClassVar[bool] = True
+    """Whether `weight_only_operands` is exact. If not, weight-only calls use `decode`."""
     is_read_only: ClassVar[bool] = False
     """Whether Octavo has no quantizer and no file form for it. Its `quantize` then gives another format."""
     gains_from_smoothing: ClassVar[bool] = False
@@ -75,6 +77,11 @@ class Format(ABC):
     def rotation(self) -> int:
         """The size of the groups of input channels that ConvRot rotates in weights and activations, or 0."""
         return 0
+
+    @property
+    def weight_only_rotation(self) -> int:
+        """The same for the activations that multiply `weight_only_operands`."""
+        return self.rotation
 
     @property
     @abstractmethod
@@ -119,6 +126,15 @@ class Format(ABC):
     def unpack(self, weight: Weight, ops: ModuleType) -> Weight:
         """The weight as the GEMMs take it, a byte to a code. `ops` is `triton_ops` or `torch_ops`."""
         return weight
+
+    def operands(self, weight: Weight, ops: ModuleType) -> tuple[Tensor, WeightScale]:
+        """The codes, without padding, and the scales that a GEMM multiplies by 8-bit activations."""
+        format, codes, scale, shape, _ = self.unpack(weight, ops)
+        return codes if codes.shape == shape else codes[: shape[0], : shape[1]], WeightScale(scale, format.scale_kind)
+
+    def weight_only_operands(self, weight: Weight, ops: ModuleType) -> tuple[Tensor, WeightScale]:
+        """The same for float activations."""
+        return self.operands(weight, ops)
 
     def scales(self, weight: Weight, rows: slice = slice(None)) -> Tensor:
         """Some rows' float32 scales: [rows, 1], or [rows, blocks] where each covers an equal run of columns."""
@@ -190,11 +206,16 @@ class Weight(NamedTuple):
         return values if self.smooth is None else values * self.smooth
 
     def to(self, device: torch.device | str) -> Weight:
-        def move(tensor: Tensor) -> Tensor:
-            return to_ram(tensor) if torch.device(device).type == "cpu" else tensor.to(device)
+        """From a GPU to RAM, the tensors go into one buffer with room for a bias, from which ComfyUI can stream them.
 
-        smooth = None if self.smooth is None else move(self.smooth)
-        return self._replace(codes=move(self.codes), scale=move(self.scale), smooth=smooth)
+        Tensors that are on the heap stay there: moved to a map, they would leave a hole of their size.
+        """
+        tensors = [tensor for tensor in (self.codes, self.scale, self.smooth) if tensor is not None]
+        if torch.device(device).type == "cpu" and not self.codes.is_cpu:
+            codes, scale, *smooth = copy_together(tensors, spare=self.shape[0] * torch.float32.itemsize)
+        else:
+            codes, scale, *smooth = (tensor.to(device) for tensor in tensors)
+        return self._replace(codes=codes, scale=scale, smooth=smooth[0] if smooth else None)
 
     @property
     def stock(self) -> bool:

@@ -29,6 +29,7 @@ class Gguf(Packed):
     disk_name = "gguf"
     is_read_only = True
     unpacks_exactly = False
+    has_weight_only_kernel = False
 
     @property
     def precision(self) -> str:

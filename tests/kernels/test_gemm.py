@@ -179,7 +179,9 @@ def test_project_down(ops, dtype, rank, k):
     bound = matmul_error(*args)
     if ops is triton_ops and not ON_GPU:  # the interpreter truncates to bfloat16
         bound += rounding_error(product(args, torch.float64), torch.bfloat16)
-    assert_as_accurate_as_torch(ops.project_down(a, a_scale, down), lambda dtype: product(args, dtype), bound)
+    low, no_scale = ops.project_down(a, a_scale, down)
+    assert_as_accurate_as_torch(low, lambda dtype: product(args, dtype), bound)
+    assert no_scale is None
 
 
 @both_ops

@@ -1,9 +1,12 @@
 """Tensors in RAM of their own."""
 
 import pytest
+import safetensors.torch
 import torch
 
-from comfyui_octavo.kernels.ram import STAGING_BYTES, copy_to_ram, to_ram
+from comfyui_octavo.kernels.encoding import round_up
+from comfyui_octavo.kernels.ram import STAGING_BYTES, copy_to_ram, copy_together, whole_buffer
+from comfyui_octavo.quant.formats import Int8
 from support import DEVICE
 
 SHAPES = [(), (0, 3), (5, 7), (1031, 1033), (3, STAGING_BYTES // 2 + 1)]
@@ -31,5 +34,17 @@ def test_a_strided_tensor_is_copied_by_its_values():
 
 
 def test_what_is_in_ram_already_is_not_copied():
-    tensor = random_bytes((1 << 21,))
-    assert to_ram(tensor) is tensor
+    weight = Int8().quantize(torch.randn(2048, 1024))
+    assert weight.to("cpu").codes is weight.codes
+
+
+@pytest.mark.parametrize("rows", [3, 2051])
+def test_tensors_copied_together_follow_one_another_and_can_be_saved(rows):
+    tensors = {"codes": random_bytes((rows, 1033)), "scale": torch.randn(rows, 1), "one": torch.tensor(2.0)}
+    copies = copy_together([tensor.to(DEVICE) for tensor in tensors.values()], spare=5000)
+    whole = whole_buffer(copies[0])
+    starts = [copy.data_ptr() - whole.data_ptr() for copy in copies]
+    assert starts == [0, round_up(rows * 1033, 1024), round_up(rows * 1033, 1024) + round_up(rows * 4, 1024)]
+    assert len(whole) == starts[2] + 1024 + 5120 and whole_buffer(copies[1]) is None
+    saved = safetensors.torch.load(safetensors.torch.save(dict(zip(tensors, copies, strict=True))))
+    assert all(torch.equal(saved[name], tensor) for name, tensor in tensors.items())

@@ -25,7 +25,7 @@ from comfyui_octavo.kernels.attention.hopper import attend_hopper
 from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.gemm.indexed_dot import octavo_indexed_dot
 from comfyui_octavo.kernels.gguf_types import BLOCK_TYPES
-from comfyui_octavo.kernels.operands import E4M3, Epilogue, HeadOps, Prologue, RowOp, WeightScale
+from comfyui_octavo.kernels.operands import E4M3, NVFP4_HEADER, Epilogue, HeadOps, Prologue, RowOp, WeightScale
 
 from .offline import GPUS, compiling_for
 
@@ -50,6 +50,13 @@ EPILOGUES = {
     "LoRA": Epilogue(empty(N), empty(M, 32), empty(N, 32)),
     "LoRA and gated residual": Epilogue(empty(N), empty(M, 32), empty(N, 32), empty(N), OUT, empty(M, N)),
 }
+EPILOGUES["int8 LoRA"] = EPILOGUES["LoRA and gated residual"]._replace(
+    low=empty(M, 128, dtype=torch.int8),
+    up=empty(N, 128, dtype=torch.int8),
+    low_scale=empty(M, 1, dtype=torch.float32),
+    up_scale=empty(N, dtype=torch.float32),
+)
+NVFP4_WEIGHT = empty(N, K // 2, dtype=E4M3), WeightScale(empty(NVFP4_HEADER + N * K // 16, dtype=E4M3), "nvfp4")
 
 
 def gemm_call(kind, tile, epilogue):
@@ -68,6 +75,8 @@ def gemm_calls(gpu, device):
         yield gemm_call("int8", best, "LoRA and gated residual")
         if kernel == kernels[0]:
             yield gemm_call("int8", best, "gated residual")
+        if kernel in (kernels[0], "mma"):
+            yield gemm_call("int8", best, "int8 LoRA")
         if kernel == "hopper":
             yield gemm_call("int8", best, "LoRA")
         if kernel == kernels[0] or kernel == "tma":  # a later kernel takes only odd shapes, or has been compiled before
@@ -93,7 +102,15 @@ def other_calls(gpu):
     sums = empty(M, N, dtype=torch.int32), empty(M, dtype=torch.float32), INT8_WEIGHT[1]
     yield "float", "finish", partial(ops.finish_product, *sums, torch.bfloat16, EPILOGUES["LoRA and gated residual"])
     yield "float", "project_down", partial(ops.project_down, *activations(M, torch.int8), empty(32, K))
-    yield "float", "project_down, wide", partial(ops.project_down, *activations(M, torch.int8), empty(384, K))
+    int8_down = empty(384, K, dtype=torch.int8)
+    yield "int8", "project_down, int8", partial(ops.project_down, *activations(M, torch.int8), int8_down)
+    yield None, "weight-only GEMV, NVFP4", weight_only(1, torch.float16, NVFP4_WEIGHT)
+    one_scale = WeightScale(empty(1, dtype=torch.float32), "tensor")
+    floats = {"fp8": (MX_WEIGHT[0], one_scale), "NVFP4": NVFP4_WEIGHT}
+    if gpu.sm == 86:  # which converts no float8 in hardware
+        floats |= {"MXFP8": MX_WEIGHT, "e5m2": (empty(N, K, dtype=torch.float8_e5m2), one_scale)}
+    for name, weight in floats.items():
+        yield "float", f"unpack {name}", partial(ops.unpack_floats, *weight, 256)
 
     scale = RowOp("mul", operand=empty(2, K), period=M // 2, through=(RowOp("add", 1.0),))
     modulation = Prologue((RowOp("layer_norm", 1e-6), scale, RowOp("add", operand=vector[None]), RowOp("gelu_tanh")))
