@@ -6,13 +6,14 @@ until it is asked for, so that this module loads with any release.
 """
 
 import ast
+import contextlib
 import copy
 import ctypes
 import functools
 import importlib
 import pkgutil
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -21,6 +22,7 @@ import torch
 from torch import nn
 
 from ..errors import OctavoError
+from ..kernels.ram import whole_buffer
 from .protocols import Patcher
 
 # What every supported release has
@@ -130,6 +132,61 @@ def is_in_its_own_vram(module: nn.Module) -> bool:
 def is_read_only(tensor: torch.Tensor) -> bool:
     """Whether a plain tensor is over dynamic VRAM's map of a file, where a write ends the process (0.30)."""
     return hasattr(tensor.untyped_storage(), "_comfy_tensor_mmap_refs")
+
+
+def read_weight(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """As `tensor.to(device)`. A mapped one is read from its file, so that its pages never count as our RAM (0.30)."""
+    if device.type != "cuda" or not is_read_only(tensor):
+        return tensor.to(device)
+    memory = importlib.import_module("comfy.memory_management")
+    buffer = torch.empty(memory.vram_aligned_size(tensor), dtype=torch.uint8, device=device)
+    stream = torch.cuda.current_stream(device)
+    importlib.import_module("comfy.model_management").cast_to_gathered([tensor], buffer, stream=stream)
+    return memory.interpret_gathered_like([tensor], buffer)[0]
+
+
+_PIN_SUBSETS = ("weights", "weights-fast")  # the second is from after 0.33
+
+
+def stream_in_place(module: Any) -> torch.Tensor | None:
+    """Have dynamic VRAM stream a layer that Octavo rounded from the RAM that it is in. Returns that buffer (0.30).
+
+    Dynamic VRAM first gathers a layer's tensors into a pinned copy, which would hold the weights twice. If they already
+    lie as it would gather them, their buffer takes that copy's place.
+    """
+    pins = module.__dict__.setdefault("_pins", {})
+    for subset in _PIN_SUBSETS:
+        if pins.get(subset, {}).get("is_octavos"):
+            del pins[subset]
+    tensors, whole = [module.weight, module.bias], whole_buffer(module.weight._qdata)
+    if whole is None or not is_streamed(module) or any("pin" in pin for pin in pins.values()):
+        return None
+    memory = importlib.import_module("comfy.memory_management")
+    if (size := memory.vram_aligned_size(tensors)) > len(whole):
+        return None
+    weight, bias = memory.interpret_gathered_like(tensors, whole)
+    parts = module.weight.__tensor_flatten__()[0]
+    if any(getattr(weight, part).data_ptr() != getattr(module.weight, part).data_ptr() for part in parts):
+        return None
+    if bias is not None:
+        with torch.inference_mode():
+            bias.copy_(module.bias)
+    pins.update({subset: {"pin": whole[:size], "registered": True, "is_octavos": True} for subset in _PIN_SUBSETS})
+    return whole
+
+
+@contextlib.contextmanager
+def staying_in_vram(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Around a load with other patches, after which dynamic VRAM would fetch every weight again (0.30).
+
+    These modules keep theirs, unless it had merged a patch into them.
+    """
+    states = (vars(module) for module in modules if is_in_its_own_vram(module))
+    kept = [(state, state["_v"], state["_v_signature"]) for state in states if not state.get("bias_lowvram_function")]
+    yield
+    for state, memory, signature in kept:
+        if state.get("_v") is memory:
+            state["_v_signature"] = signature
 
 
 def dynamic_vram_bytes(device: torch.device) -> int:
@@ -248,9 +305,9 @@ def source_path(patcher: Patcher) -> str | None:
     return arguments[0] if arguments and isinstance(arguments[0], str) else None
 
 
-def bypass_options(hook: object) -> dict[str, object]:
-    """The rows of the layer that a bypass LoRA's hook covers (after 0.33), as arguments for `add_adapter`."""
-    return {"offset": hook.offset} if hasattr(hook, "offset") else {}
+def is_model_as_lora(patch: tuple[Any, ...]) -> bool:
+    """Whether a weight patch is another model's weight, from Create Hook Model as LoRA (0.30)."""
+    return isinstance(patch[1], tuple) and isinstance(patch[1][0], str) and patch[1][0] == "model_as_lora"
 
 
 def picks_its_rows(adapter: object) -> bool:

@@ -5,6 +5,7 @@ from comfy_api.latest import io
 from ..host.protocols import Patcher
 from ..host.ui.monitor import accelerate_and_monitor
 from ..host.ui.screen import current_node
+from ..quant.formats import AS_SAVED
 from .inputs import CATEGORY, required
 
 
@@ -19,11 +20,7 @@ class OctavoAccelerate(io.ComfyNode):
             "torch.compile. What another node has patched runs as before.",
             not_idempotent=True,  # the model reports to this node, so another node must not get it from the cache
             inputs=[
-                io.Model.Input(
-                    "model",
-                    tooltip="An int8 or fp8 model from any loader. A 16-bit one gets only the faster attention: "
-                    "put Quantize Model (Octavo) before this node.",
-                ),
+                io.Model.Input("model", tooltip="From any loader, with its LoRAs or before them."),
                 io.Boolean.Input(
                     "fuse_blocks",
                     default=True,
@@ -39,14 +36,25 @@ class OctavoAccelerate(io.ComfyNode):
                     "exact. 8-bit is faster still, most of all on video, and each block that it would harm stays "
                     "exact. An attention node or flag of your own always wins.",
                 ),
+                io.Combo.Input(
+                    "precision",
+                    options=[AS_SAVED, "int8"],
+                    default=AS_SAVED,
+                    optional=True,
+                    tooltip="int8 runs any file on int8 tensor cores, which are the quickest on most GPUs: 16-bit, "
+                    "fp8, MXFP8, NVFP4 or GGUF. as_saved keeps each layer's own format, so a 16-bit model gets only "
+                    "the faster attention.",
+                ),
             ],
-            outputs=[io.Model.Output(tooltip="The same weights, run faster.")],
+            outputs=[io.Model.Output(tooltip="The same model, run faster.")],
         )
 
     @classmethod
-    def execute(cls, model: Patcher, fuse_blocks: bool = True, attention: str = "fastest") -> io.NodeOutput:
+    def execute(
+        cls, model: Patcher, fuse_blocks: bool = True, attention: str = "fastest", precision: str = AS_SAVED
+    ) -> io.NodeOutput:
         model = required(model, "model")
-        return io.NodeOutput(accelerate_and_monitor(model, fuse_blocks, attention, current_node()))
+        return io.NodeOutput(accelerate_and_monitor(model, fuse_blocks, attention, current_node(), precision))
 
 
 NODES = [OctavoAccelerate]

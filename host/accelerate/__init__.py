@@ -12,6 +12,7 @@ from torch import nn
 
 from ...errors import collect_warnings, warn_once
 from ...kernels.availability import runs_triton
+from ...quant.formats import AS_SAVED
 from ...runtime.cuda_graph import release_idle_graphs
 from ..model.takeover import take_over
 from ..protocols import Executor, Patcher
@@ -19,7 +20,9 @@ from .attention import OVERRIDE, FastestAttention, is_host_default
 from .attention_8bit import EightBitAttention
 from .blocks import Runner, fusing
 from .model_blocks import ModelBlocks, submodules
+from .precision import precision_lines
 from .prompts import sample_with_prompts
+from .trials import Trials
 
 _KEY = "octavo_accelerate"
 _OPTIONS_ARGUMENT = 5  # of the host's apply_model
@@ -33,11 +36,13 @@ _ATTENTIONS: dict[str, type[FastestAttention | EightBitAttention]] = {
 class _Accelerator:
     """An `apply_model` wrapper. It may be handed a deep clone, a compiled model, or a guider's second model."""
 
-    def __init__(self, model: Any, fuse_blocks: bool, attention: str) -> None:
+    def __init__(self, patcher: Patcher, fuse_blocks: bool, attention: str, precision: str) -> None:
         self._fuse_blocks = fuse_blocks
+        self._precision = precision_lines(patcher, precision == AS_SAVED)
+        self._trials = Trials()
         self.attention = _ATTENTIONS[attention]() if attention != "unchanged" else None
         self._known: weakref.WeakKeyDictionary[nn.Module, ModelBlocks] = weakref.WeakKeyDictionary()
-        self._own = self._blocks_of(model.diffusion_model)
+        self._own = self._blocks_of(patcher.model.diffusion_model)
         self._latest: list[ModelBlocks] = []  # of the models in the latest sampling run, as they first ran
 
     def _blocks_of(self, diffusion_model: nn.Module) -> ModelBlocks:
@@ -76,16 +81,16 @@ class _Accelerator:
         if not found.unfused:
             runners += [(found.blocks[path], module) for path, module in blocks]
         forward: AbstractContextManager[None] = nullcontext()
+        whose = "" if found is self._latest[0] else "the second model's "
         if isinstance(attention := options.get(OVERRIDE), EightBitAttention):
             forward = attention.forward(options.get("sigmas"), is_compiled)
-            whose = "" if found is self._latest[0] else "the second model's "
             runners += [(attention.marker(whose + path), module) for path, module in blocks]
-        with forward, fusing(runners):
+        with forward, self._trials.forward(model, whose, options.get("sigmas"), is_compiled), fusing(runners):
             return executor(*args, **kwargs)
 
     def sample(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `outer_sample` wrapper."""
-        self._latest = []
+        self._latest, self._trials = [], Trials()
         self._known.clear()  # the patchers that share this wrapper may have other object patches
         if isinstance(self.attention, EightBitAttention):
             self.attention.start_sampling()
@@ -97,18 +102,16 @@ class _Accelerator:
     def status(self) -> list[str]:
         first, *others = (found.status() for found in self._latest or [self._own])
         second = [f"Second model: {line}" for lines in others if lines != first for line in lines]
-        return [*(self.attention.status() if self.attention else ["Attention: unchanged"]), *first, *second]
+        attention = self.attention.status() if self.attention else ["Attention: unchanged"]
+        return [*self._precision, *self._trials.status(), *attention, *first, *second]
 
 
 def _why_not_fused(model: nn.Module, device: torch.device, is_compiled: bool) -> str | None:
+    if not _has_kernels(device):
+        return "Triton's kernels do not run on this device"
     if not getattr(getattr(model, "octavo_adapters", None), "layers", None):
-        return (
-            "the model has no 8-bit layer that Octavo runs. "
-            "Put Quantize Model (Octavo) before Accelerate, or open the file with an Octavo loader"
-        )
-    if is_compiled:
-        return "the model is compiled"
-    return None if _has_kernels(device) else "Triton's kernels do not run on this device"
+        return "the model has no 8-bit layer that Octavo runs. Set Accelerate's precision to int8"
+    return "the model is compiled" if is_compiled else None
 
 
 def _is_compiled(diffusion_model: nn.Module, options: dict[str, Any]) -> bool:
@@ -123,10 +126,21 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 @collect_warnings()
-def accelerate(parent: Patcher, fuse_blocks: bool = True, attention: str = "fastest") -> Patcher:
-    """A model that runs its 8-bit layers on our kernels, with fused blocks and faster attention."""
-    patcher = (take_over(parent) if _has_kernels(parent.load_device) else parent).clone()
-    accelerator = _Accelerator(patcher.model, fuse_blocks, attention)
+def accelerate(
+    parent: Patcher, fuse_blocks: bool = True, attention: str = "fastest", precision: str = AS_SAVED
+) -> Patcher:
+    """A model that runs its layers on our kernels, as they are saved or in "int8", with fused blocks and faster
+    attention.
+    """
+    if _has_kernels(parent.load_device):
+        parent = take_over(parent, precision)
+    elif precision != AS_SAVED:
+        warn_once(
+            "the model runs as it was saved, because int8 needs Triton's kernels, which do not run on this device. "
+            "`octavo doctor` says why."
+        )
+    patcher = parent.clone()
+    accelerator = _Accelerator(patcher, fuse_blocks, attention, precision)
     wrappers: dict[str, Callable[..., Any]] = {
         WrappersMP.APPLY_MODEL: accelerator,
         WrappersMP.OUTER_SAMPLE: accelerator.sample,

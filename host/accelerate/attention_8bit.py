@@ -20,8 +20,8 @@ from ...runtime.attention import backends, race
 from ...runtime.attention.check import Accuracy, sampled_accuracy
 from ...units import counted
 from .attention import FEWEST_TOKENS, FastestAttention, Override, as_asked, by_heads, is_host_default, unknown_options
+from .schedule import CheckSchedule
 
-_CHECKED_STEPS = frozenset(4**power for power in range(8))  # the tensors change as the noise falls
 _MOST_HEADS = 65535  # of all batches: the limit of a grid's second axis
 _NO_BLOCK = "outside the blocks"
 
@@ -112,7 +112,7 @@ class EightBitAttention(Override):
         self.start_sampling()
 
     def start_sampling(self) -> None:
-        self._step, self._sigmas = 0, None
+        self._schedule = CheckSchedule()
         self._off: str | None = None  # why no call runs in 8 bits
         self._verdicts: dict[Hashable, bool] = {}  # for each attention of each block, at each size
         self._served: Counter[str] = Counter()  # calls by back end
@@ -136,9 +136,9 @@ class EightBitAttention(Override):
 
     @contextlib.contextmanager
     def forward(self, sigmas: Any, is_compiled: bool) -> Iterator[None]:
-        """Around one run of the model. ComfyUI gives the runs of one step, such as both prompts', the same `sigmas`."""
-        self._step += sigmas is None or sigmas is not self._sigmas
-        self._sigmas, self._position.calls = sigmas, 0
+        """Around one run of the model."""
+        self._schedule.advance(sigmas)
+        self._position.calls = 0
         yield
         if is_compiled:
             self._turn_off("the model is compiled")
@@ -167,7 +167,7 @@ class EightBitAttention(Override):
         block = self._position.block
         site = (block, self._position.calls, q.shape[1:], k.shape[1:], bias is None, q.device)
         verdict = self._verdicts.get(site)
-        if verdict is None or (verdict and self._step in _CHECKED_STEPS):
+        if verdict is None or (verdict and self._schedule.is_due):
             accuracy = sampled_accuracy(backend.attend, qkv, scale, bias)
             verdict = self._verdicts[site] = accuracy.is_enough
             if not verdict:

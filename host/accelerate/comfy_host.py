@@ -14,7 +14,7 @@ from ...fusion.graph import Attention
 from ...fusion.host import Borrowed, RecordAttention
 from ...quant.formats import Weight
 from .. import compat
-from ..model.layouts import unwrap
+from ..model.layouts import is_weight_only, unwrap
 from ..model.linear import OctavoLinear
 from .attention import OVERRIDE, FastestAttention, Override, attention_options, repeat_heads
 
@@ -49,7 +49,9 @@ class ComfyHost:
         give_back = _nothing if token is None else functools.partial(module.release, weight, bias, token)
         params, lora = weight._params, module.slot.lora and module.slot.on(like.device)
         is_resident = token is None or compat.is_in_its_own_vram(module)
-        return Borrowed(unwrap(weight), params.format_key, params.weight_only, bias, lora, give_back, is_resident)
+        trial = module.slot.trial if module.slot.trial is not None and module.slot.trial.is_due else None
+        weight_only = is_weight_only(weight)
+        return Borrowed(unwrap(weight), params.format_key, weight_only, bias, lora, give_back, is_resident, trial)
 
     def keep(self, module: Any, like: Tensor) -> Borrowed:
         layer = self.borrow(module, like)
@@ -137,8 +139,8 @@ class ComfyHost:
     def without_side_effects(self, modules: Sequence[nn.Module], values: Sequence[Any]) -> Iterator[None]:
         """Take off, for the duration, what must not run more often than the model does.
 
-        That is 8-bit attention, another node's attention and its hooks on Linears, which count their calls, and the
-        patches that dynamic VRAM would add to a prefetched weight a second time.
+        That is 8-bit attention and the layers' trials, another node's attention and its hooks on Linears, which count
+        their calls, and the patches that dynamic VRAM would add to a prefetched weight a second time.
         """
         hidden: list[tuple[dict[Any, Any], Any]] = []
         for options in values:
@@ -149,8 +151,14 @@ class ComfyHost:
             hidden += [(vars(linear), "forward")] if "forward" in vars(linear) else []
         hidden += [(vars(module), name) for module in modules for name in compat.repeated_patches(module)]
         kept = [entries.pop(key) for entries, key in hidden]
+        trials = (module.slot.trial for module in modules if isinstance(module, OctavoLinear))
+        due = [trial for trial in trials if trial is not None and trial.is_due]
+        for trial in due:
+            trial.is_due = False
         try:
             yield
         finally:
+            for trial in due:
+                trial.is_due = True
             for (entries, key), value in zip(hidden, kept, strict=True):
                 entries[key] = value

@@ -1,7 +1,7 @@
 """Putting a patcher's LoRAs and other weight patches on our layers, and taking them off again exactly."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import comfy.lora
@@ -12,8 +12,10 @@ from torch import Tensor
 from ...checkpoint.stored import is_finite
 from ...errors import OctavoError, quoted, warn_once
 from ...quant.formats import Int8, Weight, quantize_smoothed
+from ...quant.formats.rerounded import Rerounded
 from ...runtime.lora import Lora
 from ...units import counted
+from .. import compat
 from ..model.linear import Layer, OctavoLinear
 from ..model.state import ModelState
 from ..protocols import WeightPatch
@@ -33,11 +35,18 @@ def check_finite(name: str, *tensors: Tensor) -> None:
         )
 
 
-def merge(name: str, weight: Tensor, patches: Sequence[WeightPatch]) -> Tensor:
-    """A float weight with patches merged, in float32 if there are any. The weight itself is not changed."""
+def merge(name: str, weight: Tensor, patches: Sequence[WeightPatch], bare: Weight | None = None) -> Tensor:
+    """A float weight with patches merged, in float32 if there are any. The weight itself is not changed.
+
+    A model that serves as a LoRA adds its difference from the layer's `bare` weight, which by default is `weight`.
+    """
     if not patches:
         return weight
-    merged = comfy.lora.calculate_weight(patches, weight.to(torch.float32, copy=True), name + ".weight")
+    key, original = name + ".weight", weight
+    if bare is not None and any(map(compat.is_model_as_lora, patches)):
+        original = bare.to(weight.device).dequantize()
+    values = weight.to(torch.float32, copy=True)
+    merged = comfy.lora.calculate_weight(patches, values, key, original_weights={key: [(original, None)]})
     if merged.shape != weight.shape:
         raise OctavoError(
             f"A patch resizes layer {quoted(name)} to {tuple(merged.shape)}, which a quantized layer cannot follow. "
@@ -47,8 +56,16 @@ def merge(name: str, weight: Tensor, patches: Sequence[WeightPatch]) -> Tensor:
     return merged
 
 
-def _merged_like(name: str, patches: Sequence[WeightPatch], weight: Tensor) -> Tensor:
-    return merge(name, weight, patches).to(weight.dtype)
+def _merged_like(name: str, patches: Sequence[WeightPatch], bare: Weight, weight: Tensor) -> Tensor:
+    return merge(name, weight, patches, bare).to(weight.dtype)
+
+
+def _float_source(name: str, weight: Weight, state: ModelState, device: torch.device) -> Tensor | None:
+    """The values to round a layer from, so that it is rounded only once. None if they cannot be had."""
+    source = state.source(name)
+    if source is None and isinstance(weight.format, Rerounded):  # which is rounded to int8 at each use in any case
+        return weight.to(device).dequantize()
+    return None if source is None else compat.read_weight(source, device)
 
 
 def rounded_again(
@@ -64,7 +81,7 @@ def rounded_again(
 
     Without a float weight, the layer is dequantized and then rounded stochastically, so that small patches survive.
     """
-    weight, source = layer.weight, state.source(name)
+    weight, source = layer.weight, _float_source(name, layer.weight, state, device)
     format, smooth = weight.format, None if stock else weight.smooth
     if to_int8 or (stock and not format.stock):
         format = Int8.rotated(weight.shape[1])
@@ -78,15 +95,10 @@ def rounded_again(
             "a patch is merged into calibrated layers, which loses their calibrated rounding. "
             "To keep it, put the patch before Calibrate Model (Octavo)."
         )
-    values = weight.to(device).dequantize() if source is None else source.to(device)
+    values = weight.to(device).dequantize() if source is None else source
     seed = comfy.utils.string_to_seed(name) if source is None and patches else None
     merged = quantize_smoothed(format, merge(name, values, patches), smooth, seed)
     return layer._replace(weight=merged.to(weight.codes.device))
-
-
-def _lora(name: str, module: OctavoLinear, factors: Factors) -> Lora:
-    check_finite(name, *factors)
-    return Lora.beside(module.layer().weight, *factors)
 
 
 def _outweighs(factors: Factors, weight: Weight) -> bool:
@@ -105,8 +117,10 @@ class Prepared(NamedTuple):
 class Adapters:
     """The patches that are on one model's layers now. Clones of a patcher share the model, and so share this."""
 
-    def __init__(self, layers: dict[str, OctavoLinear]) -> None:
+    def __init__(self, layers: dict[str, OctavoLinear], on_trial: Collection[str] = ()) -> None:
         self.layers = layers
+        self.on_trial = {name: module for name, module in layers.items() if name in on_trial}
+        self.weight_pins = Pins()
         self.applied: object = None  # the patches' id
         self._originals: dict[str, Layer] = {}
         self._in_float: dict[str, Callable[[Tensor], Tensor]] = {}  # by layer: a hook's weight function
@@ -118,6 +132,11 @@ class Adapters:
     def original(self, name: str) -> Layer:
         """What a layer holds when no patch is on it."""
         return self._originals.get(name) or self.layers[name].layer()
+
+    def _lora(self, name: str, factors: Factors) -> Lora:
+        check_finite(name, *factors)
+        weight, weight_only = self.layers[name].layer()
+        return Lora.beside(weight, *factors, weight_only and name not in self.on_trial)
 
     @property
     def replaces_weights(self) -> bool:
@@ -134,7 +153,8 @@ class Adapters:
 
         def rounds_as_well(name: str) -> bool:
             """Whether rounding the layer's float weight afresh loses nothing."""
-            return not state.is_calibrated and state.source(name) is not None
+            is_rerounded = isinstance(self.original(name).weight.format, Rerounded)
+            return not state.is_calibrated and (is_rerounded or state.source(name) is not None)
 
         for name in filter(patches.__contains__, self.layers):  # in the order in which `place` spends its budget
             original, layer_patches = self.original(name), patches[name]
@@ -148,12 +168,12 @@ class Adapters:
                     "a patch that is no plain LoRA is applied to packed layers in float, at every step, which is slow. "
                     "For speed, use an int8 or float file, and put the patch before any Calibrate Model (Octavo)."
                 )
-                at_each_call[name] = functools.partial(_merged_like, name, layer_patches)
+                at_each_call[name] = functools.partial(_merged_like, name, layer_patches, original.weight)
                 continue
             if merged:
                 rounded[name] = known.get(name) or rounded_again(name, original, merged, state, device)
             if factors is not None:
-                lora = _lora(name, self.layers[name], factors)
+                lora = self._lora(name, factors)
                 budget -= lora.nbytes
                 loras[name] = lora if budget >= 0 else lora.to(original.weight.codes.device)
         if too_large:
@@ -211,8 +231,8 @@ class Adapters:
             if module.slot.lora is not None:
                 budget -= module.slot.lora.nbytes
                 module.slot.lora = module.slot.on(device if budget >= 0 else torch.device("cpu"))
-        loras = (module.slot.lora or () for module in self.layers.values())
-        self._pins.hold(factor for lora in loras for factor in lora if factor.device != device)
+        loras = filter(None, (module.slot.lora for module in self.layers.values()))
+        self._pins.hold(part for lora in loras for part in lora.tensors if part.device != device)
 
     def bytes_on(self, device: torch.device) -> int:
         loras = (module.slot.lora for module in self.layers.values())
@@ -224,13 +244,14 @@ class Adapters:
             module = self.layers[name]
             merged, factors = split_patches(name, layer_patches, module.layer().weight.shape, device)
             if merged or name in self._at_each_call:  # a hook comes after the model's own patches
-                self._in_float[name] = functools.partial(_merged_like, name, layer_patches)
+                self._in_float[name] = functools.partial(_merged_like, name, layer_patches, self.original(name).weight)
                 module.weight_function = [*module.weight_function, self._in_float[name]]
             elif factors is not None:
-                own, added = module.slot.on(device), _lora(name, module, factors)
                 self._unhooked[name] = module.slot.lora
-                both = own and Lora(torch.cat((own.down, added.down)), torch.cat((own.up, added.up), 1))
-                module.slot.lora = both or added
+                if own := module.slot.on(device):
+                    up, down = own.plain(module.layer().weight)
+                    factors = Factors(torch.cat((up, factors.up), 1), torch.cat((down, factors.down)))
+                module.slot.lora = self._lora(name, factors)
 
     def unhook(self) -> None:
         while self._in_float:

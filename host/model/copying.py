@@ -2,23 +2,28 @@
 
 import copy
 import uuid
-from types import MethodType
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management
+import comfy.model_patcher
 import comfy.ops
 from comfy.patcher_extension import WrappersMP
-from comfy.weight_adapter import BypassInjectionManager
-from comfy.weight_adapter.bypass import BypassForwardHook
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
 from ...errors import quoted, warn_once
 from .. import compat
 from ..protocols import Patcher
-from .linear import COMPUTE_DTYPES, OctavoLinear, is_quantized, is_stock_linear
+from . import gguf_extension
+from .linear import COMPUTE_DTYPES, OctavoLinear, compute_dtype, is_quantized, is_stock_linear
+from .rebinding import ParentGuard, Rebinder
 
-_BYPASS = "bypass_lora"
+_PATCHES = (
+    *("model_options", "object_patches", "weight_wrapper_patches"),
+    *("wrappers", "callbacks", "injections", "attachments"),
+)
+"""The attributes of a patcher in which other nodes' code can be."""
 
 
 def unload(patcher: Patcher) -> None:
@@ -28,61 +33,62 @@ def unload(patcher: Patcher) -> None:
     patcher.detach()
 
 
-def foreign_weights(patcher: Patcher) -> str | None:
+def foreign_weights(patcher: Patcher, is_readable: Callable[[Tensor], bool] = lambda tensor: False) -> str | None:
     """Words for a model's weights if they are of another extension's tensor class, as ComfyUI-GGUF's are.
 
-    Such a tensor holds packed bytes and its own patches, so it can be neither read nor shared with a second model.
+    Such a tensor holds packed bytes and its own patches, so it cannot be shared with a second model. Those that the
+    caller can read do not count.
     """
     for name, parameter in patcher.model.named_parameters():
-        if type(parameter) not in (nn.Parameter, Tensor, QuantizedTensor):
-            return f"another extension's loader holds its weights ({quoted(name)} is a {type(parameter).__name__})"
+        if type(parameter) not in (nn.Parameter, Tensor, QuantizedTensor) and not is_readable(parameter):
+            kind = " of ".join(filter(None, (type(parameter).__name__, gguf_extension.type_name(parameter))))
+            return f"another extension's loader holds its weights ({quoted(name)} is a {kind})"
     return None
 
 
-def _rebound(value: Any, copies: dict[int, Any]) -> Any:
-    """A value that points into the old tree, pointing into the new one."""
-    if isinstance(value, MethodType) and id(value.__self__) in copies:
-        duplicate = copies[id(value.__self__)]
-        if type(duplicate) is type(value.__self__):
-            return MethodType(value.__func__, duplicate)
-        return getattr(duplicate, value.__name__)
+def _own_containers(value: Any, rebind: Callable[[Any], Any]) -> Any:
+    """A module's attribute for its copy, which must share no list or dict with it."""
     if type(value) in (list, set, tuple):
-        return type(value)(_rebound(item, copies) for item in value)
+        return type(value)(_own_containers(item, rebind) for item in value)
     if isinstance(value, dict):
         duplicate = copy.copy(value)
-        duplicate.update({key: _rebound(item, copies) for key, item in value.items()})
+        duplicate.update({key: _own_containers(item, rebind) for key, item in value.items()})
         return duplicate
-    return copies.get(id(value), value)
+    return rebind(value)
 
 
 def _class_of_copy(module: nn.Module) -> type:
     """ComfyUI builds a quantized file's float layers from its mixed-precision Linear, which cannot take a hook."""
     mixed_float = is_stock_linear(module) and compat.is_mixed_precision(module) and not is_quantized(module)
-    return comfy.ops.manual_cast.Linear if mixed_float else type(module)
+    return comfy.ops.manual_cast.Linear if mixed_float else gguf_extension.stock_class(module) or type(module)
 
 
 def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int, Any]:
-    """The copy of each module and parameter, by the id of the original."""
-    copies: dict[int, Any] = {}
+    """The copy of each module, by the id of the original."""
+    modules: dict[int, Any] = {}
+    parameters: dict[int, Any] = {}
     plain = []
     for name, module in root.named_modules():
         if name in replacements:
-            copies[id(module)] = replacements[name]
+            modules[id(module)] = replacements[name]
         elif isinstance(module, OctavoLinear):
-            copies[id(module)] = OctavoLinear(module.layer(), module.bias, module.weight.dtype)
+            modules[id(module)] = OctavoLinear(module.layer(), module.bias, module.weight.dtype)
         else:
-            copies[id(module)] = object.__new__(_class_of_copy(module))
-            copies.update({id(part): nn.Parameter(part, False) for part in module.parameters(recurse=False)})
+            modules[id(module)] = object.__new__(_class_of_copy(module))
+            for part in module.parameters(recurse=False):
+                values = gguf_extension.readable(part, compute_dtype(root, module))
+                parameters[id(part)] = nn.Parameter(values, False)
             plain.append(module)
             continue
         if (dtype := compat.declared_dtype(module, "bias")) in COMPUTE_DTYPES:
-            compat.declare_dtype(copies[id(module)], "bias", dtype)
-    copies |= compat.unjoined_groups(root.modules(), lambda value: _rebound(value, copies))
+            compat.declare_dtype(modules[id(module)], "bias", dtype)
+    groups = compat.unjoined_groups(root.modules(), Rebinder(modules))
+    rebind = Rebinder(modules | parameters | groups)
     for module in plain:
         kept = {name: value for name, value in vars(module).items() if not compat.is_load_state(module, name)}
         kept.pop("octavo_adapters", None)  # they hold the original's layers
-        vars(copies[id(module)]).update(_rebound(kept, copies))
-    return copies
+        vars(modules[id(module)]).update(_own_containers(kept, rebind))
+    return modules
 
 
 def _make_writable(model: nn.Module) -> None:
@@ -101,52 +107,62 @@ def _cast_file_dtypes(model: nn.Module) -> None:
             compat.cast_at_each_call(module)
 
 
-def _bypass_hooks(forward: Any) -> list[Any]:
-    """The hooks around a `forward`, innermost first. Newer hosts chain them, for the q, k and v of one layer."""
-    hook = getattr(forward, "__self__", None)
-    return [*_bypass_hooks(hook.original_forward), hook] if isinstance(hook, BypassForwardHook) else []
-
-
-def _carry_injections(parent: Patcher, child: Patcher) -> None:
-    """A bypass LoRA's hooks hold the parent's modules. See what they do there, and do the same to the child."""
-    for key in parent.injections.keys() - {_BYPASS}:
-        warn_once(f"another node's injection {quoted(key)} comes before ours, and may not reach the quantized model.")
-    manager = BypassInjectionManager()
-    for injection in parent.injections.get(_BYPASS, ()):
-        injection.inject(parent)
-        try:
-            for name, module in parent.model.named_modules():
-                for hook in _bypass_hooks(vars(module).get("forward")):
-                    manager.add_adapter(name, hook.adapter, hook.multiplier, **compat.bypass_options(hook))
-        finally:
-            injection.eject(parent)
-    if manager.adapters:
-        child.set_injections(_BYPASS, manager.create_injections(child.model))
-
-
 def _carry_compilation(child: Patcher) -> None:
-    """TorchCompileModel's wrapper holds the parent's modules, and would run those."""
+    """TorchCompileModel's wrapper holds the parent's modules, compiled, and would run those."""
     if child.get_wrappers(WrappersMP.APPLY_MODEL, "torch.compile"):
         from comfy_api.torch_helpers.torch_compile import TORCH_COMPILE_KWARGS, set_torch_compile_wrapper
 
         set_torch_compile_wrapper(child, **child.model_options[TORCH_COMPILE_KWARGS])
 
 
-def copy_patcher(parent: Patcher, replacements: dict[str, nn.Module], disable_dynamic: bool = False) -> Patcher:
-    """A patcher like the parent, which must be unloaded, for a copy of its model with some modules replaced."""
+def _clone_onto(parent: Patcher, override: Any, disable_dynamic: bool = False) -> Patcher:
+    """ComfyUI-GGUF's patcher serves only its own tensors, and its `clone` takes no other model."""
+    if not gguf_extension.is_its_patcher(parent):
+        return parent.clone(disable_dynamic=disable_dynamic, model_override=override)
+    theirs = comfy.model_patcher.ModelPatcher.clone(parent, model_override=override)
+    stock = comfy.model_patcher.CoreModelPatcher(override[0], parent.load_device, parent.offload_device)
+    vars(stock).update(vars(theirs))
+    return stock
+
+
+def copy_model(
+    parent: Patcher, replacements: dict[str, nn.Module], disable_dynamic: bool = False
+) -> tuple[Patcher, dict[int, Any]]:
+    """A patcher without patches, for a copy of the parent's model with some modules replaced, and each module's copy
+    by the id of the original. The parent must be unloaded.
+    """
     copies = _copy_tree(parent.model, replacements)
     no_backups: tuple = ({}, {}, {}, set())  # of weights, buffers and objects; and no pinned weights
-    child = parent.clone(disable_dynamic=disable_dynamic, model_override=(copies[id(parent.model)], no_backups))
-    if not child.is_dynamic():
-        _make_writable(child.model)
-        _cast_file_dtypes(child.model)
-    child.size, child.parent, child.is_injected = 0, None, False
-    child.hook_backup, child.cached_hook_patches = {}, {}
-    child.patches_uuid, child.clone_base_uuid = uuid.uuid4(), uuid.uuid4()
-    child.object_patches = _rebound(child.object_patches, copies)
+    bare = _clone_onto(parent, (copies[id(parent.model)], no_backups), disable_dynamic)
+    if not bare.is_dynamic():
+        _make_writable(bare.model)
+        _cast_file_dtypes(bare.model)
+    for name in (*_PATCHES, "patches", "additional_models", "hook_patches", "hook_backup", "cached_hook_patches"):
+        setattr(bare, name, {})
+    bare.model_options["transformer_options"] = {}
+    vars(bare).update(hook_patches_backup=None, current_hooks=None, forced_hooks=None)
+    bare.size, bare.parent, bare.is_injected = 0, None, False
+    bare.patches_uuid, bare.clone_base_uuid = uuid.uuid4(), uuid.uuid4()
+    return bare, copies
+
+
+def with_patches_of(parent: Patcher, bare: Patcher, copies: dict[int, Any]) -> Patcher:
+    """A clone of what `copy_model` returned, with all that other nodes have done to the parent."""
+
+    def onto_the_copy(patcher: Patcher) -> Patcher:
+        clone = _clone_onto(patcher, bare.get_clone_model_override())
+        clone.size, clone.parent, clone.is_injected = bare.size, bare, False
+        clone.hook_backup, clone.cached_hook_patches = bare.hook_backup, {}
+        clone.clone_base_uuid = bare.clone_base_uuid
+        return clone
+
+    child, rebind = onto_the_copy(parent), Rebinder(copies, onto_the_copy)
     if child.get_additional_models_with_key("multigpu"):
         child.remove_additional_models("multigpu")
         warn_once("the model's copies on other GPUs were dropped. Put the multi-GPU node after ours.")
-    _carry_injections(parent, child)
     _carry_compilation(child)
+    for name in _PATCHES:
+        setattr(child, name, rebind(getattr(child, name)))
+    if rebind.met_other_code:
+        child.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "octavo_parent", ParentGuard(parent.model))
     return child

@@ -14,19 +14,26 @@ from torch import Tensor
 
 from ...quant.formats import Format, Weight, quantize_smoothed
 from ...runtime.activated import INPUT_ACTS, activated_linear
+from ...runtime.call import Call
 from ...runtime.compiled import format_key, opaque_linear
 from ...runtime.linear import dense, linear
 from ...runtime.lora import Lora
+from ...runtime.trial import Trial
 
 LAYOUT = "OctavoLayout"
 _aten = torch.ops.aten
 
 
 class LoraSlot:
-    """Holds a layer's LoRA. The host's copies of a weight share the slot, so code that takes the weight and goes
-    around `forward` gets the LoRA too. All slots compare equal: torch.compile must not tell layers apart by them."""
+    """Holds a layer's LoRA and its trial. The host's copies of a weight share the slot, so code that takes the weight
+    and goes around `forward` gets them too.
+
+    All slots compare equal: torch.compile must not tell layers apart by them.
+    """
 
     lora: Lora | None = None
+    trial: Trial | None = None
+    """While there is one, it says whether the layer is weight-only."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LoraSlot)
@@ -42,10 +49,7 @@ class LoraSlot:
 
     def on(self, device: torch.device) -> Lora | None:
         """The LoRA on a device. A copy to a GPU is queued on its current stream, ahead of the kernels that read it."""
-        lora = self.lora
-        if lora is None or lora.down.device == device:
-            return lora
-        return Lora(*(factor.to(device, non_blocking=device.type == "cuda") for factor in lora))
+        return self.lora and self.lora.to(device, non_blocking=device.type == "cuda")
 
 
 class OctavoLayout(QuantizedLayout):
@@ -109,7 +113,9 @@ class OctavoLayout(QuantizedLayout):
             return NotImplemented
         if residual is not None and residual_scale is None:
             return NotImplemented
-        layer = (unwrap(weight), params.weight_only, params.slot.on(x.device), bias)
+        if params.slot.trial is not None and params.slot.trial.is_due:  # the host then calls the Linear by itself
+            return NotImplemented
+        layer = (unwrap(weight), is_weight_only(weight), params.slot.on(x.device), bias)
         return activated_linear(x, *layer, input_act, input_act_weight, input_act_eps, residual, residual_scale)
 
 
@@ -144,13 +150,20 @@ def is_ours(tensor: object) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
 
 
+def is_weight_only(tensor: Any) -> bool:
+    params = tensor._params
+    return params.weight_only if params.slot.trial is None else params.slot.trial.weight_only
+
+
 def apply_linear(x: Tensor, weight: Any, bias: Tensor | None, lora: Lora | None) -> Tensor:
     """`F.linear` for one of our tensors, taken in its stored orientation."""
     params = weight._params
-    if not torch.compiler.is_compiling():
-        return linear(x, _weight(weight._qdata, params), bias, params.weight_only, lora)
     stored = _weight(weight._qdata, params)
-    return opaque_linear(x, params.format_key, *stored[1:], bias, params.weight_only, *(lora or (None, None)))
+    if torch.compiler.is_compiling():
+        return opaque_linear(x, params.format_key, *stored[1:], bias, params.weight_only, *(lora or (None,) * 3))
+    if params.slot.trial is not None and params.slot.trial.is_due:
+        params.slot.trial.judge([Call(x.detach().reshape(-1, x.shape[-1]), stored, x.dtype)])
+    return linear(x, stored, bias, is_weight_only(weight), lora)
 
 
 def _product(op: Any, args: Any, kwargs: Any, x: Any, weight: Any, bias: Any, transposed: bool) -> Tensor:

@@ -101,6 +101,18 @@ class OctavoLinear(_StockLinear):
             self.release(weight, bias, token)
 
 
+def compute_dtype(model: nn.Module, layer: Any) -> torch.dtype:
+    """The dtype of the inputs that one of a model's layers will get."""
+    weight = getattr(layer, "weight", None)
+    is_plain = type(weight) in (nn.Parameter, QuantizedTensor)
+    dtypes = (
+        getattr(model, "manual_cast_dtype", None),
+        compat.declared_dtype(layer, "weight"),
+        getattr(weight if is_plain else getattr(model, "diffusion_model", None), "dtype", None),
+    )
+    return next((dtype for dtype in dtypes if dtype in COMPUTE_DTYPES), torch.bfloat16)
+
+
 def is_stock_linear(module: nn.Module) -> bool:
     """Whether it is one of ComfyUI's own Linears. A subclass from a model or an extension has a `forward` to keep."""
     return (type(module).__module__, type(module).__name__) == ("comfy.ops", "Linear")

@@ -63,6 +63,7 @@ class _OctavoPatcher(_Base):
     def _drop_weight_copies(self) -> None:
         """Pinned and streamed copies of a weight must not outlive it."""
         self.unpin_all_weights()
+        self._adapters.weight_pins.release()
         if self.is_dynamic():
             self.partially_unload(None, 1e32)
 
@@ -84,6 +85,7 @@ class _OctavoPatcher(_Base):
 
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         adapters = self._adapters
+        staying = [module for name, module in adapters.layers.items() if name + ".bias" not in self.patches]
         if adapters.applied != self.patches_uuid:
             patches = self._ours(self.patches)
             rehearse_loras((adapters.layers[name] for name in patches), self.load_device)
@@ -91,13 +93,22 @@ class _OctavoPatcher(_Base):
             prepared = adapters.prepare(self.patches_uuid, patches, state, self.load_device, budget)
             if adapters.replaces_weights or adapters.will_replace_weights:
                 self._drop_weight_copies()
+                staying = []
             adapters.put_on(prepared)
         if lowvram_model_memory > 0:  # 0 means no limit
             lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
-        with self._hiding_ours():
+        with self._hiding_ours(), compat.staying_in_vram(staying):  # a change of LoRA leaves their weights as they are
             result = super().load(device_to, lowvram_model_memory, *args, **kwargs)
         self._place_loras()
+        if self.is_dynamic():
+            buffers = (compat.stream_in_place(module) for module in adapters.layers.values())
+            adapters.weight_pins.hold(buffer for buffer in buffers if buffer is not None)
         return result
+
+    def unregister_inactive_pins(self, size: float, *args: Any, **kwargs: Any) -> Any:
+        """Dynamic VRAM's call for page-locked memory that another model needs."""
+        freed = super().unregister_inactive_pins(size, *args, **kwargs)
+        return freed + self._adapters.weight_pins.release(size - freed)
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
         with self._hiding_ours():
@@ -110,6 +121,7 @@ class _OctavoPatcher(_Base):
             if self._adapters.replaces_weights:
                 self._drop_weight_copies()
             self._adapters.take_off()
+            self._adapters.weight_pins.release()
         return super().unpatch_model(device_to, unpatch_weights)
 
     def _patch_bytes(self) -> int:
@@ -238,9 +250,15 @@ def _sample(executor: Executor, *args: Any, **kwargs: Any) -> Any:
         return result
 
 
+def adopt_model(patcher: Patcher) -> None:
+    """Make a new model ours, and its first patcher."""
+    model = patcher.model
+    model.octavo_adapters = Adapters(layers_of(patcher), model.octavo_state.on_trial)
+    adopt(patcher)
+
+
 def adopt(patcher: Patcher) -> None:
-    """Make a new patcher of a new model ours, and its clones after it."""
-    patcher.model.octavo_adapters = Adapters(layers_of(patcher))
+    """Make a patcher of one of our models ours, and its clones after it."""
     _adopt_clone(patcher, patcher)
     patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, "octavo")
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "octavo", _adopt_clone)

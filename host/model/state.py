@@ -30,6 +30,8 @@ class ModelState:
     """Of the file that the model came from."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a Linear was left as it was."""
+    on_trial: frozenset[str] = frozenset()
+    """Weight-only layers that may earn int8 activations in each run of Accelerate."""
     notes: dict[str, Any] = field(default_factory=dict)
     """The recipe and the measurements, if the model was calibrated."""
     warnings: list[str] = field(default_factory=list)

@@ -2,42 +2,45 @@
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ...errors import collected_warnings, log, warn_once
+from ...errors import collect_warnings, collected_warnings, log, warn_once
 from ...units import byte_size, counted
-from .. import compat
 from ..protocols import Patcher
-from .copying import copy_patcher, foreign_weights, unload
+from . import gguf_extension
+from .copying import copy_model, foreign_weights, unload, with_patches_of
 from .folded import is_patched, warn_if_folded
-from .linear import COMPUTE_DTYPES, Layer, OctavoLinear
-from .patcher import adopt
+from .linear import Layer, OctavoLinear, compute_dtype
+from .patcher import adopt, adopt_model
 from .rehearsal import rehearse_layers
 from .state import ModelState, layers_of, source_bytes, source_metadata, state_of
 
-_UNCHANGED = "octavo_unchanged"
+_OWN_WARNINGS = "octavo_warnings"
+
+
+class Base(NamedTuple):
+    """A new model, with none of its parent's patches. It does not keep the parent in memory."""
+
+    patcher: Patcher
+    copies: dict[int, Any]  # its modules, by the ids of the parent's
 
 
 def _replacement(model: nn.Module, name: str, layer: Layer) -> OctavoLinear:
     old: Any = model.get_submodule(name)
-    dtypes = (
-        getattr(model, "manual_cast_dtype", None),
-        compat.declared_dtype(old, "weight"),
-        old.weight.dtype,
-    )
-    dtype = next((dtype for dtype in dtypes if dtype in COMPUTE_DTYPES), torch.bfloat16)
-    is_fp8 = old.bias is not None and old.bias.element_size() == 1  # it would be cast at every call
-    return OctavoLinear(layer, old.bias.to(dtype) if is_fp8 else old.bias, dtype)
+    bias, dtype = old.bias, compute_dtype(model, old)
+    if bias is not None and (bias.itemsize == 1 or gguf_extension.is_gguf_tensor(bias)):
+        bias = gguf_extension.readable(bias, dtype).to(dtype)  # or it would be cast at every call
+    return OctavoLinear(layer, bias, dtype)
 
 
 def _deep_clone(base: Patcher, disable_dynamic: bool = False) -> Patcher:
     """For torch.compile, hooks and second GPUs. The parent's own way would load it again, unquantized."""
     unload(base)
-    duplicate = copy_patcher(base, {}, disable_dynamic)
-    adopt(duplicate)
+    duplicate, _ = copy_model(base, {}, disable_dynamic)
+    adopt_model(duplicate)
     return duplicate
 
 
@@ -57,13 +60,13 @@ def unchanged(parent: Patcher, why: str) -> Patcher:
     """What a node returns for a model that it cannot quantize: a plain clone, which keeps the warning."""
     warning, clone = f"no layer was quantized and the model runs as before, because {why}.", parent.clone()
     warn_once(warning)
-    clone.attachments[_UNCHANGED] = [warning]  # not on the model, which the parent shares
+    clone.attachments[_OWN_WARNINGS] = [warning]
     return clone
 
 
-def unchanged_warnings(patcher: Patcher) -> list[str]:
-    """The warning of `unchanged`, if the patcher or one that it was cloned from came from there."""
-    return patcher.attachments.get(_UNCHANGED, [])
+def own_warnings(patcher: Patcher) -> list[str]:
+    """The warnings about this patcher and its clones, which are not true of all that share its model."""
+    return patcher.attachments.get(_OWN_WARNINGS, [])
 
 
 def fill_placeholders(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Patcher:
@@ -71,7 +74,7 @@ def fill_placeholders(parent: Patcher, layers: dict[str, Layer], state: ModelSta
     offload_device, parent.offload_device = parent.offload_device, torch.device("cpu")
     unload(parent)
     parent.offload_device = offload_device
-    return _with_layers(parent, layers, state, ())
+    return derive(parent, new_base(parent, layers, state))
 
 
 def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Patcher:
@@ -81,24 +84,33 @@ def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, me
     """
     if why := foreign_weights(parent):
         return unchanged(parent, why)
-    if is_patched(parent):
-        warn_if_folded(parent)
     unload(parent)
-    return _with_layers(parent, layers, state, merged)
+    return derive(parent, new_base(parent, layers, state), merged)
 
 
-def _with_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, merged: Collection[str]) -> Patcher:
-    base = copy_patcher(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
-    for name in merged:
-        base.patches.pop(name + ".weight", None)
+def new_base(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Base:
+    """The model of an unloaded parent, with these layers."""
+    base, copies = copy_model(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
     state.metadata = state.metadata or source_metadata(parent)
     state.source_bytes = state.source_bytes or source_bytes(parent)
     inherited = (state_of(parent) or state).warnings
     state.warnings = list(dict.fromkeys([*inherited, *collected_warnings()]))
     base.model.octavo_state, base.cached_patcher_init = state, None
-    adopt(base)
+    adopt_model(base)
     rehearse_layers(layers_of(base).values(), base.load_device)
     log.info("Octavo: %s.", _summary(base))
-    patcher = base.clone()  # the base cannot hold its own factory: a cycle would keep the model in memory
-    patcher.cached_patcher_init = (_deep_clone, (base,))
+    return Base(base, copies)
+
+
+def derive(parent: Patcher, base: Base, merged: Collection[str] = ()) -> Patcher:
+    """The new model with the parent's patches, except the weight patches of the `merged` layers."""
+    with collect_warnings() as warnings:
+        if is_patched(parent):
+            warn_if_folded(parent)
+        patcher = with_patches_of(parent, *base)
+    for name in merged:
+        patcher.patches.pop(name + ".weight", None)
+    adopt(patcher)
+    patcher.attachments[_OWN_WARNINGS] = list(dict.fromkeys([*own_warnings(parent), *warnings]))
+    patcher.cached_patcher_init = (_deep_clone, (base.patcher,))  # on the base, it would be a cycle
     return patcher

@@ -1,18 +1,65 @@
-"""Taking over the quantized layers of a model that ComfyUI's own loader opened."""
+"""Taking over the layers of a model that another loader opened. All the nodes that do so share the one result."""
 
+import weakref
 from collections import Counter
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
+import torch
 from comfy_kitchen.tensor import QuantizedTensor
+from torch import Tensor, nn
 
 from ...errors import warn_once
+from ...quant.formats import AS_SAVED
 from ...units import counted
+from .. import compat
 from ..protocols import Patcher
-from .copying import unload
-from .linear import OctavoLinear, is_quantized, stored_layer
+from . import gguf_extension
+from .copying import foreign_weights, unload
+from .int8_layers import int8_layers, runs_natively
+from .linear import Layer, OctavoLinear, is_quantized, stored_layer
 from .quantize import linears
 from .state import ModelState, state_of
-from .swap import swap_layers
+from .swap import Base, derive, new_base, unchanged
+
+_ATOMS = (type(None), bool, int, float, str)
+
+
+class _Shared(NamedTuple):
+    fingerprint: list[Hashable]  # of the parent's model
+    base: Base | None  # None if there was nothing to take over
+
+
+_shared: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Shared]] = weakref.WeakKeyDictionary()
+"""By the parent's model. They last as long as it does, since ComfyUI drops a node's result before it makes the next."""
+
+
+def _identity(value: Any) -> Hashable:
+    if isinstance(value, _ATOMS):
+        return value
+    if isinstance(value, Tensor):
+        return (value._qdata if isinstance(value, QuantizedTensor) else value).data_ptr()
+    if isinstance(value, dict):
+        return tuple((key, _identity(item)) for key, item in value.items())
+    return tuple(map(_identity, value)) if isinstance(value, list | tuple) else id(value)
+
+
+def _fingerprint(model: nn.Module) -> list[Hashable]:
+    """Changes when a node alters the model itself and not its patcher, or when its weights move to other memory."""
+    return [
+        (type(module), name, _identity(value))
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if value is not None and not (isinstance(value, dict | set) and not value)
+        if not compat.is_load_state(module, name)
+    ]
+
+
+def all_linears(patcher: Patcher) -> dict[str, Any]:
+    """ComfyUI's Linears, ours, and ComfyUI-GGUF's."""
+    modules = patcher.model.diffusion_model.named_modules(prefix="diffusion_model")
+    theirs = {name: m for name, m in modules if isinstance(m, nn.Linear) and gguf_extension.stock_class(m)}
+    return linears(patcher) | theirs
 
 
 def _may_be_stored(module: Any) -> bool:
@@ -20,27 +67,65 @@ def _may_be_stored(module: Any) -> bool:
     return quantized and not isinstance(module, OctavoLinear)
 
 
-def _say_what_is_left(modules: list[Any]) -> None:
-    formats = Counter(getattr(module, "quant_format", "another format") for module in modules if is_quantized(module))
-    for format, count in formats.items():
+def _say_what_is_left(parent: Patcher, modules: list[Any]) -> None:
+    left = (module for module in modules if is_quantized(module) and not runs_natively(module, parent.load_device))
+    for format, count in Counter(getattr(module, "quant_format", "another format") for module in left).items():
         warn_once(f"ComfyUI's own kernels run {counted(count, 'layer')} of {format}, which Octavo's cannot take.")
 
 
-def take_over(parent: Patcher) -> Patcher:
-    """A model whose quantized layers run our kernels on the very same weights; the parent itself if it has none.
-
-    The parent's LoRAs run unmerged, beside the weights, and other layers stay as they are.
-    """
-    if state_of(parent) is not None or not any(map(_may_be_stored, linears(parent).values())):
-        return parent
-    unload(parent)  # which takes ComfyUI's merged LoRAs off again
+def _as_saved(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
     layers, reasons = {}, {}
     for name, module in linears(parent).items():
         if (layer := stored_layer(module)) is not None:
             layers[name] = layer
+        elif _may_be_stored(module):
+            reasons[name] = "already in a format that ComfyUI runs itself"
         else:
-            reasons[name] = (
-                "already in a format that ComfyUI runs itself" if _may_be_stored(module) else "float in the file"
-            )
-    _say_what_is_left([module for name, module in linears(parent).items() if name not in layers])
-    return swap_layers(parent, layers, ModelState(reasons=reasons)) if layers else parent
+            reasons[name] = "float in the file"
+    _say_what_is_left(parent, [module for name, module in linears(parent).items() if name not in layers])
+    return layers, ModelState(reasons=reasons)
+
+
+def _in_int8(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
+    """No layers if the model is Octavo's, and in int8 already."""
+    modules, before = all_linears(parent), state_of(parent) or ModelState()
+    layers, on_trial, reasons = int8_layers(parent, modules)
+    _say_what_is_left(parent, [module for name, module in modules.items() if name not in layers])
+    ours = {name: module.layer().weight.format for name, module in modules.items() if isinstance(module, OctavoLinear)}
+    if on_trial == before.on_trial and ours == {name: layer.weight.format for name, layer in layers.items()}:
+        return {}, before
+    were_float = (name for name in layers if name not in ours and not _may_be_stored(modules[name]))
+    floats, earlier = {name: modules[name].weight for name in were_float}, before.source
+
+    def source(name: str) -> Tensor | None:
+        return gguf_extension.readable(floats[name], torch.float32) if name in floats else earlier(name)
+
+    return layers, ModelState(source=source, reasons=reasons, on_trial=frozenset(on_trial))
+
+
+def _new_base(parent: Patcher, precision: str) -> Base | None:
+    layers, state = _as_saved(parent) if precision == AS_SAVED else _in_int8(parent)
+    return new_base(parent, layers, state) if layers else None
+
+
+def take_over(parent: Patcher, precision: str = AS_SAVED) -> Patcher:
+    """A model whose layers run our kernels; the parent itself if that would change nothing.
+
+    `as_saved` takes the quantized layers as they are, and "int8" puts every block Linear on the int8 kernels. The
+    parent's LoRAs run unmerged, beside the weights.
+    """
+    if precision == AS_SAVED:
+        if state_of(parent) is not None or not any(map(_may_be_stored, linears(parent).values())):
+            return parent
+    elif not all_linears(parent):
+        return unchanged(parent, "it has no Linear layers of ComfyUI's own")
+    if why := foreign_weights(parent, gguf_extension.is_readable):
+        return unchanged(parent, why)
+    unload(parent)  # which takes ComfyUI's merged LoRAs off again
+    known, key = _shared.setdefault(parent.model, {}), (precision, parent.load_device, parent.offload_device)
+    fingerprint = _fingerprint(parent.model)
+    if key not in known or known[key].fingerprint != fingerprint:
+        known.pop(key, None)  # first, so that its memory is free for the new one
+        known[key] = _Shared(fingerprint, _new_base(parent, precision))
+    base = known[key].base
+    return parent if base is None else derive(parent, base)

@@ -10,9 +10,10 @@ import torch
 from comfy.patcher_extension import WrappersMP
 
 from ...errors import collect_warnings
+from ...quant.formats import AS_SAVED
 from ...units import duration
 from ..model.state import state_of
-from ..model.swap import unchanged_warnings
+from ..model.swap import own_warnings
 from ..protocols import Executor, Patcher
 from .screen import show_text, show_warning
 
@@ -91,12 +92,14 @@ class _Monitor:
         return result
 
 
-def accelerate_and_monitor(parent: Patcher, fuse_blocks: bool, attention: str, node: str | None) -> Patcher:
+def accelerate_and_monitor(
+    parent: Patcher, fuse_blocks: bool, attention: str, node: str | None, precision: str = AS_SAVED
+) -> Patcher:
     """What the Accelerate node with this id returns."""
     from ..accelerate import accelerate  # it imports the host's model code, which must not stop the other nodes
 
     with collect_warnings() as warnings:
-        patcher = accelerate(parent, fuse_blocks, attention)
+        patcher = accelerate(parent, fuse_blocks, attention, precision)
     patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
     patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _Monitor(node, warnings))
     return patcher
@@ -121,4 +124,4 @@ def warnings_of(patcher: Patcher) -> list[str]:
     """The warnings from making this model, and from its latest sampling run."""
     sources: list[Any] = [source for source in (state_of(patcher), _monitor_of(patcher)) if source]
     given = (text for source in sources for text in (*source.warnings, *source.run_warnings))
-    return list(dict.fromkeys([*unchanged_warnings(patcher), *given]))
+    return list(dict.fromkeys([*own_warnings(patcher), *given]))

@@ -1,0 +1,161 @@
+"""Putting a model's block Linears on the int8 kernels, whatever they hold.
+
+A weight of 8 bits or fewer stays as it is, and is rounded to int8 at each use. A float one is rounded once, now.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import torch
+from torch import Tensor
+
+from ...checkpoint.overlap import in_order
+from ...kernels.operands import NVFP4_BLOCK
+from ...quant.formats import Int8, Narrow, Weight
+from ...quant.formats.rerounded import Rerounded, Source
+from ...quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Options, plan_layers
+from .. import compat
+from ..lora.adapters import check_finite
+from ..protocols import Patcher
+from ..ui.progress import tracked
+from . import gguf_extension
+from .linear import Layer, OctavoLinear, is_quantized, stored_layer
+from .quantize import make_room, short_name
+from .state import ModelState, state_of
+
+_BYTES_AHEAD = 1 << 30  # of float weights that are being read, rounded or copied back at once
+_SOURCES: dict[Any, Source] = {
+    **dict.fromkeys((torch.float8_e4m3fn, "float8_e4m3fn"), "fp8"),
+    **dict.fromkeys((torch.float8_e5m2, "float8_e5m2"), "fp8_e5m2"),
+    "mxfp8": "mxfp8",
+    "nvfp4": "nvfp4",
+}
+
+_reading = threading.Lock()
+
+
+class Int8Layers(NamedTuple):
+    layers: dict[str, Layer]
+    on_trial: set[str]
+    """The layers that the file keeps in full precision. They are weight-only unless they earn int8 activations."""
+    reasons: dict[str, str]
+    """Why the others were left."""
+
+
+def runs_natively(module: Any, device: torch.device) -> bool:
+    """Whether it is NVFP4 that this GPU multiplies as it is, at twice the rate of int8."""
+    is_nvfp4 = getattr(module, "quant_format", None) == "nvfp4" and not compat.is_weight_only(module)
+    return is_nvfp4 and comfy.model_management.supports_nvfp4_compute(device)
+
+
+def becomes_int8(module: Any) -> bool:
+    """Whether one of ComfyUI's quantized Linears is in a format that only `int8_layers` takes."""
+    return getattr(module, "quant_format", None) in _SOURCES and not compat.scales_its_input(module)
+
+
+def _stock_weight(module: Any) -> Weight | None:
+    """The fp8, MXFP8 or NVFP4 weight of one of ComfyUI's Linears. None for any other, and for one with padding."""
+    tensor = module.weight
+    if not is_quantized(module):
+        source = _SOURCES.get(tensor.dtype)
+        return source and Rerounded.of(source, tensor.detach(), torch.ones((), device=tensor.device))
+    source = _SOURCES.get(getattr(module, "quant_format", None))
+    if source is None or compat.scales_its_input(module):
+        return None
+    codes, scale, *blocks = tensor.layout_cls.get_plain_tensors(tensor)
+    if source == "nvfp4" and not tensor.shape[1] % NVFP4_BLOCK:
+        weight = Rerounded.of_nvfp4(codes, blocks[0], scale)
+    elif source == "mxfp8":
+        weight = Rerounded.of(source, codes, scale.view(torch.uint8))
+    elif source != "nvfp4" and scale.numel() == 1:
+        weight = Rerounded.of(source, codes, scale.float().reshape(()))
+    else:
+        return None
+    return weight if weight.shape == tuple(tensor.shape) else None
+
+
+def _as_stored(module: Any) -> Layer | None:
+    """A layer that needs no rounding now: one that is int8 already, or becomes int8 at each use."""
+    if isinstance(module, OctavoLinear):
+        weight, weight_only = module.layer()
+        return Layer(Rerounded.of_weight(weight) or weight, weight_only)
+    if gguf_extension.is_gguf_tensor(module.weight):
+        blocks = gguf_extension.block_weight(module.weight)
+        return blocks and Layer(blocks)
+    if rerounded := _stock_weight(module):
+        return Layer(rerounded, compat.is_weight_only(module))
+    return stored_layer(module)
+
+
+def _is_float(module: Any) -> bool:
+    return gguf_extension.is_gguf_tensor(module.weight) or not (is_quantized(module) or module.weight.itemsize == 1)
+
+
+def _rounded(name: str, weight: Tensor, device: torch.device, offload_device: torch.device) -> Weight:
+    weight = gguf_extension.readable(weight, torch.float32)
+    with _reading:
+        values = compat.read_weight(weight, device)
+    result = Int8.rotated(weight.shape[1]).quantize(values).to(offload_device)
+    check_finite(name, result.scale)  # which a NaN anywhere in its row reaches
+    return result
+
+
+def _round_floats(parent: Patcher, weights: dict[str, Tensor]) -> Iterator[tuple[str, Weight]]:
+    device = parent.load_device
+    ahead = _BYTES_AHEAD if device.type == "cuda" else 0  # elsewhere it would only cost RAM
+    make_room(((weight.shape[0], weight.shape[1]) for weight in weights.values()), device, ahead)
+    jobs = [
+        (2 * weight.shape.numel(), partial(_rounded, name, weight, device, parent.offload_device))
+        for name, weight in weights.items()
+    ]
+    with closing(in_order(jobs, ahead)) as results:
+        yield from zip(tracked(weights), results, strict=True)
+
+
+def _plan(modules: dict[str, Any], state: ModelState) -> dict[str, str]:
+    """For each Linear, why it is not one to quantize, or ""."""
+    plan = plan_layers({short_name(name): (m.out_features, m.in_features) for name, m in modules.items()}, Options())
+    kept = {name: reason for name, reason in state.reasons.items() if reason == KEEP_FLOAT}
+    return {name: kept.get(name) or plan[short_name(name)].reason for name in modules}
+
+
+def planned_layers(modules: dict[str, Any], state: ModelState) -> list[str]:
+    """The names of the blocks' Linears, apart from those in an earlier node's `keep_float`."""
+    return [name for name, reason in _plan(modules, state).items() if not reason]
+
+
+def keeps_floats(state: ModelState, layers: Iterable[Layer]) -> bool:
+    """Whoever made a model in int8 and left some of its block Linears in float has found that int8 harms those."""
+    return state.is_calibrated or any(isinstance(layer.weight.format, Int8 | Narrow) for layer in layers)
+
+
+def int8_layers(parent: Patcher, modules: dict[str, Any]) -> Int8Layers:
+    """For the Linears of a model that is not loaded. Its LoRAs are not merged."""
+    before, layers, reasons, floats = state_of(parent) or ModelState(), {}, {}, {}
+    plan = _plan(modules, before)
+    for name, module in modules.items():
+        if runs_natively(module, parent.load_device):
+            reasons[name] = "NVFP4 is quicker than int8 on this GPU"
+        elif plan[name] and (held := stored_layer(module)) and held.weight_only:
+            layers[name] = held  # outside the blocks, float activations cost little
+        elif layer := _as_stored(module):
+            layers[name] = layer
+        elif not _is_float(module):
+            reasons[name] = "already in a format that ComfyUI runs itself"
+        elif plan[name]:
+            reasons[name] = plan[name]
+        else:
+            floats[name] = module.weight
+
+    planned = [name for name, reason in plan.items() if not reason]
+    if keeps_floats(before, (layers[name] for name in planned if name in layers)):
+        reasons |= {name: before.reasons.get(name, LEFT_IN_FLOAT) for name in floats}
+    elif floats:
+        were_left = len(floats) < len(planned)  # by a publisher who quantized the rest
+        layers |= {name: Layer(weight, were_left) for name, weight in _round_floats(parent, floats)}
+    marked = (name for name in planned if name in layers and layers[name].weight_only)
+    return Int8Layers(layers, {name for name in marked if layers[name].weight.format.code_dtype == torch.int8}, reasons)
