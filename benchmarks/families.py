@@ -40,6 +40,7 @@ class Family:
     published: Size
     small: Size
     cfg: float = 1.0
+    template_file: str = "fp8"  # the kind of file that ComfyUI's own template loads: see published_files.py
     pooled_width: int = 0
     # ComfyUI detects some families only at the published width. The small one is then built from this entry of
     # `comfy.supported_models`, with these settings besides.
@@ -160,6 +161,7 @@ FAMILIES = {
         _count("layers"),
         Size({}, 28, [(16, 1, 128, 128)], (96, 12 * 2560)),
         Size(dict(features=512, heads=4, kvheads=2, txtdim=80, txtlayers=2), 2, [(16, 1, 16, 16)], (24, 160)),
+        template_file="part-marked fp8",
     ),
     "z_image": Family(
         "Z-Image",
@@ -169,6 +171,7 @@ FAMILIES = {
         Size(dict(dim=3840, n_heads=30, n_kv_heads=30, cap_feat_dim=2560), 30, [(16, 128, 128)], (96, 2560)),
         Size(dict(dim=256, n_heads=2, n_kv_heads=2, cap_feat_dim=256), 2, [(16, 16, 16)], (24, 256)),
         undetected=("ZImage", {"image_model": "lumina2"}),
+        template_file="bf16",
     ),
     "qwen": Family(
         "Qwen-Image",
@@ -178,6 +181,7 @@ FAMILIES = {
         Size({}, 20, [(16, 1, 128, 128)], (96, 3584)),
         Size(dict(num_attention_heads=2, joint_attention_dim=256), 2, [(16, 1, 16, 16)], (24, 256)),
         undetected=("QwenImage", {"image_model": "qwen_image"}),
+        template_file="plain fp8",
     ),
     "anima": Family(
         "Anima",
@@ -189,6 +193,7 @@ FAMILIES = {
         cfg=4.0,
         undetected=("Anima", {"image_model": "anima"}),
         unused=("llm_adapter",),
+        template_file="bf16",
     ),
     "sdxl": Family(
         "SDXL",
@@ -200,6 +205,7 @@ FAMILIES = {
         cfg=5.0,
         pooled_width=1280,
         undetected=("SDXL", {}),
+        template_file="bf16",
     ),
     "ltx2": Family(
         "LTX-2",
@@ -225,5 +231,6 @@ FAMILIES = {
         _count("num_layers"),
         Size({}, 3, [(24, 37, 48, 84), (32, 2, 207)], (256, 5120)),
         Size(_H3_SMALL, 2, [(24, 2, 10, 10), (32, 2, 12)], (24, 256)),
+        template_file="int8",
     ),
 }

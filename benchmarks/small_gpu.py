@@ -3,11 +3,11 @@
     python benchmarks/small_gpu.py klein --rank 128
     python benchmarks/small_gpu.py ltx2 --blocks 16 --rank 384 --accuracy --only "stock, int8 file" "int8 file"
     python benchmarks/small_gpu.py krea2 --only "int8 file" "w4a8 file" "Q4_K file"
-    python benchmarks/small_gpu.py krea2 --rank 32 --only "stock, int8 file" "int8 file, stock loader"
 
-Each case is a new server, which samples once, and then again with a LoRA if there is a `--rank`. Octavo's cases end in
-Accelerate. They first run untimed on the whole GPU, which warms the kernel cache, and the benchmark fails
-if a timed run's latent differs from that one's.
+Each case is a new server. It samples once, and then in another workflow with the same file. With a `--rank` it then
+samples with a LoRA, and with that LoRA at another strength. Octavo's cases end in Accelerate as the click sets it. They
+first run untimed on the whole GPU, which warms the kernel cache, and the benchmark fails if a timed run's latent
+differs from that one's.
 """
 
 import argparse
@@ -48,28 +48,37 @@ class Case(NamedTuple):
     empty_cache: bool = False
     installed: bool = True  # Octavo: what it loads while the server is idle brings stock's first result forward too
 
-    def nodes(self, lora: bool) -> list[Node]:
+    def nodes(self, strength: float) -> list[Node]:
         file = {"unet_name": file_name(self.file)}
         if self.precision is None:
             nodes = [("UNETLoader", file | {"weight_dtype": "default"})]
         else:
             nodes = [("OctavoLoadDiffusionModel", file | {"precision": self.precision})]
-        loras = [("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": 1.0})] if lora else []
-        return [*nodes, *loras, ("OctavoAccelerate", {})] if self.accelerated else [*nodes, *loras]
+        if strength:
+            nodes.append(("LoraLoaderModelOnly", {"lora_name": "lora.safetensors", "strength_model": strength}))
+        if self.accelerated:
+            nodes.append(("OctavoAccelerate", {"attention": "8-bit", "precision": "int8"}))
+        return nodes
 
 
 CASES = {
-    "stock, int8 file": Case("int8", accelerated=False, installed=False),
-    "stock, Octavo installed": Case("int8", accelerated=False),
-    "int8 file": Case("int8", "int8"),
-    "int8 file, empty cache": Case("int8", "int8", empty_cache=True),
+    "stock, fp8 file": Case("fp8", accelerated=False, installed=False),
+    "fp8 file": Case("fp8"),
     "stock, bf16 file": Case("bf16", accelerated=False, installed=False),
-    "bf16 file": Case("bf16", "int8"),
-    "int8 file, stock loader": Case("int8"),
+    "bf16 file": Case("bf16"),
+    "fp8 file, empty cache": Case("fp8", empty_cache=True),
+    "stock, Octavo installed": Case("fp8", accelerated=False),
+    "stock, int8 file": Case("int8", accelerated=False, installed=False),
+    "int8 file": Case("int8"),
+    "stock, part-marked fp8 file": Case("part-marked fp8", accelerated=False, installed=False),
+    "part-marked fp8 file": Case("part-marked fp8"),
+    "bf16 file, Octavo's loader": Case("bf16", "int8"),
     "w4a8 file": Case("w4a8", "w4a8"),
     "Q4_K file": Case("Q4_K", "int8"),
 }
-USUAL = list(CASES)[:6]
+USUAL = list(CASES)[:5]
+RUNS = {"first": 0.0, "another workflow": 0.0, "a LoRA": 0.5, "another strength": 1.0}
+"""Each with its LoRA's strength."""
 
 
 class Result(NamedTuple):
@@ -102,33 +111,35 @@ def leaving_free(gibibytes: float) -> Iterator[None]:
         torch.cuda.empty_cache()
 
 
-def run(server: Server, family: str, nodes: list[Node]) -> Result:
-    """Sample after a chain of nodes. Times count from when the prompt is queued."""
+def run(server: Server, family: str, nodes: list[Node], workflow: int) -> Result:
+    """Sample after a chain of nodes, which have other ids in each workflow. Times count from when it is queued."""
     prompt: dict[str, Any] = {}
-    for index, (kind, inputs) in enumerate([*nodes, ("TimedSampler", {"family": family, "steps": STEPS})]):
-        prompt[str(index)] = {"class_type": kind, "inputs": inputs | ({"model": [str(index - 1), 0]} if index else {})}
+    for kind, inputs in [*nodes, ("TimedSampler", {"family": family, "steps": STEPS, "workflow": workflow})]:
+        link = {"model": [next(reversed(prompt)), 0]} if prompt else {}
+        prompt[str(100 * workflow + len(prompt))] = {"class_type": kind, "inputs": inputs | link}
     before, start = psutil.Process(server.process.pid).memory_info().rss / 1e9, time.time()
-    figures = json.loads(server.run(prompt)[str(len(nodes))]["text"][0])
+    figures = json.loads(server.run(prompt)[next(reversed(prompt))]["text"][0])
     loaded, *_, done = (mark - start for mark in figures.pop("marks"))
     times = {"result s": done, "nodes s": loaded, "stall s": done - STEPS * figures["step ms"] / 1e3}
     return Result(times | {"RAM before GB": before} | figures, torch.load(server.base / "latent.pt"))
 
 
 def run_case(server: Server, case: Case, args: argparse.Namespace) -> list[Result]:
-    """Without the LoRA, and then with it."""
+    """One result for each of `RUNS`, or of those without a LoRA."""
     results = []
-    for lora in [False, True] if args.rank else [False]:
+    for workflow, strength in enumerate(strength for strength in RUNS.values() if args.rank or not strength):
         time.sleep(args.pause)
-        results.append(run(server, args.family, case.nodes(lora)))
+        results.append(run(server, args.family, case.nodes(strength), workflow))
     return results
 
 
 def print_results(name: str, results: list[Result], folder: Path, truth: torch.Tensor | None) -> None:
     size = (folder / "models" / "diffusion_models" / file_name(CASES[name].file)).stat().st_size
-    for title, (figures, latent) in zip((f"{name} ({size / 1e9:.2f} GB)", "  then the LoRA"), results, strict=False):
+    print(f"{name} ({size / 1e9:.2f} GB)")
+    for title, (figures, latent) in zip(RUNS, results, strict=False):
         if truth is not None and latent is results[-1].latent:
             figures = figures | {"SNR dB": decibels(relative_error(latent, truth))}
-        print(f"{title:<36}", ", ".join(f"{key} {value:.2f}" for key, value in figures.items()), flush=True)
+        print(f"  {title:<18}", ", ".join(f"{key} {value:.2f}" for key, value in figures.items()), flush=True)
 
 
 def prepare(args: argparse.Namespace, folder: Path) -> torch.Tensor | None:

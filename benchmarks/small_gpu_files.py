@@ -1,6 +1,6 @@
 """The files that small_gpu.py loads: one model with random weights in several precisions, and a LoRA for it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 import comfy.model_management
@@ -11,35 +11,24 @@ import random_models
 import torch
 from families import Family
 from gguf_models import random_blocks
+from published_files import Entries, as_published, chosen_formats
 from torch import Tensor, nn
 
 from comfyui_octavo.checkpoint.layer import Layer
 from comfyui_octavo.checkpoint.writer import write_file
-from comfyui_octavo.cli.benchmarks.contenders import stock_entries
 from comfyui_octavo.kernels.gguf_types import BLOCK_TYPES
-from comfyui_octavo.quant.formats import Format
-from comfyui_octavo.quant.plan import Options, plan_layers
 
 STEPS = 7
 _MOST_PARTS = 6  # tensors that a quantized weight becomes
 
-Entries = Iterator[tuple[str, Tensor]]
-
 
 def file_name(precision: str) -> str:
-    return precision + (".gguf" if precision in BLOCK_TYPES else ".safetensors")
-
-
-def _formats(outline: nn.Module, precision: str) -> dict[str, Format | None]:
-    """By the weight's name, for the layers that Octavo would pick."""
-    linears = {name: module for name, module in outline.named_modules() if isinstance(module, nn.Linear)}
-    shapes = {name: (module.out_features, module.in_features) for name, module in linears.items()}
-    return {f"{name}.weight": choice.format for name, choice in plan_layers(shapes, Options(precision)).items()}
+    return precision.replace(" ", "_") + (".gguf" if precision in BLOCK_TYPES else ".safetensors")
 
 
 def _write_gguf(path: Path, outline: nn.Module, weights: Entries, type_name: str) -> None:
     """Random blocks for the layers that Octavo would pick, and the rest in float16."""
-    formats, writer = _formats(outline, "int8"), gguf.GGUFWriter(path, "random")
+    formats, writer = chosen_formats(outline), gguf.GGUFWriter(path, "random")
     for key, weight in weights:
         if formats.get(key) and (blocks := random_blocks(type_name, weight.shape, torch.device("cpu"))):
             writer.add_tensor(key, blocks.codes.view(torch.uint8).numpy(), None, gguf.GGMLQuantizationType[type_name])
@@ -53,14 +42,14 @@ def _write_gguf(path: Path, outline: nn.Module, weights: Entries, type_name: str
 
 
 def _quantized(outline: nn.Module, weights: Entries, precision: str) -> Entries:
-    """int8 is rounded by comfy-kitchen, as the files that people download are."""
-    formats = _formats(outline, precision)
+    """As publishers write it, apart from `w4a8`, which needs no recent ComfyUI this way."""
+    if precision != "w4a8":
+        yield from as_published(outline, weights, precision)
+        return
+    formats = chosen_formats(outline, precision)
     for key, weight in weights:
-        if (format := formats.get(key)) is None:
-            yield key, weight
-            continue
-        parts = stock_entries(weight, "int8") if precision == "int8" else Layer(format.quantize(weight)).tensors()
-        yield from ((key.removesuffix("weight") + part, tensor) for part, tensor in parts.items())
+        parts = Layer(formats[key].quantize(weight)).tensors() if key in formats else {"weight": weight}
+        yield from ((key.removesuffix("weight") + part if key in formats else key, t) for part, t in parts.items())
 
 
 @torch.inference_mode()
@@ -74,7 +63,7 @@ def write_files(family: Family, blocks: int | None, precisions: Collection[str],
         if precision in BLOCK_TYPES:
             _write_gguf(path, outline, weights, precision)
         else:
-            write_file(path, room, weights if precision == "bf16" else _quantized(outline, weights, precision), {})
+            write_file(path, room, _quantized(outline, weights, precision), {})
     if rank:
         lora = random_models.lora_for(outline.named_modules(prefix="diffusion_model"), share=0.05, rank=rank)
         write_file(models / "loras" / "lora.safetensors", lora, lora.items(), {})

@@ -13,6 +13,8 @@ import random_models
 import torch
 from families import FAMILIES
 
+_models: set[Any] = set()
+
 
 def _ram() -> dict[str, float]:
     kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
@@ -22,7 +24,7 @@ def _ram() -> dict[str, float]:
 def _fused_share(model: Any) -> dict[str, float]:
     """Of Accelerate's lines on groups of blocks."""
     wrappers = model.get_wrappers("apply_model", "octavo_accelerate")
-    lines = [line for wrapper in wrappers for line in wrapper.status()[1:]]
+    lines = [line for wrapper in wrappers for line in wrapper.status() if "fused" in line]
     return {"fused": statistics.mean(": fused" in line for line in lines)} if lines else {}
 
 
@@ -31,14 +33,17 @@ class TimedSampler:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",), "family": ("STRING",), "steps": ("INT",)}}
+        return {"required": {"model": ("MODEL",), "family": ("STRING",), "steps": ("INT",), "workflow": ("INT",)}}
 
-    def sample(self, model: Any, family: str, steps: int) -> dict[str, Any]:
+    def sample(self, model: Any, family: str, steps: int, workflow: int) -> dict[str, Any]:
+        """`workflow` only keeps ComfyUI from taking the result from its cache."""
+
         def mark(*_: Any) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             marks.append(time.time())
 
+        _models.add(model.clone_base_uuid)
         chosen, marks = FAMILIES[family], [time.time()]
         inputs = chosen.latent(chosen.published), chosen.conditioning(chosen.published)
         latent = random_models.sample(model, *inputs, steps, chosen.cfg, callback=mark)
@@ -48,6 +53,7 @@ class TimedSampler:
             **_ram(),
             "model GB": model.model_size() / 1e9,
             "in VRAM": model.loaded_size() / model.model_size(),
+            "models so far": len(_models),
             **_fused_share(model),
         }
         torch.save(latent, Path(folder_paths.base_path, "latent.pt"))

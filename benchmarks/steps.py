@@ -1,8 +1,10 @@
 """Time whole sampling steps of full-width models with random weights, through the nodes and the real sampler.
 
     python benchmarks/steps.py all
+    python benchmarks/steps.py qwen --files int8 "plain fp8" nvfp4
     python benchmarks/steps.py krea2 --blocks 4 --only "octavo int8 + LoRA, accelerated"
 
+By default each family is timed on the kind of file that its official template loads: ComfyUI by itself, and the click.
 Every contender stays in VRAM beside the bf16 model, so a GPU under 80 GB needs `--blocks`.
 """
 
@@ -16,7 +18,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +39,13 @@ import random_models  # noqa: E402
 from comfy_api.torch_helpers import set_torch_compile_wrapper  # noqa: E402
 from families import FAMILIES, Family  # noqa: E402
 from held_out import HELD_OUT  # noqa: E402
+from published_files import KINDS, as_published  # noqa: E402
 
 from comfyui_octavo.calibration.error import relative_error  # noqa: E402
 from comfyui_octavo.cli.benchmarks import stand_in  # noqa: E402
-from comfyui_octavo.cli.benchmarks.contenders import stock_entries  # noqa: E402
 from comfyui_octavo.cli.support.diagnosis import versions  # noqa: E402
 from comfyui_octavo.host import accelerate  # noqa: E402
 from comfyui_octavo.host.accelerate.blocks import find_blocks  # noqa: E402
-from comfyui_octavo.host.model.quantize import short_name  # noqa: E402
 from comfyui_octavo.kernels import precompile  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
@@ -56,10 +57,7 @@ WARM_STEPS = 2
 MORE_TOKENS = 13  # in the prompt of another length
 PROFILED_KERNELS = 16
 
-STOCK = ("bf16", "bf16, cuDNN", "stock int8", "stock int8, cuDNN")
-"""The quickest of these is stock's best."""
 _OTHER_WEIGHTS = ("LoRA", "Q8_0", "Q4_K")  # in the names of contenders that are not meant to match bf16
-USUAL = (*STOCK, "octavo int8", "octavo int8, accelerated", "octavo mxfp8, accelerated")
 
 
 def load(weights: dict[str, torch.Tensor]) -> Any:
@@ -67,13 +65,19 @@ def load(weights: dict[str, torch.Tensor]) -> Any:
         return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.bfloat16})
 
 
-def stock(model: Any, format: str) -> Any:
-    """The layers that Octavo would pick, quantized by comfy-kitchen and loaded by the stock loader."""
-    weights = dict(model.model.diffusion_model.state_dict())
-    for name in map(short_name, gguf_models.chosen_linears(model)):
-        entries = stock_entries(weights[f"{name}.weight"], format)
-        weights |= {f"{name}.{part}": tensor for part, tensor in entries.items()}
-    return load(weights)
+def stock(model: Any, kind: str, **options: Any) -> Any:
+    """The model from a file of this kind, through the stock loader."""
+    if kind == "bf16":
+        return model.clone()
+    network = model.model.diffusion_model
+    weights = dict(as_published(network, network.state_dict().items(), kind))
+    with torch.device(comfy.model_management.get_torch_device()):
+        return comfy.sd.load_diffusion_model_state_dict(weights, options)
+
+
+def on_file(kind: str) -> list[str]:
+    """The contenders for a kind of file: ComfyUI's own ways to run it, and last the click."""
+    return [f"stock {kind}", f"stock {kind}, cuDNN", f"{kind}, the click"]
 
 
 def with_cudnn(model: Any) -> Any:
@@ -106,7 +110,7 @@ def compiled(model: Any) -> Any:
     return clone
 
 
-def contenders(model: Any, latent: Any, positive: list[Any], comfyui_gguf: Path | None) -> dict[str, Callable[[], Any]]:
+def contenders(model: Any, latent: Any, positive: list[Any], args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     @cache
     def ours(precision: str) -> Any:
         return OctavoQuantizeModel.execute(model, precision)[0]
@@ -114,22 +118,33 @@ def contenders(model: Any, latent: Any, positive: list[Any], comfyui_gguf: Path 
     def calibrated() -> Any:
         return OctavoCalibrate.execute(model, positive, positive, {"samples": latent}, "int8")[0]
 
-    def faster(make: Callable[[], Any], attention: str = "fastest") -> Callable[[], Any]:
-        return lambda: OctavoAccelerate.execute(make(), True, attention)[0]
+    def faster(make: Callable[[], Any], attention: str = "fastest", precision: str = "as_saved") -> Callable[[], Any]:
+        return lambda: OctavoAccelerate.execute(make(), True, attention, precision)[0]
+
+    def for_kind(kind: str) -> dict[str, Callable[[], Any]]:
+        file = partial(latest_file, kind)
+        return {
+            f"stock {kind}": file,
+            f"stock {kind}, cuDNN": lambda: with_cudnn(file()),
+            f"stock {kind} + LoRA, cuDNN": with_lora(lambda: with_cudnn(file())),
+            f"{kind}, as saved": faster(file),
+            f"{kind}, as int8": faster(file, precision="int8"),
+            f"{kind} + LoRA, as int8": faster(with_lora(file), precision="int8"),
+            f"{kind}, the click": faster(file, "8-bit", "int8"),
+        }
 
     def with_lora(make: Callable[[], Any]) -> Callable[[], Any]:
         return lambda: random_models.with_lora(make(), lora())
 
     def peer_gguf(type_name: str) -> Callable[[], Any]:
-        return lambda: with_cudnn(gguf_models.for_comfyui_gguf(model, type_name, comfyui_gguf))
+        return lambda: with_cudnn(gguf_models.for_comfyui_gguf(model, type_name, args.comfyui_gguf))
 
-    lora, stock_int8 = cache(partial(random_models.random_lora, model)), cache(partial(stock, model, "int8"))
+    lora = cache(partial(random_models.random_lora, model, rank=args.rank))
+    latest_file = lru_cache(1)(partial(stock, model))
     int8, mxfp8 = partial(ours, "int8"), partial(ours, "mxfp8")
     return {
-        "bf16": model.clone,
-        "bf16, cuDNN": partial(with_cudnn, model),
-        "stock int8": stock_int8,
-        "stock int8, cuDNN": lambda: with_cudnn(stock_int8()),
+        **{name: make for kind in KINDS for name, make in for_kind(kind).items()},
+        "stock plain fp8, fast, cuDNN": lambda: with_cudnn(stock(model, "plain fp8", fp8_optimizations=True)),
         "octavo int8": int8,
         "octavo int8, accelerated": faster(int8),
         "octavo mxfp8, accelerated": faster(mxfp8),
@@ -138,18 +153,12 @@ def contenders(model: Any, latent: Any, positive: list[Any], comfyui_gguf: Path 
         "octavo w4a8, accelerated": faster(partial(ours, "w4a8")),
         "octavo Q8_0, accelerated": faster(partial(gguf_models.for_octavo, model, "Q8_0")),
         "octavo Q4_K, accelerated": faster(partial(gguf_models.for_octavo, model, "Q4_K")),
-        "stock w4a8, cuDNN": lambda: with_cudnn(stock(model, "w4a8")),
         "ComfyUI-GGUF Q8_0, cuDNN": peer_gguf("Q8_0"),
         "ComfyUI-GGUF Q4_K, cuDNN": peer_gguf("Q4_K"),
         "octavo int8, 8-bit attention": faster(int8, attention="8-bit"),
         "octavo int8, fused only": faster(int8, attention="unchanged"),
         "octavo int8 + LoRA": with_lora(int8),
         "octavo int8 + LoRA, accelerated": faster(with_lora(int8)),
-        "stock int8 + LoRA": with_lora(stock_int8),
-        "stock int8, accelerated": faster(stock_int8),
-        "stock fp8": partial(stock, model, "fp8"),
-        "stock fp8, accelerated": faster(partial(stock, model, "fp8")),
-        "stock mxfp8": partial(stock, model, "mxfp8"),
         "octavo calibrated": calibrated,
         "bf16, compiled, cuDNN": partial(compiled, model),
     }
@@ -208,25 +217,26 @@ def race(family: Family, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     model = load(random_models.random_weights(family.outline(size, args.blocks), torch.bfloat16, device))
     latent, positive = family.latent(size), family.conditioning(size)
     sample = partial(random_models.sample, latent=latent, positive=positive, cfg=family.cfg)
-    makers, results = contenders(model, latent, positive, args.comfyui_gguf), {}
-    if unknown := {*args.only, *args.profile} - makers.keys():
+    makers, results = contenders(model, latent, positive, args), {}
+    kinds = args.files or ([] if args.only else [family.template_file])
+    names = [*(name for kind in kinds for name in on_file(kind)), *args.only]
+    if unknown := {*names, *args.profile} - makers.keys():
         raise SystemExit(f"No contender is called {unknown.pop()!r}. Choose from: {'; '.join(makers)}")
     headings = ("ms", "size GB", "peak GB", "SNR dB", "make s", "first s", "prompt s")
     print(f"{family.title:<33}" + "".join(f"{heading:>9}" for heading in headings))
-    for number, name in enumerate(dict.fromkeys(["bf16", *args.only])):
+    for number, name in enumerate(dict.fromkeys(["stock bf16", *names])):
         longer = family.conditioning(size, size.text[0] + MORE_TOKENS + number)
         result = results[name] = measure(makers[name], sample, args.steps, longer)
-        if name == "bf16":
+        if name == "stock bf16":
             truth = result["output"]
         error = relative_error(result.pop("output"), truth)
         result["snr_db"] = decibels(error) if error and not any(word in name for word in _OTHER_WEIGHTS) else None
         print_result(name, result)
         comfy.model_management.unload_all_models()
-    best = min(results[name]["ms"] for name in STOCK if name in results)
-    for name, result in results.items():
-        result["speed"] = best / result["ms"]
-        if result["notes"]:
-            print(f"  {name}: {result['speed']:.2f}x stock's best", flush=True)
+    for kind in kinds:
+        *theirs, click = (results[name] for name in on_file(kind))
+        click["speed"] = min(result["ms"] for result in theirs) / click["ms"]
+        print(f"  {kind}: the click is {click['speed']:.2f}x stock's best", flush=True)
     for name in args.profile:  # last, because the profiler leaves every launch slower
         print(name)
         print_profile(partial(sample, makers[name](), steps=1))
@@ -239,7 +249,9 @@ def main() -> None:
     parser.add_argument("families", nargs="+", choices=["all", *FAMILIES, *HELD_OUT])
     parser.add_argument("--blocks", type=int, help="default: as in families.py, which cuts the largest models short")
     parser.add_argument("--steps", type=int, default=6, help="timed steps (default: 6)")
-    parser.add_argument("--only", nargs="+", metavar="NAME", default=USUAL, help="these contenders, after bf16")
+    parser.add_argument("--files", nargs="+", choices=KINDS, help="ComfyUI and the click on these kinds of file")
+    parser.add_argument("--only", nargs="+", metavar="NAME", default=[], help="these contenders, after bf16")
+    parser.add_argument("--rank", type=int, default=32, help="of the contenders' LoRA (default: 32)")
     parser.add_argument("--profile", nargs="+", metavar="NAME", default=[], help="list these contenders' kernels")
     parser.add_argument("--comfyui-gguf", type=Path, metavar="FOLDER", help="a clone of it, for its contenders")
     parser.add_argument("--cold", action="store_true", help="start with an empty Triton cache")
@@ -260,11 +272,15 @@ def main() -> None:
         comfy.model_management.unload_all_models()
         gc.collect()
         comfy.model_management.soft_empty_cache()
-    ours = {title: results.get("octavo int8, accelerated") for title, results in record["families"].items()}
-    bars = {title: (result["speed"], f"{result['ms']:.0f} ms") for title, result in ours.items() if result}
+    bars = {
+        f"{title}, {name.removesuffix(', the click')}": (result["speed"], f"{result['ms']:.0f} ms")
+        for title, results in record["families"].items()
+        for name, result in results.items()
+        if "speed" in result
+    }
     if bars:
         title = f"One sampling step on {record['gpu']}: speed over stock ComfyUI's best"
-        draw_chart(args.out / "steps.png", title, "int8 with Accelerate, random weights, the real sampler", bars)
+        draw_chart(args.out / "steps.png", title, "Each on the same file; random weights, the real sampler", bars)
 
 
 if __name__ == "__main__":

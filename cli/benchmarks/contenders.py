@@ -20,7 +20,9 @@ Maker = Callable[[Tensor, Tensor], Callable[[Tensor], Tensor]]
 _STOCK_FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {  # layer metadata, and quantizer options
     "int8": ({"format": "int8_tensorwise", "convrot": True}, {"convrot": True, "per_channel": True}),
     "fp8": ({"format": "float8_e4m3fn"}, {"scale": "recalculate"}),
+    "e5m2": ({"format": "float8_e5m2"}, {"scale": "recalculate"}),
     "mxfp8": ({"format": "mxfp8"}, {}),
+    "nvfp4": ({"format": "nvfp4"}, {}),
     "w4a8": ({"format": "asym_w4a8_int8", "convrot": True}, {}),  # from ComfyUI 0.33 on
 }
 
