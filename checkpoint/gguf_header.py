@@ -9,10 +9,20 @@ import torch
 
 from ..errors import OctavoError, first_line, quoted
 from ..kernels.gguf_types import BLOCK_TYPES
-from .header import AGAIN, Entry, LimitError, check_tensor_count, end_of_data
+from .header import (
+    AGAIN,
+    LARGEST_HEADER,
+    MOST_DIMENSIONS,
+    Entry,
+    LimitError,
+    check_name,
+    check_tensor_count,
+    end_of_data,
+)
 
 MAGIC = b"GGUF"
 _MOST_VALUES = 2_000_000  # numbers and strings in a header; the largest vocabularies take about 1,000,000
+_MOST_FIELDS = 20_000  # a file has a few dozen, and one for each tensor that was reshaped
 _RESHAPED = "comfy.gguf.orig_shape."  # ComfyUI-GGUF stores some tensors as [n, 256], to make them whole blocks
 _PLAIN_TYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -26,14 +36,21 @@ class GgufHeader(NamedTuple):
     """Numbers, text and lists of those. Text in a list stays bytes, since a vocabulary may hold parts of characters."""
 
 
+def _check_end(end: int, size: int) -> None:
+    """For where a value in the header ends, in a file of `size` bytes."""
+    if end > size:
+        raise EOFError
+    if end > LARGEST_HEADER:
+        raise LimitError(f"its header has at least {end:,} bytes, and the limit is {LARGEST_HEADER:,}")
+
+
 def _strings(data: np.ndarray, offset: int, count: int) -> tuple[list[memoryview], int]:
     """Strings that each follow their 64-bit length, and where the last one ends."""
     view, strings = data.data, []
     for _ in range(count):
         start = offset + 8
         offset = start + int.from_bytes(view[offset:start], "little")
-        if offset > len(view):
-            raise EOFError
+        _check_end(offset, len(view))
         strings.append(view[start:offset])
     return strings, offset
 
@@ -44,17 +61,22 @@ def _reader(path: Path) -> Any:
     class BoundedReader(gguf.GGUFReader):
         """The package's reader goes on past the end of a damaged file, and takes seconds over a vocabulary."""
 
-        values = 0
+        values = fields_and_lists = 0
+        in_header = True
 
-        def _count(self, values: int) -> None:
+        def _count(self, values: int = 0, fields: int = 0) -> None:
             self.values += values
+            self.fields_and_lists += fields
             if self.values > _MOST_VALUES:
                 raise LimitError(f"its header has more than {_MOST_VALUES:,} values")
+            if self.fields_and_lists > _MOST_FIELDS:
+                raise LimitError(f"its header has more than {_MOST_FIELDS:,} fields")
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             self._count(1)
-            if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
-                raise EOFError
+            end = int(offset) + int(count) * np.dtype(dtype).itemsize
+            if self.in_header or end > len(self.data):
+                _check_end(end, len(self.data))
             return np.frombuffer(self.data, dtype, int(count), offset)
 
         def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
@@ -67,6 +89,7 @@ def _reader(path: Path) -> Any:
                 raise EOFError
             self._count(length)
             if kind == kinds.ARRAY:
+                self._count(fields=length)
                 return super()._get_field_parts(orig_offs, raw_type)
             start = orig_offs + 12
             if kind == kinds.STRING:
@@ -80,7 +103,18 @@ def _reader(path: Path) -> Any:
             if self.byte_order != "I":
                 raise ValueError("it is big-endian")
             check_tensor_count(self.fields["GGUF.tensor_count"].contents())
+            self._count(fields=int(count))
             return super()._build_fields(offs, count)
+
+        def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
+            for field in fields:
+                check_name(field.name)
+                if (rank := int(field.parts[2][0])) > MOST_DIMENSIONS:
+                    raise LimitError(
+                        f"{quoted(field.name)} has {rank:,} dimensions, and the limit is {MOST_DIMENSIONS}"
+                    )
+            self.in_header = False
+            super()._build_tensors(start_offs, fields)
 
     return BoundedReader(path)
 

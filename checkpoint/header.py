@@ -18,7 +18,7 @@ MOST_TENSORS = 100_000  # diffusion checkpoints hold under 10,000
 DEEPEST_JSON = 32
 _MOST_JSON_VALUES = 4_000_000
 _LONGEST_NAME = 512
-_MOST_DIMENSIONS = 16
+MOST_DIMENSIONS = 16
 _MOST_VALUES = 1 << 48
 
 DTYPES = {
@@ -89,11 +89,17 @@ def check_tensor_count(count: int) -> None:
         raise LimitError(f"it lists {count:,} tensors, and the limit is {MOST_TENSORS:,}")
 
 
+def check_name(name: str) -> None:
+    if len(name) > _LONGEST_NAME:
+        raise LimitError(f"the name {quoted(name)} is longer than {_LONGEST_NAME} characters")
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"{quoted(key)} has two values")
+        found[key] = value
     return found
 
 
@@ -141,8 +147,7 @@ def _whole_numbers(value: Any, most: int) -> bool:
 def _entry(path: Path, name: str, info: Any, base: int) -> Entry:
     fields = info if isinstance(info, dict) else {}
     dtype, shape, offsets = (fields.get(key, "missing") for key in ("dtype", "shape", "data_offsets"))
-    if len(name) > _LONGEST_NAME:
-        raise LimitError(f"the name {quoted(name)} is longer than {_LONGEST_NAME} characters")
+    check_name(name)
     if not isinstance(dtype, str) or "dtype" not in fields:
         raise ValueError(f"tensor {quoted(name)} has no dtype")
     if dtype not in DTYPES:
@@ -150,7 +155,7 @@ def _entry(path: Path, name: str, info: Any, base: int) -> Entry:
             f"{quoted(path)} holds tensor {quoted(name)} as {quoted(dtype)}, an unknown dtype. "
             "Use the loader of the tool that made it, or quantize the float original."
         )
-    if not _whole_numbers(shape, _MOST_DIMENSIONS) or math.prod(side or 1 for side in shape) > _MOST_VALUES:
+    if not _whole_numbers(shape, MOST_DIMENSIONS) or math.prod(side or 1 for side in shape) > _MOST_VALUES:
         raise ValueError(f"tensor {quoted(name)} has the impossible shape {quoted(shape)}")
     entry = Entry(path, DTYPES[dtype], tuple(shape), base)
     if not _whole_numbers(offsets, 2) or len(offsets) != 2 or offsets[1] - offsets[0] != entry.nbytes:

@@ -1,39 +1,81 @@
 """Finding the files of a model that is split into shards."""
 
+import json
 import os
 import re
+import unicodedata
 from pathlib import Path
+from typing import Any
 
 from ..errors import OctavoError, quoted
 from .header import AGAIN, LARGEST_HEADER, LimitError, check_tensor_count, json_object
 
-_SHARD = re.compile(r"(.+)-(\d{5,6})(-of-(\d{5,6}).*\.safetensors)")
-_INDEXES = "*.safetensors.index*.json"  # a variant's is named `.index.fp16.json`
+_SHARD = re.compile(r"(.+)-(\d{5,6})(-of-(\d{5,6}).*\.safetensors)", re.IGNORECASE)
+_INDEX = re.compile(r".*\.safetensors\.index.*\.json", re.IGNORECASE)  # a variant's is named `.index.fp16.json`
 
 
-def _lists(index: Path, shard: Path) -> bool:
-    """Whether a file names this shard. One that cannot be read names none."""
-    if not os.path.isfile(index):
-        return False
+def _folded(name: str) -> str:
+    """A file's name without what Windows and macOS ignore: letter case, and how accents are composed."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _files_in(folder: Path) -> list[Path]:
     try:
-        with open(index, "rb") as file:
-            return b'"%s"' % os.fsencode(shard.name) in file.read(LARGEST_HEADER)
-    except OSError:
+        return sorted(folder.iterdir())
+    except OSError:  # its files may still be readable by name
+        return []
+
+
+def _indexes_in(folder: Path) -> list[Path]:
+    return [path for path in _files_in(folder) if _INDEX.fullmatch(path.name) and os.path.isfile(path)]
+
+
+def _weight_map(text: bytes) -> dict[str, str]:
+    """The name of the shard that holds each tensor, or a ValueError that says why this is no index."""
+    if len(text) > LARGEST_HEADER:
+        raise LimitError(f"it is longer than {LARGEST_HEADER} bytes")
+    shards: Any = json_object(text.decode(json.detect_encoding(text))).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ValueError('it has no "weight_map"')
+    check_tensor_count(len(shards))
+    for name in shards.values():
+        if not isinstance(name, str) or not re.fullmatch(r"(\./)?[^/\\:\0\ud800-\udfff]+", name):
+            raise ValueError(f"{quoted(name)} is not the name of a file beside it")
+    return {tensor: name.removeprefix("./") for tensor, name in shards.items()}
+
+
+def _numbered(path: Path, shard: re.Match[str], number: int) -> Path:
+    return path.with_name(f"{shard[1]}-{number:0{len(shard[2])}}{shard[3]}")
+
+
+def _may_lack_its_last(path: Path) -> bool:
+    """A set that is numbered from 0 ends at its total or one before, and its names do not say which."""
+    if (shard := _SHARD.fullmatch(path.name)) is None:
         return False
+    first, last = (_numbered(path, shard, number) for number in (0, int(shard[4])))
+    return os.path.exists(first) and not os.path.exists(last)
 
 
-def _index_beside(shard: Path) -> Path | None:
-    """The index that lists a shard. Names alone cannot tell whether a set numbered from 0 is whole."""
-    if not _SHARD.fullmatch(shard.name) or not os.path.exists(shard):
-        return None
-    return next((index for index in sorted(shard.parent.glob(_INDEXES)) if _lists(index, shard)), None)
+def _index_beside(path: Path) -> Path | None:
+    """The index that lists a file among others. A damaged one counts if only it could say that the set is whole."""
+    damaged = None
+    for index in _indexes_in(path.parent) if os.path.exists(path) else []:
+        try:
+            with open(index, "rb") as file:
+                names = set(_weight_map(file.read(LARGEST_HEADER + 1)).values())
+        except (OSError, ValueError):
+            damaged = damaged or index
+            continue
+        if len(names) > 1 and _folded(path.name) in map(_folded, names):
+            return index
+    return damaged if _may_lack_its_last(path) else None
 
 
 def index_of(path: Path) -> Path | None:
     """The shard index that a path stands for: itself, a shard's, or a folder's only one."""
     if not os.path.isdir(path):
         return path if path.suffix.lower() == ".json" else _index_beside(path)
-    found = sorted(path.glob(_INDEXES))
+    found = _indexes_in(path)
     if len(found) != 1:
         raise OctavoError(f"{quoted(path)} is a folder with {len(found)} shard indexes. Name one file in it.")
     return found[0]
@@ -47,7 +89,7 @@ def with_other_shards(path: Path) -> list[Path]:
     found = []
     total = int(shard[4])
     for number in range(total + 1):
-        sibling = path.with_name(f"{shard[1]}-{number:0{len(shard[2])}}{shard[3]}")
+        sibling = _numbered(path, shard, number)
         if os.path.exists(sibling):
             found.append(sibling)
         elif number > 0 and len(found) < total:  # some sets are numbered from 0
@@ -58,21 +100,17 @@ def with_other_shards(path: Path) -> list[Path]:
 def parse_index(index: Path, text: bytes) -> dict[str, Path]:
     """The shard that holds each tensor."""
     try:
-        if len(text) > LARGEST_HEADER:
-            raise LimitError(f"it is longer than {LARGEST_HEADER} bytes")
-        shards = json_object(text).get("weight_map")
-        if not isinstance(shards, dict) or not shards:
-            raise ValueError('it has no "weight_map"')
-        check_tensor_count(len(shards))
-        for name in shards.values():
-            if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0\ud800-\udfff]+", name):
-                raise ValueError(f"{quoted(name)} is not the name of a file beside it")
+        shards = _weight_map(text)
     except LimitError as error:
         raise error.error_for(index) from None
     except ValueError as error:
-        remedy = f"Name one of the .safetensors files instead. If this is the index: {AGAIN.lower()}"
+        remedy = f"If it is another kind of file, name a .safetensors file instead. Otherwise: {AGAIN.lower()}"
         raise OctavoError(f"{quoted(index)} is not a shard index: {error}. {remedy}") from None
-    paths = {name: index.parent / name for name in set(shards.values())}
-    if missing := [name for name, path in paths.items() if not os.path.exists(path)]:
-        raise OctavoError(f"{quoted(index)} lists the shard {quoted(min(missing))}. Put that file beside it.")
+    beside = {_folded(path.name): path for path in _files_in(index.parent)}
+    paths = {}
+    for name in sorted(set(shards.values())):
+        path = index.parent / name
+        paths[name] = path if os.path.exists(path) else beside.get(_folded(name), path)
+        if not os.path.exists(paths[name]):
+            raise OctavoError(f"{quoted(index)} lists the shard {quoted(name)}. Put that file beside it.")
     return {tensor: paths[name] for tensor, name in shards.items()}
