@@ -15,6 +15,7 @@ from ..quant.formats import Weight
 from ..quant.formats.gguf import Gguf
 from .gguf_encoders import PROJECTORS, Contents, add_vision_tower, encoder_contents, is_language_model, is_tower_of
 from .gguf_header import MAGIC, GgufHeader, read_gguf_header
+from .gguf_shapes import with_model_shapes
 from .header import AGAIN, Entry
 from .reader import CPU, DAMAGED, TensorFile
 from .stored import Stored
@@ -31,16 +32,6 @@ _CONTAINER_FIELDS = (
 )  # others, like LTX's config, are the model's
 _QUANTIZATION_IN_A_NAME = re.compile(r"[-_.]?(ud-)?(i?q\d\w*|b?f(16|32))$")
 _TOWER_NAME = re.compile(r"mmproj.*\.gguf$", re.IGNORECASE)
-_TOKEN_PROJECTIONS = (".proj_in.weight", ".proj_out.weight")
-_LEADING_ONE = {  # llama.cpp drops a first dimension of 1 from names that end so, and leaves this many
-    "txtfusion.projector.weight": 1,
-    "_pad_token": 1,
-    ".modulation": 2,
-    ".emb_pos": 2,
-    "pos_embed": 2,
-    "positional_encoding": 2,
-    "register_tokens": 2,
-}
 
 
 def is_gguf(path: str | os.PathLike[str]) -> bool:
@@ -59,17 +50,6 @@ def towers_beside(path: Path) -> list[Path]:
     model = _QUANTIZATION_IN_A_NAME.sub("", path.stem.lower())
     found = (other for other in path.parent.iterdir() if _TOWER_NAME.search(other.name) and is_gguf(other))
     return sorted(found, key=lambda other: (model not in other.name.lower(), other.name))
-
-
-def _with_model_shapes(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """Undo the changes of shape by which ComfyUI would fail to detect or load the model."""
-    is_sdxl, repaired = any("label_emb." in name for name in entries), dict(entries)
-    for name, entry in entries.items():
-        if is_sdxl and name.endswith(_TOKEN_PROJECTIONS) and entry.shape[2:] == (1, 1):
-            repaired[name] = entry._replace(shape=entry.shape[:2])  # stable-diffusion.cpp writes convolutions
-        elif any(name.endswith(end) and len(entry.shape) == left for end, left in _LEADING_ONE.items()):
-            repaired[name] = entry._replace(shape=(1, *entry.shape))
-    return repaired
 
 
 def _as_bytes(entry: Entry) -> Entry:
@@ -105,7 +85,7 @@ class GgufFile(TensorFile):
         except (LookupError, ValueError, TypeError, RuntimeError) as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise OctavoError(f"{quoted(self.path)} is not as llama.cpp writes it ({cause}). {AGAIN}") from None
-        self.entries = _with_model_shapes(self._contents.entries)
+        self.entries = with_model_shapes(self._contents.entries)
         texts = {key: value for key, value in header.fields.items() if isinstance(value, str)}
         self.metadata = {key: value for key, value in texts.items() if not key.startswith(_CONTAINER_FIELDS)}
         if any(entry.block_type for entry in self.entries.values()):
