@@ -10,6 +10,7 @@ from ..errors import quoted
 from ..kernels.encoding import MX_BLOCK, rotate
 from ..quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Format, Fp8, Int8, MxFp8
 from ..quant.formats.int8 import LARGEST_GROUP
+from .foreign import unpacked_shape
 from .header import DTYPES, Entry, dtype_name
 from .layer_metadata import E5M2_NAME, METADATA_PART, MXFP8_NAME, LayerMetadata, merge_metadata, read_metadata
 from .mx import BlockScaled, swizzled_shape
@@ -45,6 +46,7 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
     if narrow := describe_narrow(raw_layer, metadata, common):
         return narrow
     if narrow_kind(metadata) and metadata.name not in foreign_formats:
+        unpacked_shape(raw_layer, metadata)  # damage is not cured by an update
         raise raw_layer.error_for(
             f"is a variant of {quoted(metadata.name)} that neither Octavo nor this ComfyUI runs",
             "Update ComfyUI, or quantize the float original.",
@@ -65,7 +67,8 @@ def describe(raw_layer: RawLayer, foreign_formats: Collection[str]) -> Stored:
             raise raw_layer.error_for(f"is {quoted(metadata.name)} but its scales are missing")
         if CORRECTION in raw_layer.parts:
             raise raw_layer.error_for(f"has a {CORRECTION}, which Octavo cannot apply and ComfyUI 0.33 ignores")
-        return Foreign(**common, label=metadata.name, host_metadata=metadata.raw)
+        unpacked = unpacked_shape(raw_layer, metadata)
+        return Foreign(**common, label=metadata.name, host_metadata=metadata.raw, unpacked=unpacked)
     if own_metadata == {} and not raw_layer.header_metadata and weight.dtype == torch.int8:
         raise raw_layer.error_for("has int8 codes under blank metadata, so nothing says whether they are rotated")
     unknown = raw_layer.parts.keys() - _KNOWN

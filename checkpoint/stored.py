@@ -128,6 +128,8 @@ def read_again(stored: Stored | None) -> Tensor | None:
 class Foreign(Stored):
     """A format that only ComfyUI can decode, such as NVFP4. Its `shape` is the packed one."""
 
+    unpacked: tuple[int, int] | None = None  # the shape of its values, with any padding, where that is known
+
     def values(self, device: torch.device) -> Tensor:
         raise self.file.error_for(
             self.key, f"is {quoted(self.label)}, which Octavo cannot decode", "Quantize the float original."

@@ -116,9 +116,9 @@ def test_a_correction_that_nothing_would_apply_is_refused(path):
 
 
 LEFT_TO_COMFYUI = {
-    "3 bits": lambda layer: layer | {"weight": layer["weight"][:, :96]},
+    "3 bits": lambda layer: layer | {"weight": layer["weight"][:, :96], "weight_codebook": torch.ones(8)},
     "groups of 4": lambda layer: with_metadata(group_size=4)(layer) | {"weight_s_rel": torch.ones(256, 64)},
-    "a wide rotation": with_metadata(convrot_groupsize=1024),
+    "another rotation": with_metadata(convrot_groupsize=128),
     "no rotation": with_metadata(convrot=False),
     "experts": with_metadata(num_experts=2),
 }
