@@ -113,10 +113,16 @@ def convert(
     recipe: Recipe | None = None,
     stock: bool = True,
     overwrite: bool = False,
+    check: Callable[[ModelFile], None] | None = None,
 ) -> Converted:
-    """Write `source` in another precision. Unless `stock`, it may hold layers that only Octavo reads."""
+    """Write `source` in another precision. Unless `stock`, it may hold layers that only Octavo reads.
+
+    `check` sees the source before anything is planned, and may refuse it or correct its shapes.
+    """
     model = ModelFile(source)
     target = checked_target(target, overwrite, model.file.paths)
+    if check:
+        check(model)
     steps = _plan(model, options, recipe, stock)
     model.say_repairs()
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

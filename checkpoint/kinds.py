@@ -14,7 +14,7 @@ _T5_XXL_WIDTHS = {
     "encoder.block.23.layer.1.DenseReluDense.wi.weight": 65536,
 }
 _LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model\.)?layers\.0\.(self_attn\.[kq]_proj|linear_attn)\.")
-_TIMESTEP = re.compile(r"time|(^|\.)t_(embed|block)|distilled_guidance|r_embedder")
+_TIMESTEP = re.compile(r"time|(^|\.)(t_embed|t_block|tmlp\.|emb_in\.|clf\.1\.)|distilled_guidance|r_embedder")
 _ADAPTER = re.compile(r"[._](lora[._](up|down|A|B)|lokr_w\d|hada_w\d)")
 _CHECKPOINT = re.compile(r"model\.diffusion_model\.(?!project_modules\.|duration_head\.)")  # not SUPIR or LTX patches
 _FLOAT_ONLY = {
@@ -32,7 +32,7 @@ _MODEL_PATCH = re.compile(  # USO, InfiniteTalk, GLIGEN and LTX's duration head.
 )
 
 
-def _is_large_text_encoder(entries: Mapping[str, Entry]) -> bool:
+def is_large_text_encoder(entries: Mapping[str, Entry]) -> bool:
     is_t5_xxl = any(key in entries and entries[key].shape[:1] == (rows,) for key, rows in _T5_XXL_WIDTHS.items())
     return is_t5_xxl or any(map(_LANGUAGE_MODEL.match, entries))
 
@@ -41,7 +41,7 @@ def float_only_kind(entries: Mapping[str, Entry]) -> str | None:
     """Words for the file's kind, if ComfyUI's loader of that kind reads only float weights."""
     if 2 * sum(bool(_ADAPTER.search(key)) for key in entries) > len(entries):
         return "a LoRA"
-    if _is_large_text_encoder(entries) or any(map(_CHECKPOINT.match, entries)):
+    if is_large_text_encoder(entries) or any(map(_CHECKPOINT.match, entries)):
         return None
     if any(map(_MODEL_PATCH.match, entries)) and not is_recognized(entries):
         return "a model patch"
@@ -50,4 +50,4 @@ def float_only_kind(entries: Mapping[str, Entry]) -> str | None:
 
 def is_recognized(entries: Mapping[str, Entry]) -> bool:
     """Whether the file looks like one of the kinds whose quantized layers ComfyUI reads."""
-    return _is_large_text_encoder(entries) or any(map(_TIMESTEP.search, entries))
+    return is_large_text_encoder(entries) or any(map(_TIMESTEP.search, entries))

@@ -133,6 +133,17 @@ class ModelFile:
             raise self.file.error_for(self.tensors[name], "has values that are not finite (NaN or infinity)", DAMAGED)
         return tensor
 
+    def reshape(self, name: str, shape: tuple[int, ...]) -> None:
+        """Read one of `tensors`, or the weight of a layer without scales, in another shape of the same size."""
+        key, layer = self.prefix + name, name.removesuffix(".weight")
+        self.file.entries[key] = self.file.entries[key]._replace(shape=shape)
+        if name in self.tensors:
+            return
+        if isinstance(self.file, GgufFile) and self.file.entries[key].block_type:
+            self.layers[layer] = GgufLayer.of(self.file, self.prefix + layer)
+        else:
+            self.layers[layer].shape = shape
+
     def problems(self) -> dict[str, list[str]]:
         """Why stock ComfyUI would not read the model correctly, and the layers that each reason applies to."""
         found = defaultdict(list)

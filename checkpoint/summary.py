@@ -1,6 +1,7 @@
 """What a file holds, and whether stock ComfyUI would read it correctly."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,16 @@ def _check(model: ModelFile, weights: bool) -> None:
         model.read_tensor(name)
 
 
-def summarize(path: Path, check_weights: bool = False) -> dict[str, Any]:
-    """The summary, as JSON values. It reads the metadata and scales, and the weights only if asked."""
+def summarize(
+    path: Path, check_weights: bool = False, check: Callable[[ModelFile], None] | None = None
+) -> dict[str, Any]:
+    """The summary, as JSON values. It reads the metadata and scales, and the weights only if asked.
+
+    `check` sees the file first, and may refuse it or correct its shapes.
+    """
     model = ModelFile(path)
+    if check:
+        check(model)
     _check(model, check_weights)
     entries = model.file.entries
     layers = {

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="octavo keeps smoothing and per-row fp8, in a file that stock ComfyUI refuses",
     )
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument("--no-model-check", action="store_true", help="do not ask ComfyUI whether IN fills its model")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,10 +47,12 @@ def run(args: argparse.Namespace) -> int:
     from ..quant.formats import stock_support_notes
     from ..quant.plan import Options
     from ..quant.recipe import Recipe
+    from .support.model_check import check_with_comfyui
 
     options = Options(args.precision, args.activations, ",".join(args.keep_float))
     recipe = Recipe.read(args.recipe) if args.recipe else None
-    done = convert(args.source, args.target, options, recipe, args.readable_by == "stock", args.force)
+    check = None if args.no_model_check else check_with_comfyui
+    done = convert(args.source, args.target, options, recipe, args.readable_by == "stock", args.force, check)
     layers = ", ".join(f"{counted(count, 'layer')} in {precision}" for precision, count in done.layers.items())
     sizes = f"{done.bytes_before / 1e6:,.1f} MB to {done.bytes_after / 1e6:,.1f} MB"
     print(f"Wrote {quoted(args.target)}: {layers or 'every layer as saved'}; {sizes}.")

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", type=Path, help="a safetensors or GGUF file, or a shard index")
     parser.add_argument("--json", action="store_true", help="print JSON, with every layer")
     parser.add_argument("--check-weights", action="store_true", help="also read every weight, to find NaN and infinity")
+    parser.add_argument("--no-model-check", action="store_true", help="do not ask ComfyUI whether FILE fills its model")
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
@@ -42,7 +43,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
 
 def run(args: argparse.Namespace) -> int:
     from ..checkpoint.summary import summarize
+    from .support.model_check import check_with_comfyui
 
-    summary = summarize(args.file, args.check_weights)
+    summary = summarize(args.file, args.check_weights, None if args.no_model_check else check_with_comfyui)
     print(json.dumps(summary, indent=2) if args.json else "\n".join(_lines(summary)))
     return 0

@@ -5,7 +5,6 @@ only when a prompt reaches it.
 """
 
 import re
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -14,20 +13,36 @@ from torch import nn
 from ...checkpoint.reader import TensorFile
 from ...errors import quoted, warn_once
 from ..model.linear import is_stock_linear
-from .encoder_outline import EncoderOutline
+from .fit import modules_around
 
 _BLOCK = re.compile(r"(.+?)\.(\d+)\.")
 _OPTIONAL = re.compile(r"(^|\.)(logit_scale|text_projection\.weight)$")  # ComfyUI expects files without these
+_TABLE = re.compile(r"\.(embed_tokens|shared)\.weight$")
 _REMEDY = "Check the type, or get a complete file of the text encoder."
 
 
-def _after_the_last_block(outline: EncoderOutline) -> set[str]:
-    """The missing parameters of blocks that follow the last one that the file has of their stack."""
+def _last_blocks(filled: set[str]) -> dict[str, int]:
+    """The number of the last block that the file has of each stack."""
     last: dict[str, int] = {}
-    for block in filter(None, map(_BLOCK.match, outline.filled)):
+    for block in filter(None, map(_BLOCK.match, filled)):
         last[block[1]] = max(last.get(block[1], 0), int(block[2]))
-    blocks = filter(None, map(_BLOCK.match, outline.missing))
+    return last
+
+
+def _after_the_last_block(filled: set[str], missing: set[str]) -> set[str]:
+    last, blocks = _last_blocks(filled), filter(None, map(_BLOCK.match, missing))
     return {block.string for block in blocks if block[1] in last and int(block[2]) > last[block[1]]}
+
+
+def holes(filled: set[str], missing: set[str]) -> set[str]:
+    """The missing parameters that no good file lacks: a token table, and those of a block or layer that is there."""
+    last, modules = _last_blocks(filled), {name.rpartition(".")[0] for name in filled}
+    blocks = filter(None, map(_BLOCK.match, missing))
+    found = {block.string for block in blocks if int(block[2]) <= last.get(block[1], -1)}
+    present = modules_around(filled)
+    found |= {name for name in missing if name.rpartition(".")[0] in modules}
+    found |= {name for name in missing if _TABLE.search(name) and name.rsplit(".", 2)[0] in present}
+    return {name for name in found if not _OPTIONAL.search(name)}
 
 
 def _fill_with_zeros(module: Any, part: str) -> None:
@@ -38,32 +53,34 @@ def _fill_with_zeros(module: Any, part: str) -> None:
     setattr(module, part, nn.Parameter(zeros, requires_grad=False))
 
 
-def _refusal(error: Exception) -> Callable[..., NoReturn]:
+def refuse_to_run(module: nn.Module, error: Exception) -> None:
+    """Have a module raise this error whenever it is called."""
     kind, message = type(error), str(error)  # a raised error would keep its frames, and their tensors, in memory
 
     def refuse(*_: object) -> NoReturn:
         raise kind(message)
 
-    return refuse
+    module.register_forward_pre_hook(refuse)
 
 
-def close_gaps(encoder: nn.Module, outline: EncoderOutline, file: TensorFile) -> None:
+def close_gaps(encoder: nn.Module, filled: set[str], missing: set[str], file: TensorFile) -> None:
     """Warn of what is missing. Blocks cut from the end pass their input on, and other layers refuse to run."""
-    optional = set(filter(_OPTIONAL.search, outline.missing))
-    cut_off = _after_the_last_block(outline)
-    for parameter in sorted(outline.missing):
+    optional, cut_off = set(filter(_OPTIONAL.search, missing)), _after_the_last_block(filled, missing)
+    present = modules_around(filled)
+    for parameter in sorted(missing):
         name, _, part = parameter.rpartition(".")
-        if part not in ("weight", "bias"):  # others may have a default
-            continue
         module = encoder.get_submodule(name)
         if parameter in optional or parameter in cut_off:
-            _fill_with_zeros(module, part)
-        elif f"{name}.weight" in outline.filled:
-            raise file.error_for(parameter, "is missing", _REMEDY)
-        elif part == "weight":
-            error = file.error_for(name, "is missing, and this prompt needs it", _REMEDY)
-            module.register_forward_pre_hook(_refusal(error))
-    if lacking := outline.missing - optional:
+            if part != "logit_scale":  # which has a default
+                _fill_with_zeros(module, part)
+            continue
+        users = [name]
+        if isinstance(module, nn.Embedding) and name.rpartition(".")[0] in present:
+            users += modules_around([name])  # a table may be read without a call, as CLIP's positions are
+        error = file.error_for(parameter, "is missing, and this prompt needs it", _REMEDY)
+        for user in users:
+            refuse_to_run(encoder.get_submodule(user), error)
+    if lacking := missing - optional:
         warn_once(
             f"{quoted(file.path.name)} lacks {len(lacking)} of the text encoder's tensors, such as "
             f"{quoted(min(lacking))}. That is harmless only if your workflow does not use that part."

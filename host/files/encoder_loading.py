@@ -56,7 +56,7 @@ def _naming_the_file(path: str | Path, doing: str, remedy: str) -> Iterator[None
         raise _HostError(f"ComfyUI cannot {doing} {quoted(path)} ({cause}). {remedy}") from error
 
 
-def _building(path: str | Path, clip_type: str) -> AbstractContextManager[None]:
+def building(path: str | Path, clip_type: str) -> AbstractContextManager[None]:
     remedy = "A tensor or the tokenizer may be missing or mis-shaped: check the type, or update ComfyUI."
     return _naming_the_file(path, f"build a {quoted(clip_type)} text encoder from", remedy)
 
@@ -123,10 +123,10 @@ class _EncoderLoad:
         state |= {f"{name}.weight": stand_in(self.model.layers[name]) for name in self.outline.unused}
         for module, name in tracked(list(self.names.items())):
             state |= {f"{name}.{part}": tensor for part, tensor in self._for_host(module).items()}
-        with _building(self.model.file.path, self.clip_type):
+        with building(self.model.file.path, self.clip_type):
             clip = build_encoder([state], self.clip_type, {**devices, "initial_device": CPU})
         self._check_handed_over(clip.cond_stage_model)
-        close_gaps(clip.cond_stage_model, self.outline, self.model.file)
+        close_gaps(clip.cond_stage_model, self.outline.filled, self.outline.missing, self.model.file)
         return clip
 
     def _check_handed_over(self, encoder: nn.Module) -> None:
@@ -188,7 +188,7 @@ def _stock_reads(model: ModelFile) -> bool:
 
 def _through_stock(path: str, clip_type: str, options: Options, devices: dict[str, torch.device], why: str) -> Clip:
     """For an encoder that ComfyUI cannot build without its weights."""
-    with _building(path, clip_type):
+    with building(path, clip_type):
         clip = comfy.sd.load_clip([path], model_options=devices, **type_arguments(clip_type))
     if options.precision == AS_SAVED:
         return clip
@@ -204,7 +204,7 @@ def load_clip(path: str, clip_type: str, options: Options, on_cpu: bool = False)
     model = ModelFile(file, comfy.quant_ops.QUANT_ALGOS.keys(), whole=True)
     tensors |= {name: model.read_tensor(name) for name in model.tensors}
     try:
-        with _building(path, clip_type):
+        with building(path, clip_type):
             outline = outline_encoder(model, tensors, clip_type)
     except _HostError as error:
         if not _stock_reads(model):

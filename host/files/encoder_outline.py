@@ -18,11 +18,15 @@ from torch import Tensor, nn
 from ...checkpoint.model import ModelFile
 from ...checkpoint.reader import CPU
 from ...checkpoint.stored import Stored
-from ...errors import OctavoError, quoted
+from ...errors import quoted
 from ..model.linear import COMPUTE_DTYPES, is_stock_linear
-from .outline import check_fit
+from .fit import modules_around, say_unused
+from .markers import other_readings, surroundings
+from .outline import UnknownModelError, check_fit
 
 META = torch.device("meta")
+_TRAINED_BUFFERS = {"layer_scalar"}  # Gemma 4's. Encoders compute their other buffers.
+_OF_ANOTHER_TASK = ("decoder.", "lm_head.", "model.lm_head.")  # in the published files of many encoders
 
 
 @dataclass
@@ -63,7 +67,13 @@ def stand_in(layer: Stored) -> Tensor:
 def _parts(module: nn.Module) -> set[str]:
     """The names of a module's own parameters. A mixed-precision Linear has no weight until it is given one."""
     parts = {name for name, _ in module.named_parameters(recurse=False)}
+    parts |= {name for name, _ in module.named_buffers(recurse=False)} & _TRAINED_BUFFERS
     return parts | {"weight"} if is_stock_linear(module) else parts
+
+
+def parameter_names(model: nn.Module) -> set[str]:
+    """All that a model has to be given."""
+    return {f"{name}.{part}".lstrip(".") for name, module in model.named_modules() for part in _parts(module)}
 
 
 def _tensors_taken(skeleton: Any, state: dict[str, Any]) -> dict[str, Tensor]:
@@ -99,8 +109,8 @@ def _skeleton(state: dict[str, Any], clip_type: str) -> tuple[nn.Module, dict[st
 
 
 def _note_modules(outline: EncoderOutline, skeleton: nn.Module) -> None:
+    outline.missing = parameter_names(skeleton) - outline.filled
     for name, module in skeleton.named_modules():
-        outline.missing |= {f"{name}.{part}".lstrip(".") for part in _parts(module)} - outline.filled
         if f"{name}.weight" not in outline.filled:
             continue
         if is_stock_linear(module):
@@ -111,6 +121,20 @@ def _note_modules(outline: EncoderOutline, skeleton: nn.Module) -> None:
             outline.dtypes[name] = module.weight.dtype
 
 
+def _check_unused(model: ModelFile, state: dict[str, Any], unused: set[str]) -> None:
+    """Refuse a file in which a part goes unused for want of the tensor that ComfyUI knows it by. Warn of others."""
+    used = model.layers.keys() - unused
+    for marker, _ in other_readings(state, comfy.sd.detect_te_model):
+        around, own = surroundings(marker), marker.removesuffix("weight")
+        is_left_out = any(name.startswith(around) for name in unused) or f"{own}bias" in state
+        if is_left_out and not any(name.startswith(around) for name in used):
+            cause = "is missing, so ComfyUI would take the file for another text encoder, and ignore parts of it"
+            raise model.file.error_for(marker, cause, "Get a complete file of the text encoder.")
+    modules = modules_around(f"{name}.weight" for name in used)
+    weights = [f"{name}.weight" for name in unused if not f"{name}.".startswith(_OF_ANOTHER_TASK)]
+    say_unused(model.file, "a text encoder", weights, modules)
+
+
 def outline_encoder(model: ModelFile, tensors: Mapping[str, Any], clip_type: str) -> EncoderOutline:
     """`tensors` is all that the file holds beside its layers: biases, a tokenizer and the like."""
     weights = {name: stand_in(layer) for name, layer in model.layers.items()}
@@ -119,7 +143,7 @@ def outline_encoder(model: ModelFile, tensors: Mapping[str, Any], clip_type: str
     outline = EncoderOutline(filled=set(taken))
     _note_modules(outline, skeleton)
     if not outline.linears:
-        raise OctavoError(
+        raise UnknownModelError(
             f"ComfyUI finds no text encoder that it knows in {quoted(model.file.path)}. "
             "Check the file and the type, and that ComfyUI is up to date."
         )
@@ -139,4 +163,5 @@ def outline_encoder(model: ModelFile, tensors: Mapping[str, Any], clip_type: str
     # A weight that ComfyUI computed may have been made from any layer.
     if not any(tensor.is_meta and id(tensor) not in layer_names for tensor in taken.values()):
         outline.unused = {name for name, weight in weights.items() if id(weight) not in uses}
+        _check_unused(model, state, outline.unused)
     return outline

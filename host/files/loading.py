@@ -1,7 +1,6 @@
 """Loading a file as a quantized model, one layer at a time."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from ...checkpoint.model import ModelFile
 from ...checkpoint.overlap import in_order
 from ...checkpoint.pipeline import Action, LayerJob, plan_steps
 from ...checkpoint.stored import read_again
-from ...errors import OctavoError, collect_warnings, quoted
+from ...errors import collect_warnings
 from ...quant.formats import Weight
 from ...quant.plan import Options
 from ...quant.recipe import Recipe
@@ -29,25 +28,11 @@ from ..model.quantize import make_room
 from ..model.state import DIFFUSION_MODEL, ModelState
 from ..model.swap import fill_placeholders
 from ..ui.progress import tracked
+from .checkpoint_gaps import close_encoder_gaps, close_vae_gaps
 from .mapping import mapping
-from .outline import Outline, outline
+from .outline import Outline, naming_the_file, outline
 
 _BYTES_AHEAD = 1 << 30  # of the source, in layers that are being read or quantized at once
-
-
-@contextmanager
-def _naming_the_file(model: ModelFile) -> Iterator[None]:
-    """ComfyUI meets a missing or mis-shaped tensor with whatever error comes first."""
-    try:
-        yield
-    except (OctavoError, torch.OutOfMemoryError):
-        raise
-    except (LookupError, ValueError, RuntimeError, ArithmeticError, AssertionError) as error:
-        cause = f"{type(error).__name__}: {quoted(' '.join(str(error).split()))}"
-        raise OctavoError(
-            f"ComfyUI cannot build the model in {quoted(model.file.path)} ({cause}). "
-            "A tensor may be missing or mis-shaped: update ComfyUI, or get another file of the model."
-        ) from error
 
 
 def _placeholder(weight: Weight) -> dict[str, Tensor]:
@@ -70,8 +55,7 @@ class _Load:
     def __init__(self, path: str, options: Options, recipe: Recipe | None, whole: bool = False) -> None:
         """With `whole`, what the file holds outside the diffusion model is read too."""
         self.model = ModelFile(path, comfy.quant_ops.QUANT_ALGOS.keys())
-        with _naming_the_file(self.model):
-            self.outline: Outline = outline(self.model)
+        self.outline: Outline = outline(self.model)
         self.model.say_repairs()
         modules = self.outline.modules
         # Plans and recipes go by the modules' names. A layer that is no Linear gets a name that none can have.
@@ -136,7 +120,7 @@ class _Load:
 
     def diffusion_model(self) -> ModelPatcher:
         state = self._take_state(f"model.{DIFFUSION_MODEL}")
-        with _naming_the_file(self.model):
+        with naming_the_file(self.model):
             parent = comfy.sd.load_diffusion_model_state_dict(state, **self.host_arguments)
         return self._swap_into(parent)
 
@@ -144,16 +128,21 @@ class _Load:
         if not self.model.others:
             return self.diffusion_model(), None, comfy.sd.VAE(sd={})  # as stock: a VAE that says so if it is used
         state, self.others = self.others, {}
+        outside = {key: torch.empty(tensor.shape, device="meta") for key, tensor in state.items()}
         state |= {
             f"{name}.{METADATA_PART}": metadata_tensor(metadata)
             for name, metadata in self.model.other_layer_metadata.items()
         }
         state |= self._take_state(self.model.host_prefix)
         embeddings = folder_paths.get_folder_paths("embeddings")
-        with _naming_the_file(self.model):
+        with naming_the_file(self.model):
             parent, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
                 state, embedding_directory=embeddings, **self.host_arguments
             )
+            if clip is not None:
+                close_encoder_gaps(clip, parent.model.model_config, outside, self.model.file)
+            if getattr(vae, "first_stage_model", None) is not None:
+                close_vae_gaps(vae, parent.model.model_config, outside, self.model.file)
         for part, reload in ((clip, "load_checkpoint_clip_patcher"), (vae, "load_checkpoint_vae_patcher")):
             if getattr(part, "patcher", None) is not None and hasattr(comfy.sd, reload):  # for their deep clones
                 part.patcher.cached_patcher_init = (getattr(comfy.sd, reload), (str(self.model.file.path), embeddings))

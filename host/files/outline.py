@@ -1,9 +1,11 @@
 """What ComfyUI will make of a file, found before its weights are read: the model, its Linears and their names."""
 
-import re
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,9 +14,9 @@ import comfy.model_management
 import comfy.ops
 import comfy.utils
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...checkpoint.gguf_file import FROM_GGUF
+from ...checkpoint.gguf_file import FROM_GGUF, GgufFile
 from ...checkpoint.joined import join_rows
 from ...checkpoint.model import ModelFile
 from ...checkpoint.mx import BlockScaled
@@ -22,10 +24,15 @@ from ...checkpoint.reader import CPU, TensorFile
 from ...checkpoint.stored import Foreign, Stored
 from ...errors import OctavoError, quoted
 from ...kernels.encoding import MX_BLOCK, round_up
+from .completeness import check_complete, refuse_if_nearly_known
+from .fit import Place, modules_around, places_in, say_unused
 
 _ROW_BITS = 32
-_IN_A_BLOCK = re.compile(r"\.\d+\.(?!.*parametrizations)")  # torch loads those from keys of other names
-_STOCK_REMEDY = "If ComfyUI's own loader draws good pictures with it, use that and then OctavoQuantizeModel."
+_FOREIGN_PADDING = 16
+
+
+class UnknownModelError(OctavoError):
+    """ComfyUI takes the file for none of its models."""
 
 
 @dataclass
@@ -40,6 +47,21 @@ class Outline:
     weight_dtype: torch.dtype
     compute_dtype: torch.dtype
     operations: Any  # ComfyUI's mixed-precision classes
+
+
+@contextmanager
+def naming_the_file(model: ModelFile) -> Iterator[None]:
+    """ComfyUI meets a missing or mis-shaped tensor with whatever error comes first."""
+    try:
+        yield
+    except (OctavoError, torch.OutOfMemoryError):
+        raise
+    except (LookupError, ValueError, RuntimeError, ArithmeticError, AssertionError, AttributeError, TypeError) as error:
+        cause = f"{type(error).__name__}: {quoted(' '.join(str(error).split()))}"
+        raise OctavoError(
+            f"ComfyUI cannot build the model in {quoted(model.file.path)} ({cause}). "
+            "A tensor may be missing or mis-shaped: update ComfyUI, or get another file of the model."
+        ) from error
 
 
 def _stand_ins(layers: Mapping[str, Stored], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -91,7 +113,11 @@ def _diffusers_sources(model: ModelFile, state: dict[str, Tensor]) -> dict[str, 
 
 def _with_native_names(model: ModelFile, tensors: dict[str, Tensor]) -> tuple[dict[str, Stored], dict[str, Tensor]]:
     native_layers, native_tensors = {}, {}
-    for key, runs in _diffusers_sources(model, _stand_ins(model.layers, tensors)).items():
+    state = _stand_ins(model.layers, tensors)
+    sources = _diffusers_sources(model, state)
+    if used := {source for runs in sources.values() for source, _ in runs}:
+        say_unused(model.file, "a diffusers model", state.keys() - used, modules_around(used))
+    for key, runs in sources.items():
         if runs[0][0] in tensors:
             native_tensors[key] = torch.cat([tensors[source][rows] for source, rows in runs])
             continue
@@ -124,18 +150,28 @@ def check_fit(layer: Stored, shape: tuple[int, int]) -> None:
     """ComfyUI's quantized Linear takes a weight of any shape, and fails only when it samples."""
     if isinstance(layer, BlockScaled) and layer.stored_shape == tuple(round_up(side, MX_BLOCK) for side in shape):
         layer.shape = shape
-    if layer.shape != shape and not isinstance(layer, Foreign):
-        raise layer.file.error_for(layer.key, f"has the shape {list(layer.shape)}, where the model needs {list(shape)}")
+    found, fitting = layer.shape, [shape]
+    if isinstance(layer, Foreign):
+        found = layer.unpacked or shape
+        fitting.append((round_up(shape[0], _FOREIGN_PADDING), round_up(shape[1], _FOREIGN_PADDING)))
+    if found not in fitting:
+        raise _misshapen(layer.file, layer.key, found, shape)
+
+
+def _misshapen(file: TensorFile, name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> OctavoError:
+    return file.error_for(name, f"has the shape {list(found)}, where the model needs {list(shape)}")
 
 
 def _detect(model: ModelFile) -> tuple[Any, dict[str, Stored], dict[str, Tensor]]:
     layers, tensors = model.layers, {name: model.read_tensor(name) for name in model.tensors}
-    config = comfy.model_detection.model_config_from_unet(_stand_ins(layers, tensors), "", metadata=model.file.metadata)
+    state = _stand_ins(layers, tensors)
+    config = comfy.model_detection.model_config_from_unet(state, "", metadata=model.file.metadata)
     if config is None:
         layers, tensors = _with_native_names(model, tensors)
         config = comfy.model_detection.model_config_from_unet(_stand_ins(layers, tensors), "")
     if config is None:
-        raise OctavoError(
+        refuse_if_nearly_known(model, state)
+        raise UnknownModelError(
             f"ComfyUI finds no diffusion model that it knows in {quoted(model.file.path)}. "
             "Check that it is not a LoRA, a VAE or a text encoder, and that ComfyUI is up to date."
         )
@@ -153,15 +189,38 @@ def _noting_dtypes(operations: Any) -> Any:
     return type(operations.__name__, (operations,), {"Linear": Linear})
 
 
-def _restore_unit_dimensions(tensors: dict[str, Tensor], skeleton: torch.nn.Module) -> None:
-    """llama.cpp's tools drop leading dimensions of size 1, as of Z-Image's pad tokens."""
-    for name, parameter in skeleton.named_parameters():
-        if name in tensors and tensors[name].squeeze().shape == parameter.squeeze().shape:
-            tensors[name] = tensors[name].reshape(parameter.shape)
+def _skeleton(config: Any, model: ModelFile, state: dict[str, Tensor]) -> nn.Module:
+    return config.get_model(_outside(model) | state, "", device=CPU).diffusion_model
 
 
-def outline(model: ModelFile) -> Outline:
-    """Build the model without its weights, and refuse a file that would not fill it."""
+def _is_reshaped(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether a tool has dropped dimensions of size 1, as of Z-Image's pad tokens, or joined those past the fourth."""
+    is_joined = len(shape) > 4 and found == (math.prod(shape[:-3]), *shape[-3:])
+    return is_joined or [side for side in found if side != 1] == [side for side in shape if side != 1]
+
+
+def _fit_shapes(
+    model: ModelFile, layers: dict[str, Stored], tensors: dict[str, Tensor], places: Mapping[str, Place]
+) -> None:
+    """Give each tensor the shape of its place, or refuse it. `places` go by the names in the file."""
+    is_native, is_gguf = layers is model.layers, isinstance(model.file, GgufFile)
+    for name, (shape, _) in places.items():
+        layer = None if name in tensors else layers[name.removesuffix(".weight")]
+        found = tuple(tensors[name].shape) if layer is None else layer.shape
+        if found == shape:
+            continue
+        if _is_reshaped(found, shape) and (layer is None or (is_native and is_gguf)):
+            if is_native:
+                model.reshape(name, shape)
+            if layer is None:
+                tensors[name] = tensors[name].reshape(shape)
+        elif layer is not None and len(shape) == 2:
+            check_fit(layer, (shape[0], shape[1]))
+        else:
+            raise _misshapen(model.file, name, found, shape)
+
+
+def _outline(model: ModelFile) -> Outline:
     config, layers, tensors = _detect(model)
     state = _stand_ins(layers, tensors)
     weight_dtype, compute_dtype = _dtypes(config, model.file, layers, comfy.utils.calculate_parameters(state))
@@ -170,26 +229,26 @@ def outline(model: ModelFile) -> Outline:
     device = comfy.model_management.get_torch_device()
     operations = comfy.ops.pick_operations(weight_dtype, compute_dtype, device, model_config=config)
     config.custom_operations = _noting_dtypes(operations)
-    skeleton = config.get_model(_outside(model) | state, "", device=CPU).diffusion_model
+    skeleton: Any = _skeleton(config, model, state)
+    check_complete(model, config, state, skeleton, partial(_skeleton, config, model, state))
+
+    by_id = {id(tensor): key for key, tensor in config.process_unet_state_dict(dict(state)).items()}
+    renamed = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}
+    places = places_in(skeleton)
+    _fit_shapes(model, layers, tensors, {name: places[key] for name, key in renamed.items() if key in places})
     linears = {
         name: (module.out_features, module.in_features)
         for name, module in skeleton.named_modules()
         if type(module) is config.custom_operations.Linear  # a subclass has a `forward` to keep
     }
-    processed = config.process_unet_state_dict(dict(state))
-    renamed = {id(tensor): key for key, tensor in processed.items()}
-    modules = {}
-    for name, layer in layers.items():
-        module = renamed.get(id(state[f"{name}.weight"]), "").removesuffix(".weight")
-        if module in linears:
-            check_fit(layer, linears[module])
-            modules[name] = module
-    needed = [f"{name}.weight" for name in linears]
-    needed += [name for name, _ in skeleton.named_parameters() if _IN_A_BLOCK.search(name)]
-    if missing := set(needed) - processed.keys():
-        cause = f"is missing ({len(missing)} in all), so the model would run on whatever its memory held"
-        raise model.file.error_for(min(missing), cause, f"Get a complete file of the model. {_STOCK_REMEDY}")
-    _restore_unit_dimensions(tensors, skeleton)
+    modules = {name: renamed.get(f"{name}.weight", "").removesuffix(".weight") for name in layers}
+    modules = {name: module for name, module in modules.items() if module in linears}
     whole = {module: linears[module] for module in modules.values()}
     in_float32 = {name for name in whole if skeleton.get_submodule(name).asked_dtype == torch.float32 != compute_dtype}
     return Outline(layers, tensors, modules, whole, in_float32, weight_dtype, compute_dtype, operations)
+
+
+def outline(model: ModelFile) -> Outline:
+    """Build the model without its weights, and refuse a file that would not fill it."""
+    with naming_the_file(model):
+        return _outline(model)

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from comfyui_octavo.checkpoint import header
+from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.cli import main
 from support import snr
 from support.dialects import DIALECTS, Dialect, as_tensor, tiny_state, write
@@ -93,13 +94,14 @@ def test_shards_open_by_any_of_their_names(source, tmp_path, capsys, shard, firs
         assert shard.format(first + 1) in said and "beside it" in said
 
 
-def test_a_format_that_comfyui_decodes_may_name_its_scales_as_it_likes(source, capsys):
+def test_a_format_that_comfyui_decodes_may_name_its_scales_as_it_likes(source):
     def parts(weight):
         codes = torch.zeros(len(weight), weight.shape[1] // 2, dtype=torch.int8)
         return {"weight": codes, "weight_s_rel": torch.ones(len(weight), 16), "weight_s_channel": torch.ones(256)}
 
-    write(source, tiny_state(), Dialect(parts, {"format": "convrot_w4a4"}))
-    assert octavo("inspect", source, "--check-weights") == 0 and "convrot_w4a4" in capsys.readouterr().out
+    write(source, tiny_state(), Dialect(parts, {"format": "later"}))
+    layer = ModelFile(source, foreign_formats=("later",)).layers["blocks.0.attn"]
+    assert layer.for_host().keys() == {"weight", "weight_s_rel", "weight_s_channel", "comfy_quant"}
 
 
 @pytest.mark.parametrize(
@@ -155,6 +157,7 @@ def test_a_kind_that_stock_reads_only_in_float_is_refused_and_repaired(source, t
     ("marker", "shape", "warned"),
     [
         ("time_in.weight", (8, 8), False),
+        ("tmlp.0.weight", (8, 8), False),  # Krea 2's
         ("model.layers.0.self_attn.k_proj.weight", (256, 256), False),
         ("encoder.block.23.layer.1.DenseReluDense.wi_1.weight", (10240, 128), False),
         ("upsample.weight", (8, 8), True),
@@ -162,7 +165,7 @@ def test_a_kind_that_stock_reads_only_in_float_is_refused_and_repaired(source, t
 )
 def test_a_file_of_no_known_kind_is_converted_with_a_warning(source, target, caplog, marker, shape, warned):
     save_file({**tiny_state(), marker: torch.randn(shape)}, source)
-    assert octavo("convert", source, target) == 0
+    assert octavo("convert", source, target, "--no-model-check") == 0
     assert ("does not look like" in caplog.text) == warned
 
 

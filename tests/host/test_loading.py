@@ -231,7 +231,7 @@ SPOILED = {
     "a Linear is missing": ("double_blocks.0.img_mlp.2.weight", None, r"img_mlp\.2\.weight.* is missing"),
     "a bias is missing": (f"{QKV}.bias", None, r"qkv\.bias.* is missing"),
     "a Linear is mis-shaped": (f"{QKV}.weight", torch.ones(768, 128), r"qkv.*\[768, 128\].*needs \[768, 256\]"),
-    "a bias is mis-shaped": (f"{QKV}.bias", torch.ones(3), r"model\.safetensors.*qkv\.bias"),
+    "a bias is mis-shaped": (f"{QKV}.bias", torch.ones(3), r"qkv\.bias.*model\.safetensors.*needs \[768\]"),
     "a bias is NaN": (f"{QKV}.bias", torch.full((768,), torch.nan), r"qkv\.bias.*not finite"),
     "a float layer is NaN": ("img_in.weight", torch.full((256, 64), torch.nan), r"img_in.*not finite"),
 }
