@@ -22,7 +22,6 @@ from torch import Tensor
 from comfyui_octavo import demo
 from comfyui_octavo.calibration import Run, Settings, SizeLimit, Subject, calibrate
 from comfyui_octavo.calibration.error import relative_error, sampled_powers
-from comfyui_octavo.calibration.folding import applied
 from comfyui_octavo.checkpoint.layer import Layer
 from comfyui_octavo.host.locate import start_comfyui
 from comfyui_octavo.quant.formats import AS_SAVED, PRECISIONS, Int8, format_for
@@ -116,12 +115,7 @@ def transformer(key: str) -> Case:
             smoothed = {name: layer.weight for name, layer in layers.items() if layer.weight.smooth is not None}
             unsmoothed = {name: weight.format.quantize(subject.weight(name)) for name, weight in smoothed.items()}
         saved = layers | {name: layers[name]._replace(weight=weight) for name, weight in unsmoothed.items()}
-        with (
-            subject.standing_in(saved, lambda name, x, _: subject.output(name, x, saved[name])),
-            applied(subject, form.folds if form else ()),
-        ):
-            results = [test() for test in tests]
-        yield results
+        yield outputs(case, lambda name, x: subject.output(name, x, saved[name]), saved)
 
     case = Case(subject, [name for name, choice in plan.items() if choice.format], tests, calibrated)
     return case

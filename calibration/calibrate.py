@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
@@ -11,14 +10,12 @@ import torch
 from torch import Tensor
 
 from ..checkpoint.layer import Layer
-from ..errors import OctavoError, first_line, quoted, warn_once
+from ..errors import OctavoError, quoted
 from ..quant.formats import Format, Weight, quantize_smoothed
 from ..quant.plan import Choice
 from ..units import decibels
 from . import promotion
 from .error import relative_error, sampled_powers
-from .fold_search import find_folds
-from .folding import Fold, applied
 from .groups import input_groups
 from .mixing import SizeLimit
 from .rounding import compensate
@@ -35,7 +32,6 @@ class Settings:
     budget: float = 0.05  # the share of the quantized layers' weights that may be promoted
     smooth: bool = True
     memory: int = MEMORY  # bytes of statistics at once
-    fold: bool = True  # whether a file for stock ComfyUI may have smoothing folded into other layers
 
     def __post_init__(self) -> None:
         if not 0 <= self.budget <= 1:
@@ -45,8 +41,7 @@ class Settings:
 class StockForm(NamedTuple):
     """A smoothed model as a file for stock ComfyUI holds it, since stock applies no smoothing."""
 
-    folds: list[Fold]
-    unsmoothed: dict[str, Weight]  # the smoothed layers that no fold reaches, rounded with GPTQ for their own input
+    unsmoothed: dict[str, Weight]  # the smoothed layers, rounded with GPTQ for their own input instead
     snr: float
 
 
@@ -69,8 +64,7 @@ class _Calibrator:
         self.formats: dict[str, Format] = {name: choice.format for name, choice in plan.items() if choice.format}
         self.rows: dict[str, int] = {}  # over all the runs that were fitted on
         self.groups: dict[str, list[str]] = {}  # the planned readers of each input, by its first reader
-        self.to_smooth: set[str] = set()  # keys of `groups`, as are those of `folds` and `smoothing`
-        self.folds: dict[str, Fold] = {}
+        self.to_smooth: set[str] = set()  # keys of `groups`, as are those of `smoothing`
         self.smoothing: dict[str, Tensor] = {}
         self.unsmoothed: dict[str, Weight] = {}
         self.layers: dict[str, Layer] = {}
@@ -82,18 +76,6 @@ class _Calibrator:
 
     def plain(self, name: str) -> Layer:
         return Layer(self.formats[name].quantize(self.subject.weight(name)), self.plan[name].weight_only)
-
-    def find_folds(self, run: Run, groups: Sequence[Sequence[str]]) -> list[Fold]:
-        """Only a layer with a scale for each row can take factors on its outputs without being rounded again."""
-        fixed = {name for name, format in self.formats.items() if format.scale_kind != "row"}
-        try:
-            return find_folds(self.subject, run, groups, fixed)
-        except RuntimeError as error:
-            warn_once(
-                f"this model's blocks could not be run twice ({first_line(error)}), so a file for stock ComfyUI "
-                "will keep the rounding but not the smoothing."
-            )
-            return []
 
     def rounded(self, name: str, smooth: Tensor | None, seen: Statistics) -> Weight:
         weight = self.subject.weight(name)
@@ -111,8 +93,6 @@ class _Calibrator:
             for first, names in self.groups.items()
             if settings.smooth and all(self.formats[name].gains_from_smoothing for name in names)
         }
-        foldable = [group for group in groups if group[0] in self.to_smooth and settings.fold]
-        self.folds = {fold.readers[0]: fold for fold in (self.find_folds(run, foldable) if foldable else [])}
 
     def fit(self, runs: Sequence[Run], settings: Settings, store: torch.device, span: tuple[float, float]) -> None:
         """Fill `layers` with those that it lacks. `span` is this stage's part of the progress."""
@@ -140,30 +120,21 @@ class _Calibrator:
                 for name in unfitted[first]:
                     self.layers[name] = Layer(self.rounded(name, smooth, seen).to(store), self.plan[name].weight_only)
                     self.rows[name] = seen.rows
-                    if smooth is not None and first not in self.folds:
+                    if smooth is not None:
                         self.unsmoothed[name] = self.rounded(name, None, seen).to("cpu")
         if not any(self.rows.values()):
             raise OctavoError("None of the model's Linears ran. Calibrate before any node that compiles or fuses it.")
         self.layers = {name: self.layers[name] for name in self.formats}
 
     def stock_form(self, layers: Mapping[str, Layer], runs: Sequence[Run], truths: Sequence[Tensor]) -> StockForm:
-        """The folds and unsmoothed weights of the layers that stayed quantized, measured on the whole model."""
-        folds = [
-            fold._replace(factors=self.smoothing[first].cpu())
-            for first, fold in self.folds.items()
-            if first in self.smoothing and any(name in layers for name in fold.readers)
-        ]
+        """The unsmoothed weights of the layers that stayed quantized, measured on the whole model."""
         unsmoothed = {name: weight for name, weight in self.unsmoothed.items() if name in layers}
 
         def layer(name: str) -> Layer:
             return layers[name]._replace(weight=unsmoothed.get(name, layers[name].weight))
 
-        def folded(run: Run) -> Tensor:
-            with applied(self.subject, folds):
-                return run()
-
-        outputs = (self.run_quantized(partial(folded, run), layers, layer)[0] for run in self.tracked(runs, 0.95, 0.98))
-        return StockForm(folds, unsmoothed, decibels(fmean(map(relative_error, outputs, truths))))
+        outputs = (self.run_quantized(run, layers, layer)[0] for run in self.tracked(runs, 0.95, 0.98))
+        return StockForm(unsmoothed, decibels(fmean(map(relative_error, outputs, truths))))
 
     def run_quantized(
         self, run: Run, names: Iterable[str], layer: Callable[[str], Layer], measure: bool = False

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .subject import Run, Subject
 
 
-def blocks_of(subject: Subject) -> dict[str, list[str]]:
+def _blocks_of(subject: Subject) -> dict[str, list[str]]:
     """The Linears of each block. A block is the innermost entry of a ModuleList that holds several Linears."""
     entries: dict[str, list[str]] = defaultdict(list)
     for name in subject.modules:
@@ -26,7 +26,7 @@ def blocks_of(subject: Subject) -> dict[str, list[str]]:
 
 def input_groups(subject: Subject, run: Run, planned: Collection[str]) -> list[list[str]]:
     """Each planned layer, with the other Linears of its block that got equal inputs on every call of one run."""
-    block = {name: entry for entry, names in blocks_of(subject).items() for name in names}
+    block = {name: entry for entry, names in _blocks_of(subject).items() for name in names}
     inputs: dict[str, list[bytes]] = defaultdict(list)
 
     def observe(name: str, x: Tensor, in_float: Run) -> Tensor:

@@ -45,11 +45,11 @@ class Subject:
             in_float = partial(original, input, *args, **kwargs)
             return stand_in(name, input, in_float) if input.numel() else in_float()
 
-        return wrapping_forward({self.modules[name]: partial(forward, name) for name in names})
+        return _wrapping_forward({self.modules[name]: partial(forward, name) for name in names})
 
 
 @contextmanager
-def wrapping_forward(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def _wrapping_forward(wrappers: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Call each wrapper with its module's `forward` and arguments. The modules are restored, whatever happens."""
     keys = ("forward", "comfy_force_forward")  # without the second, newer ComfyUI may go around the first
     own = {module: {key: value for key, value in vars(module).items() if key in keys} for module in wrappers}

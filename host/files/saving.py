@@ -9,7 +9,6 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ...calibration.folding import folded_tensors
 from ...checkpoint.model import is_parameter, stamped
 from ...checkpoint.writer import write_file
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
@@ -21,7 +20,7 @@ from ..lora.adapters import check_finite
 from ..model.copying import foreign_weights, unload
 from ..model.folded import warn_if_folded
 from ..model.patcher import baked_layer
-from ..model.state import DIFFUSION_MODEL, FOLDED, layers_of, source_metadata
+from ..model.state import DIFFUSION_MODEL, layers_of, source_metadata
 from ..protocols import Patcher
 from ..ui.progress import tracked
 from .file_names import next_free_path
@@ -73,9 +72,6 @@ def _tensors(patcher: Patcher, state: dict[str, Tensor], stock: bool) -> Iterato
         if name in ours:
             layer = stock_layer(patcher, name, form) if form else baked_layer(patcher, name, stock)
             tensors |= {f"{name}.{part}": tensor for part, tensor in layer.tensors().items()}
-        if form:
-            parts = {key.rpartition(".")[2]: tensor for key, tensor in tensors.items()}
-            tensors = {f"{name}.{part}": tensor for part, tensor in folded_tensors(form.folds, name, parts).items()}
         for key, tensor in tensors.items():
             if is_parameter(key) or key in patched:
                 check_finite(name, tensor)
@@ -129,13 +125,11 @@ def save_model(patcher: Patcher, filename_prefix: str, stock: bool = True) -> Pa
 
     parts = (f"{name}.{part}" for name, layer in layers.items() for part in layer.tensors())
     names = [*markers, *(prefix + key for key in (*state, *parts))]
-    form = stock_form_of(patcher) if stock else None
-    metadata = source_metadata(patcher) | ({FOLDED: "true"} if form and form.folds else {})
-    write_file(path, names, tensors(), stamped(metadata, made))
+    write_file(path, names, tensors(), stamped(source_metadata(patcher), made))
     if widened:
         warn_once(f"{counted(len(widened), 'GGUF layer')} went into the file as int8: Octavo does not write GGUF.")
     changed = sum(not layer.weight.stock for name, layer in layers.items() if name not in widened)
-    if stock and not form and changed:
+    if stock and changed and not stock_form_of(patcher):
         warn_once(f"{counted(changed, 'layer')} got rounded again for stock ComfyUI. readable_by=octavo keeps them.")
     log.info("Octavo: saved %s, %s.", quoted(path), byte_size(path.stat().st_size))
     return path

@@ -25,10 +25,7 @@ def stock_form_of(patcher: Any) -> StockForm | None:
 
 
 def stock_layer(patcher: Any, name: str, form: StockForm) -> Layer:
-    """A layer without smoothing, with its LoRAs baked in. It is right only in a file that has the form's folds."""
-    if any(name in fold.readers for fold in form.folds):
-        layer = baked_layer(patcher, name, stock=False)
-        return layer._replace(weight=layer.weight._replace(smooth=None))
+    """A layer without smoothing, with its LoRAs baked in."""
     if name in form.unsmoothed and f"{name}.weight" not in patcher.patches:
         return patcher.model.octavo_adapters.original(name)._replace(weight=form.unsmoothed[name])
     return baked_layer(patcher, name, stock=True)
@@ -70,9 +67,9 @@ def _readers_and_gain(patcher: Any, stock: bool) -> list[str]:
 
 def what_is_kept(patcher: Any, stock: bool) -> list[str]:
     """Sentences for the screen: who reads the saved file, how much of a calibration it has, and what it is not for."""
-    lines, form = _readers_and_gain(patcher, stock), stock_form_of(patcher)
-    if is_folded(patcher) or (stock and form and form.folds):
-        lines.append(f"Smoothing is folded into its weights, so this file is not for LoRAs or merges. {REMEDY}")
+    lines = _readers_and_gain(patcher, stock)
+    if is_folded(patcher):
+        lines.append(f"Like the file that it came from, it has smoothing folded in, and is not for LoRAs. {REMEDY}")
     if is_folded(patcher) and patcher.patches:
         lines.append("The LoRA or merge that was baked in came out wrong: apply it to the original model instead.")
     return lines

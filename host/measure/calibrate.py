@@ -120,9 +120,6 @@ def calibrate_model(
     size = size_limit(model, planned, size_gb) if size_gb else None
     if rounded:
         warn_once("the model was already quantized, so it is rounded twice. Calibration's SNR is against that model.")
-        settings = replace(settings, fold=False)  # a layer that stays as it is cannot take the factors
-    elif size and any(module.weight.element_size() == 1 for module in linears(model).values()):
-        settings = replace(settings, fold=False)  # a weight cast to fp8 takes the factors only in 16 bits
     # ComfyUI runs some of its own int8 layers, such as Wan's and MiniMax H3's down projections, around `forward`.
     runner = _runner(take_over(model) if rounded else model)
 

@@ -1,6 +1,6 @@
-"""Warning of LoRAs and merges on a file that has smoothing folded into its weights.
+"""Warning of LoRAs and merges on a file that an earlier Octavo saved with smoothing folded into its weights.
 
-Folding rescales the channels between two layers, and the file does not hold the factors. Whatever was made for the
+Folding rescaled the channels between two layers, and the file does not hold the factors. Whatever was made for the
 original channels no longer fits.
 """
 
@@ -13,7 +13,7 @@ from ...errors import collect_warnings, warn_once
 from ..protocols import Patcher
 from .state import FOLDED, source_metadata
 
-REMEDY = "Use the original model for those, or calibrate it with smooth off, or save it with readable_by=octavo."
+REMEDY = "Calibrate again from the original model, and save that: the new file takes LoRAs and merges."
 
 
 def is_folded(patcher: Patcher) -> bool:
@@ -41,6 +41,6 @@ def warn_if_folded(patcher: Patcher) -> None:
     """Call it when a model's weights are combined with others."""
     if is_folded(patcher):
         warn_once(
-            "this model's file has calibration's smoothing folded into it, so LoRAs and merges come out wrong, by "
-            f"much more than calibration gains. {REMEDY}"
+            "an earlier Octavo saved this model's file with smoothing folded into it, so LoRAs and merges come out "
+            f"wrong. {REMEDY}"
         )
