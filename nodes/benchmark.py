@@ -55,6 +55,11 @@ class OctavoBenchmark(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **inputs: object) -> float:
+        """ComfyUI caches nothing to show for a node that expands. So it always expands, and its copy is cached."""
+        return 0.0 if "stock_model" in inputs else float("nan")
+
+    @classmethod
     def execute(
         cls,
         model: Patcher,
@@ -66,24 +71,23 @@ class OctavoBenchmark(io.ComfyNode):
         stock_model: Patcher | None = None,
     ) -> io.NodeOutput:
         model, scene = required(model, "model"), Scene(positive, negative, latent_image, cfg)
-        if stock_model is not None:
-            result = benchmark(stock_model, model, scene, steps)
-        elif expanded := cls._with_stock_model():
-            return expanded
-        else:
-            result = benchmark(model, None, scene, steps)
+        if stock_model is None and "stock_model" not in cls._inputs():
+            return cls._with_stock_model()
+        result = benchmark(required(stock_model, "stock_model"), model, scene, steps)
         text, picture = result.text(), draw_benchmark(result)[None]
         shown = ui.PreviewImage(picture, cls=cls).as_dict() | ui.PreviewText(text).as_dict()
         return io.NodeOutput(text, picture, ui=shown)
 
     @classmethod
-    def _with_stock_model(cls) -> io.NodeOutput | None:
-        """If Octavo's nodes made `model`: this node again, with the same workflow minus them as `stock_model`."""
-        prompt, graph = cls.hidden.dynprompt, GraphBuilder()
-        inputs = prompt.get_node(cls.hidden.unique_id)["inputs"]
-        stock = without_octavo(prompt, inputs["model"], graph)
-        if stock == inputs["model"]:
-            return None
+    def _inputs(cls) -> dict[str, Any]:
+        """This node's values and links in the workflow."""
+        return cls.hidden.dynprompt.get_node(cls.hidden.unique_id)["inputs"]
+
+    @classmethod
+    def _with_stock_model(cls) -> io.NodeOutput:
+        """This node again, with the same workflow minus any of Octavo's nodes as `stock_model`."""
+        inputs, graph = cls._inputs(), GraphBuilder()
+        stock = without_octavo(cls.hidden.dynprompt, inputs["model"], graph)
         again = graph.node("OctavoBenchmark", "benchmark", **inputs | {"stock_model": stock})
         return io.NodeOutput(again.out(0), again.out(1), expand=graph.finalize())
 

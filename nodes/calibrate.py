@@ -54,8 +54,8 @@ class OctavoCalibrate(io.ComfyNode):
                     "smooth",
                     default=Settings.smooth,
                     optional=True,
-                    tooltip="Balance each layer's input channels. It lowers the error at no cost in speed. Turn it "
-                    "off to save a file for ComfyUI's own loader that is exact, and that takes LoRAs as usual.",
+                    tooltip="Balance each layer's input channels. It lowers the error at no cost in speed. A file for "
+                    "ComfyUI's own loader cannot hold it: turn it off to calibrate for one with less time and RAM.",
                 ),
                 io.String.Input(
                     "recipe_name",

@@ -4,6 +4,7 @@ from comfy_api.latest import io
 
 from ..errors import OctavoError
 from ..host.files.file_names import checked_prefix, models_folder
+from ..host.files.saved_files import lost_files, remember
 from ..host.files.saving import save_model
 from ..host.files.stock_form import what_is_kept
 from ..host.protocols import Patcher
@@ -50,9 +51,15 @@ class OctavoSaveModel(io.ComfyNode):
             return str(error)
 
     @classmethod
+    def fingerprint_inputs(cls, **_: object) -> list[int]:
+        """A cached result stands only while its file does."""
+        return lost_files()
+
+    @classmethod
     def execute(cls, model: Patcher, filename_prefix: str, readable_by: str = "stock") -> io.NodeOutput:
         stock = readable_by != "octavo"
         path = save_model(required(model, "model"), filename_prefix, stock)
+        remember(path)
         name, kept = path.relative_to(models_folder()).as_posix(), what_is_kept(model, stock)
         where = f"output/diffusion_models/{name}, {byte_size(path.stat().st_size)}."
         notify("success", "Octavo saved the model", "\n".join([where, *kept, "Press R to refresh the loaders' lists."]))

@@ -118,18 +118,18 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
 
 
 def leave_floats(
-    plan: Mapping[str, Choice], quantized: Collection[str], asked: Collection[str] = ()
+    plan: Mapping[str, Choice], quantized: Collection[str], asked: Collection[str] = (), calibrated: bool = False
 ) -> dict[str, Choice]:
     """Adjust the plan for a model that already has some `quantized` layers, so that the others stay in float.
 
     A publisher, a calibration or an earlier `keep_float` left them so on purpose. Only those that a recipe has `asked`
-    for are quantized.
+    for are quantized. A `calibrated` model is as its user wants it, and gets no warning.
     """
     planned = {name for name, choice in plan.items() if choice.format or choice.reason == KEEP_FLOAT}
     if planned.isdisjoint(quantized):
         return dict(plan)
     left = [name for name, choice in plan.items() if choice.format and name not in quantized and name not in asked]
-    if left:
+    if left and not calibrated:
         warn_once(
             f"{counted(len(left), 'layer')}, such as {quoted(left[0])}, will stay in float, as when this model was "
             "first quantized. To quantize every layer, start from the float model."

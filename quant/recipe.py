@@ -24,8 +24,16 @@ from .plan import ACTIVATIONS, KEEP_FLOAT, Choice, Options, layer_format, plan_l
 
 VERSION = 1
 FLOAT = "float"
+CALIBRATED = "octavo_calibrated"
+"""The metadata key of a file that was saved from a calibration."""
+FOLDED = "octavo_folded"
+"""The key that an earlier Octavo wrote if it folded a calibration's smoothing into the weights."""
 _LARGEST_FILE = 1 << 27  # a 12B model's recipe is 5 MB; anything this large is a checkpoint given by mistake
 _MOST_VALUES = 500_000  # a layer takes up to seven, and the largest models have 2,000 layers
+
+
+def is_calibrated_file(metadata: Mapping[str, str]) -> bool:
+    return CALIBRATED in metadata or FOLDED in metadata
 
 
 class LayerRecipe(NamedTuple):

@@ -1,8 +1,9 @@
-// Toasts: the server's warnings and saved files, and what the menu command did.
+// Toasts: the server's warnings, refusals and saved files, and what the menu command did.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const SECONDS = { info: 8, success: 20, warn: 20 };
+const SECONDS = { info: 8, success: 20, warn: 20, error: 60 };
+const QUEUE_POLL_MS = 100;
 
 /** `detail` is shown as plain text. */
 export function toast(severity, summary, detail) {
@@ -17,4 +18,24 @@ api.addEventListener("octavo.notice", ({ detail: { prompt_id, severity, summary,
   run = prompt_id;
   if (!shown.has(detail)) toast(severity, summary, detail);
   shown.add(detail);
+});
+
+// ComfyUI says only that a node threw an error. Ours may come from any node, such as a sampler that runs our model.
+api.addEventListener("execution_error", ({ detail: { exception_type, exception_message } }) => {
+  if (exception_type?.endsWith(".OctavoError")) toast("error", "Octavo", exception_message.trim());
+});
+
+// It hides a node's reason for refusing to be queued too, and sends no event when that happens.
+let isQueueing = false;
+api.addEventListener("promptQueueing", async () => {
+  if (isQueueing) return;
+  isQueueing = true;
+  do await new Promise((resolve) => setTimeout(resolve, QUEUE_POLL_MS));
+  while (app.processingQueue);
+  isQueueing = false;
+  const ours = Object.values(app.lastNodeErrors ?? {}).filter((node) => node.class_type?.startsWith("Octavo"));
+  for (const { type, details, extra_info } of ours.flatMap((node) => node.errors)) {
+    if (type !== "custom_validation_failed") continue;
+    toast("error", "Octavo", details.replace(`${extra_info.input_name} - `, ""));
+  }
 });

@@ -1,4 +1,5 @@
 // ComfyUI shows a node's text only for its own nodes. This gives ours a text box, and a size that fits their picture.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { nodeOf } from "./graphs.js";
 import { toast } from "./notices.js";
@@ -31,6 +32,27 @@ function showText(node, output) {
   if (box && output?.text) box.value = output.text.join("\n");
 }
 
+/** Take the results off these nodes, and out of what ComfyUI hands back on a change of tab. */
+function forget(isStale) {
+  for (const [id, output] of Object.entries(app.nodeOutputs)) {
+    const node = nodeOf(id);
+    if (!output?.text || !Object.hasOwn(NODES, node?.comfyClass ?? "") || !isStale(node)) continue;
+    output.text = [];
+    showText(node, output);
+  }
+}
+
+const ranThisTime = new Set();
+api.addEventListener("execution_start", () => ranThisTime.clear());
+for (const event of ["execution_error", "execution_interrupted"]) {
+  api.addEventListener(event, ({ detail }) => {
+    const isThisWorkflow = nodeOf(detail.node_id)?.comfyClass === detail.node_type;
+    if (isThisWorkflow) forget((node) => !ranThisTime.has(node));
+  });
+}
+// A workflow that ComfyUI refuses never starts, and must not look saved either.
+api.addEventListener("promptQueueing", () => forget((node) => node.comfyClass === "OctavoSaveModel"));
+
 app.registerExtension({
   name: "octavo.text",
   nodeCreated(node) {
@@ -39,6 +61,7 @@ app.registerExtension({
     const executed = node.onExecuted;
     node.onExecuted = function (output) {
       executed?.call(this, output);
+      ranThisTime.add(this);
       showText(this, output);
       const isHidden = this.comfyClass === "OctavoAccelerate" && this.graph !== app.canvas.graph;
       if (isHidden && output?.text) toast("info", "Accelerate (Octavo)", output.text[0].split("\n")[0]);

@@ -14,13 +14,14 @@ from ...checkpoint.writer import write_file
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
 from ...quant.formats import Int8
 from ...quant.plan import Choice
+from ...quant.recipe import CALIBRATED
 from ...units import byte_size, counted
 from .. import compat
 from ..lora.adapters import check_finite
 from ..model.copying import foreign_weights, unload
 from ..model.folded import warn_if_folded
 from ..model.patcher import baked_layer
-from ..model.state import DIFFUSION_MODEL, layers_of, source_metadata
+from ..model.state import DIFFUSION_MODEL, ModelState, layers_of, source_metadata, state_of
 from ..protocols import Patcher
 from ..ui.progress import tracked
 from .file_names import next_free_path
@@ -125,7 +126,8 @@ def save_model(patcher: Patcher, filename_prefix: str, stock: bool = True) -> Pa
 
     parts = (f"{name}.{part}" for name, layer in layers.items() for part in layer.tensors())
     names = [*markers, *(prefix + key for key in (*state, *parts))]
-    write_file(path, names, tensors(), stamped(source_metadata(patcher), made))
+    marks = {CALIBRATED: "true"} if (state_of(patcher) or ModelState()).is_calibrated else {}
+    write_file(path, names, tensors(), stamped(source_metadata(patcher) | marks, made))
     if widened:
         warn_once(f"{counted(len(widened), 'GGUF layer')} went into the file as int8: Octavo does not write GGUF.")
     changed = sum(not layer.weight.stock for name, layer in layers.items() if name not in widened)

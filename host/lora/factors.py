@@ -10,6 +10,7 @@ from torch import Tensor
 from ...errors import OctavoError, quoted
 from .. import compat
 from ..protocols import WeightPatch
+from .origin import lora_file
 
 _HIGHEST_EXPANDED_RANK = 256  # beyond it a LoHa's or LoKr's factors would cost a sixth of the layer's time
 
@@ -82,9 +83,12 @@ def _factors(name: str, patch: WeightPatch, shape: tuple[int, int], device: torc
     if compat.picks_its_rows(adapter) and found[0] > expected[0] and found[1] == expected[1]:
         return None
     if found != expected or start + length > shape[axis] or factors.up.shape[1] != len(factors.down):
+        file = lora_file(adapter.weights)
+        which = f"The LoRA {quoted(file)}" if file else "A LoRA"
         raise OctavoError(
-            f"A LoRA for layer {quoted(name)} is {found[0]} x {found[1]}, but the layer is {expected[0]} x "
-            f"{expected[1]}. It was made for another model: remove it, or load the model that it belongs to."
+            f"{which} does not fit layer {quoted(name)}: it is {found[0]} x {found[1]}, and the layer is "
+            f"{expected[0]} x {expected[1]}. It was made for another model: remove it, or load the model that it "
+            "belongs to."
         )
     margins = (start, shape[axis] - start - length)
     if axis == 0:

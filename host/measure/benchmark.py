@@ -20,9 +20,11 @@ from ...errors import OctavoError, collect_warnings
 from ...quant.plan import Options
 from ...units import byte_size, decibels, duration
 from .. import compat
+from ..model.copying import foreign_weights
 from ..model.linear import is_quantized
 from ..model.quantize import linears, quantize_model
 from ..model.state import layers_of, state_of
+from ..model.swap import unchanged_warnings
 from ..protocols import Patcher
 from ..ui.monitor import warnings_of
 from ..ui.progress import share_reporter
@@ -56,6 +58,7 @@ class Benchmark:
     setup: list[str]  # what ran, and on what
     status: list[str]  # what Accelerate did
     warnings: list[str]
+    same_model: bool = True  # False if the two sides have other layers, and not only other precisions
 
     @property
     def ratio(self) -> float:
@@ -66,6 +69,8 @@ class Benchmark:
         return self.ratio >= _NOISE and self.octavo.step < min(self.stock.seconds)
 
     def verdict(self) -> str:
+        if not self.same_model:
+            return f"Two different models: model is {self.ratio:.2f}x as fast as stock_model"
         if self.is_faster:
             return f"Octavo is {self.ratio:.2f}x as fast as ComfyUI here"
         if self.ratio <= 1 / _NOISE:
@@ -168,6 +173,15 @@ def _is_quantized(model: Patcher) -> bool:
     return any(is_quantized(module) or module.weight.element_size() == 1 for module in linears(model).values())
 
 
+def _is_same_model(one: Patcher, other: Patcher) -> bool:
+    """Whether they have the same Linears, as far as can be told. Another extension's layers may be laid out anew."""
+
+    def shapes(model: Patcher) -> dict[str, tuple[int, int]]:
+        return {name: (module.out_features, module.in_features) for name, module in linears(model).items()}
+
+    return bool(foreign_weights(one) or foreign_weights(other)) or shapes(one) == shapes(other)
+
+
 def _version(package: str) -> str:
     try:
         return f"{package} {metadata.version(package)}"
@@ -195,8 +209,8 @@ def _setup(model: Patcher, scene: Scene, steps: int) -> list[str]:
 
 
 @torch.no_grad()
-def benchmark(stock: Patcher, octavo: Patcher | None, scene: Scene, steps: int = TIMED_STEPS) -> Benchmark:
-    """Time both models. If `octavo` is None, it is made from `stock` as "Accelerate this workflow" would make it."""
+def benchmark(stock: Patcher, model: Patcher, scene: Scene, steps: int = TIMED_STEPS) -> Benchmark:
+    """Time both. A `model` that has passed none of Octavo's nodes gets what "Accelerate this workflow" would add."""
     from ..accelerate import accelerate, status  # it imports the host's model code, which must not stop the other nodes
 
     if state_of(stock) or status(stock):
@@ -204,18 +218,32 @@ def benchmark(stock: Patcher, octavo: Patcher | None, scene: Scene, steps: int =
             "The model to compare with has passed one of Octavo's nodes. "
             "Connect ComfyUI's own loader, with the same LoRAs, to stock_model."
         )
+    runs_octavo = bool(layers_of(model) or status(model))
+    if not runs_octavo and (state_of(model) or unchanged_warnings(model)):
+        raise OctavoError(
+            "Octavo quantized no layer of this model and does not accelerate it, so there is nothing to compare. "
+            "Put Accelerate (Octavo) before Benchmark, or change precision or keep_float."
+        )
+    if type(stock.model.latent_format) is not type(model.model.latent_format):
+        raise OctavoError(
+            f"stock_model is a {type(stock.model).__name__} model and model a {type(model.model).__name__} one, with "
+            "different latents. Connect another file of the same model to stock_model, or leave it empty."
+        )
     was_quantized, race = _is_quantized(stock), _Race(scene, steps)
     with collect_warnings() as warnings:
         theirs, truths = race.run(stock)
         if not all(bool(truth.isfinite().all()) for truth in truths):
             raise OctavoError("ComfyUI's own output is not finite. Check that the model samples without Octavo.")
-        made = "the model as connected"
-        if octavo is None:
-            made = "Accelerate" if was_quantized else "Quantize Model at int8, then Accelerate"
-            octavo = accelerate(stock if was_quantized else quantize_model(stock, Options()))
+        if runs_octavo:
+            made, octavo = "the model as connected", model
+        elif _is_quantized(model):
+            made, octavo = "Accelerate", accelerate(model)
+        else:
+            made, octavo = "Quantize Model at int8, then Accelerate", accelerate(quantize_model(model, Options()))
         ours, outputs = race.run(octavo)
     race.progress(1.0)
     weights = "the file's quantized weights" if was_quantized else "float weights (an int8 file may be quicker there)"
     setup = [f"ComfyUI: {weights}, with your flags and attention. Octavo: {made}", *_setup(octavo, scene, steps)]
     snr = decibels(fmean(map(relative_error, outputs, truths)))
-    return Benchmark(theirs, ours, snr, setup, status(octavo), list(dict.fromkeys([*warnings_of(octavo), *warnings])))
+    warnings = list(dict.fromkeys([*warnings_of(octavo), *warnings]))
+    return Benchmark(theirs, ours, snr, setup, status(octavo), warnings, _is_same_model(stock, model))

@@ -25,7 +25,7 @@ from ..ui.monitor import ACCELERATE_KEY
 from ..ui.progress import share_reporter
 from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
 from .size import size_limit
-from .source import kept_exactly, quantized_layers, running_in_float, subject_of
+from .source import kept_exactly, quantized_layers, remedy_for, running_in_float, subject_of
 
 CALIBRATION_STEPS = 8
 PROMOTED = "promoted to float by calibration"
@@ -57,9 +57,9 @@ def _plan(model: Patcher, options: Options) -> tuple[dict[str, Choice], dict[str
     if why := foreign_weights(model):
         raise OctavoError(f"The model cannot be calibrated, because {why}. Load a bf16 or fp16 safetensors file.")
     modules = linears(model)
-    rounded = quantized_layers(modules)
+    rounded = quantized_layers(model)
     shapes = {name: (module.out_features, module.in_features) for name, module in modules.items()}
-    plan = plan_modules(modules, options)
+    plan = plan_modules(model, options)
     if not any(choice.format for choice in plan.values()):
         raise OctavoError(
             "No layer of this model is left to quantize, so there is nothing to calibrate. See keep_float."
@@ -119,7 +119,10 @@ def calibrate_model(
     plan, planned, rounded = _plan(model, replace(options, precision=MEASURED_AT) if size_gb else options)
     size = size_limit(model, planned, size_gb) if size_gb else None
     if rounded:
-        warn_once("the model was already quantized, so it is rounded twice. Calibration's SNR is against that model.")
+        warn_once(
+            "the model was already quantized, so it is rounded twice. Calibration's SNR is against that model. "
+            + remedy_for(model, min(rounded))
+        )
     # ComfyUI runs some of its own int8 layers, such as Wan's and MiniMax H3's down projections, around `forward`.
     runner = _runner(take_over(model) if rounded else model)
 

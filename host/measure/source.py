@@ -1,9 +1,8 @@
 """The model that Calibrate starts from: float, or with layers in fp8 or int8, which then run as their float values."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,12 +13,24 @@ from ...errors import OctavoError, quoted
 from ..lora.adapters import merge
 from ..model.copying import unload
 from ..model.linear import is_quantized, stored_layer
-from ..model.quantize import held_weight, linears, short_name
+from ..model.quantize import QUANTIZE_NODE, has_float_source, held_weight, linears, short_name
+from ..model.state import ModelState, state_of
 from ..protocols import Patcher
 
 
-def quantized_layers(modules: Mapping[str, Any]) -> set[str]:
+def remedy_for(model: Patcher, name: str) -> str:
+    """How to give Calibrate a better source than this quantized layer."""
+    notes = (state_of(model) or ModelState()).notes
+    if QUANTIZE_NODE in notes or "calibration" in notes:
+        return "Connect the model from before the node that quantized it: Calibrate quantizes by itself."
+    if has_float_source(model, name):
+        return "Octavo's loader quantized it: set its precision to as_saved, with no recipe."
+    return "Load a bf16 or fp16 file of the model if you can. In an Octavo loader, set its precision to as_saved."
+
+
+def quantized_layers(model: Patcher) -> set[str]:
     """The Linears that are already quantized. Those that are no fit source are refused."""
+    modules = linears(model)
     names = {name for name, module in modules.items() if is_quantized(module)}
     for name in sorted(names):
         layer = stored_layer(modules[name])
@@ -27,7 +38,7 @@ def quantized_layers(modules: Mapping[str, Any]) -> set[str]:
             format = layer.weight.format.precision if layer else "in a format that only ComfyUI runs"
             raise OctavoError(
                 f"Calibration needs a float, fp8 or int8 model, and layer {quoted(short_name(name))} is {format}. "
-                "Load a bf16, fp16, e4m3 fp8 or int8 file of the model."
+                + remedy_for(model, name)
             )
     return names
 

@@ -10,8 +10,9 @@ from typing import Any
 from comfy.controlnet import ControlLora
 
 from ...errors import collect_warnings, warn_once
+from ...quant.recipe import FOLDED
 from ..protocols import Patcher
-from .state import FOLDED, source_metadata
+from .state import source_metadata
 
 REMEDY = "Calibrate again from the original model, and save that: the new file takes LoRAs and merges."
 

@@ -1,7 +1,7 @@
 """Quantizing a model or a text encoder that is already loaded."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import comfy.model_management
@@ -12,13 +12,18 @@ from torch import Tensor, nn
 from ...errors import collect_warnings, warn_once
 from ...quant.formats import Format, can_stay
 from ...quant.plan import KEEP_FLOAT, Choice, Options, count_reasons, leave_floats, plan_layers
+from ...quant.recipe import is_calibrated_file
+from ...units import counted
 from ..lora.adapters import check_finite, merge
 from ..protocols import Clip, Patcher
 from ..ui.progress import tracked
 from .copying import foreign_weights, unload
 from .linear import Layer, OctavoLinear, is_quantized, is_stock_linear, stored_layer
-from .state import DIFFUSION_MODEL, ModelState, layers_of, state_of
+from .state import DIFFUSION_MODEL, ModelState, layers_of, source_metadata, state_of
 from .swap import swap_layers, unchanged
+
+QUANTIZE_NODE = "quantize_node"
+"""A key of `ModelState.notes`: a Quantize node rounded this model's layers."""
 
 _WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
 
@@ -101,11 +106,12 @@ def _quantized(patcher: Patcher, name: str, format: Format, weight_only: bool) -
     return Layer(format.quantize(values).to(patcher.offload_device), weight_only)
 
 
-def plan_modules(modules: dict[str, Any], options: Options) -> dict[str, Choice]:
+def plan_modules(patcher: Patcher, options: Options) -> dict[str, Choice]:
     """A choice for each Linear, by its full name. Those that are left as they are have no format."""
+    modules = linears(patcher)
     shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
     quantized = {short_name(name) for name, module in modules.items() if is_quantized(module)}
-    choices = leave_floats(plan_layers(shapes, options), quantized)
+    choices = leave_floats(plan_layers(shapes, options), quantized, calibrated=_is_calibrated(patcher))
     if any(choices[name].reason == KEEP_FLOAT for name in quantized):
         warn_once("keep_float names layers that are already quantized, and they stay so. Use it in a loader.")
     plan = {name: choices[short_name(name)] for name in modules}
@@ -116,10 +122,46 @@ def plan_modules(modules: dict[str, Any], options: Options) -> dict[str, Choice]
 
 
 def _is_calibrated(patcher: Patcher) -> bool:
-    """Whether it comes from Calibrate, or has the smoothing of a recipe or a file that did."""
+    """Whether it comes from Calibrate, or from a file or a smoothing recipe that did."""
     state = state_of(patcher) or ModelState()
     smoothed = any(module.layer().weight.smooth is not None for module in layers_of(patcher).values())
-    return smoothed or state.is_calibrated
+    return smoothed or state.is_calibrated or is_calibrated_file(source_metadata(patcher))
+
+
+def has_float_source(patcher: Patcher, name: str) -> bool:
+    """Whether the float weight that a quantized layer was made from can still be read."""
+    state = state_of(patcher)
+    return state is not None and state.source(name) is not None
+
+
+def _stays(parent: Patcher, name: str, held: Format, wanted: Format) -> bool:
+    """A packed layer is widened only from its float weight. From its own values it would just take more memory."""
+    return held.precision == wanted.precision or (can_stay(held, wanted) and not has_float_source(parent, name))
+
+
+def _say_what_became_of(held: Mapping[str, Layer], layers: Mapping[str, Layer], precision: str) -> None:
+    """Warn of the layers that were quantized before, and were `held`, if they changed or could not."""
+    changed, stayed = [], []
+    for name, layer in held.items():
+        before, after = layer.weight.format, layers[name].weight.format
+        if before.precision != after.precision:
+            changed.append(before.precision)
+        elif before.is_packed and before.precision != precision:
+            stayed.append(before.precision)
+
+    def listed(precisions: list[str]) -> str:
+        return f"{counted(len(precisions), 'layer')} of {' and '.join(sorted(set(precisions)))}"
+
+    if changed:
+        warn_once(
+            f"the model was already quantized, and this node changes {listed(changed)} to {precision}. "
+            "Choose the precision in one node only."
+        )
+    if stayed:
+        warn_once(
+            f"{listed(stayed)} will stay so: without the float weights, {precision} would be no more accurate, and "
+            f"no smaller. For {precision}, open a float file of the model with an Octavo loader."
+        )
 
 
 @collect_warnings()
@@ -130,33 +172,39 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
     modules, before = linears(parent), state_of(parent) or ModelState()
     if not modules:
         return unchanged(parent, "it has no Linear layers of ComfyUI's own")
-    plan = plan_modules(modules, options)
+    plan, is_calibrated = plan_modules(parent, options), _is_calibrated(parent)
     wanted = {name: choice.format for name, choice in plan.items() if choice.format}
     if not wanted:
         warn_once(f"no layer was quantized ({count_reasons(choice.reason for choice in plan.values())}).")
     unload(parent)
     make_room(((modules[name].out_features, modules[name].in_features) for name in wanted), parent.load_device)
-    layers, merged = {}, set()
+    layers, merged, were_quantized = {}, set(), {}
     for name in tracked(wanted):
         held = stored_layer(modules[name]) if is_quantized(modules[name]) else None
-        if held is not None and can_stay(held.weight.format, wanted[name]):
-            if held.weight_only and not options.weight_only:
+        if held is not None:
+            were_quantized[name] = held
+        if held is not None and _stays(parent, name, held.weight.format, wanted[name]):
+            if held.weight_only and not options.weight_only and not is_calibrated:
                 warn_once("layers that already had float activations keep them. Start from the float model to change.")
             layers[name] = Layer(held.weight, held.weight_only or options.weight_only)  # its LoRAs stay unmerged
         else:
             layers[name] = _quantized(parent, name, wanted[name], options.weight_only)
             merged.add(name)
-    if merged and _is_calibrated(parent):
+    _say_what_became_of(were_quantized, layers, options.precision)
+    if merged and is_calibrated:
         warn_once(f"quantizing to {options.precision} discards the calibration. Calibrate in that precision instead.")
     ours = layers_of(parent)
     runs_as_before = not merged and all(
         name in ours and ours[name].layer().weight_only == layer.weight_only for name, layer in layers.items()
     )
+    is_as_asked = all(layer.weight.format.precision == wanted[name].precision for name, layer in layers.items())
+    if layers and runs_as_before and is_as_asked:
+        warn_once(f"the model is already {options.precision}, so quantizing it again changes nothing. Remove the node.")
     state = ModelState(
         source=source_after(parent, merged),
         metadata=before.metadata,
         reasons={name: choice.reason for name, choice in plan.items() if name not in wanted},
-        notes=dict(before.notes) if runs_as_before else {},
+        notes=dict(before.notes) if runs_as_before else {QUANTIZE_NODE: True},
     )
     return swap_layers(parent, layers, state, merged)
 

@@ -4,7 +4,12 @@ import json
 import re
 import time
 
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
 from comfyui_octavo.cli.support.linking import PACKAGE
+from comfyui_octavo.demo import MODEL
 from support.browser import (
     clear_toasts,
     new_workflow,
@@ -86,7 +91,7 @@ def test_benchmark_shows_a_chart_and_text_to_paste(page):
         assert re.match(r"Octavo is .*\nComfyUI: [\d.]+ m?s a step.*\nOctavo: [\d.]+ m?s a step.*\nLoss: ", said)
 
 
-def test_saving_is_announced_once_with_its_folder_even_in_another_tab(page):
+def add_loader_and_save(page):
     page.evaluate(
         """() => {
           const [loader, save] = ["OctavoLoadDiffusionModel", "OctavoSaveModel"].map(t => LiteGraph.createNode(t));
@@ -96,6 +101,10 @@ def test_saving_is_announced_once_with_its_folder_even_in_another_tab(page):
         }"""
     )
     set_widget(page, LOADER, "unet_name", "octavo_demo.safetensors")
+
+
+def test_saving_is_announced_once_with_its_folder_even_in_another_tab(page):
+    add_loader_and_save(page)
     set_widget(page, "OctavoSaveModel", "filename_prefix", "%date:yyyy%/toy_%OctavoLoadDiffusionModel.precision%")
     record_toasts(page)
     page.evaluate("app.queuePrompt(0)")
@@ -110,3 +119,55 @@ def test_saving_is_announced_once_with_its_folder_even_in_another_tab(page):
     run(page)
     assert text_on(page, "OctavoSaveModel").startswith(name)
     assert not toasts(page).filter(has_text="saved").count()
+
+
+@pytest.mark.parametrize("fault", ["in the loader", "in the prefix"])
+def test_a_refusal_is_on_screen_and_the_last_saved_file_is_not(page, fault):
+    (shared_server().base / "output" / "octavo_recipes").mkdir(parents=True, exist_ok=True)
+    (shared_server().base / "output" / "octavo_recipes" / "cut <b>short.json").write_text("{")
+    add_loader_and_save(page)
+    set_widget(page, "OctavoSaveModel", "filename_prefix", "before_failing")
+    run(page)
+    assert text_on(page, "OctavoSaveModel").startswith("before_failing")
+    record_toasts(page)
+    if fault == "in the loader":
+        set_widget(page, LOADER, "recipe", "cut <b>short.json")
+    else:
+        set_widget(page, "OctavoSaveModel", "filename_prefix", "../<b>short")
+    page.evaluate("app.queuePrompt(0)")
+    assert len(wait_for_toasts(page, "<b>short")) == 1
+    assert not text_on(page, "OctavoSaveModel")
+    new_tab(page)()
+    assert not text_on(page, "OctavoSaveModel")
+
+
+def test_a_refusal_while_sampling_names_the_lora_and_takes_old_figures_off(page):
+    folder = shared_server().base / "models" / "loras"
+    folder.mkdir(parents=True, exist_ok=True)
+    layer = "single_blocks.0.linear2"
+    rows, width = load_file(MODEL)[f"{layer}.weight"].shape
+    for name, columns in (("a_good", width), ("other_model", 7)):
+        factors = {"lora_up": torch.zeros(rows, 4), "lora_down": torch.zeros(4, columns)}
+        tensors = {f"diffusion_model.{layer}.{part}.weight": tensor for part, tensor in factors.items()}
+        save_file(tensors, folder / f"{name}.safetensors")
+    open_template(page, "octavo_demo")
+    set_widget(page, "KSampler", "steps", 2)
+    run(page)
+    assert text_on(page, "OctavoReport")
+    page.evaluate(
+        """() => {
+          let [source] = app.graph.findNodesByType("OctavoLoadDiffusionModel");
+          for (const name of ["other_model", "a_good"]) {
+            const lora = app.graph.add(LiteGraph.createNode("LoraLoaderModelOnly"));
+            lora.widgets[0].value = `${name}.safetensors`;
+            source.connect(0, lora, 0);
+            source = lora;
+          }
+          source.connect(0, app.graph.findNodesByType("OctavoAccelerate")[0], 0);
+        }"""
+    )
+    record_toasts(page)
+    page.evaluate("app.queuePrompt(0)")
+    (said,) = wait_for_toasts(page, "does not fit")
+    assert "The LoRA 'other_model.safetensors'" in said
+    assert not text_on(page, "OctavoReport") and not text_on(page, "OctavoAccelerate")

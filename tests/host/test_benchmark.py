@@ -8,7 +8,7 @@ import time
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from support import families, models  # isort: skip  (starts ComfyUI)
 
@@ -78,7 +78,7 @@ def test_a_gain_within_the_spread_is_not_called_faster():
 
 def test_the_loss_follows_the_precision_on_a_video_model_with_sound():
     model = families.load("h3")
-    ours = (None, quantize_model(model, Options("mxfp8")))
+    ours = (model, quantize_model(model, Options("mxfp8")))
     int8, mxfp8 = (benchmark(model, octavo, scene("h3"), steps=2).snr for octavo in ours)
     assert 20 < mxfp8 < int8 - 4 < 70
 
@@ -95,7 +95,7 @@ def test_it_shows_progress_and_can_be_cancelled(monkeypatch):
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", cancel_in_the_second_run)
     monkeypatch.setattr(comfy.utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
     with pytest.raises(comfy.model_management.InterruptProcessingException):
-        benchmark(model, None, scene())
+        benchmark(model, model, scene())
     monkeypatch.undo()
     assert len(shares) > 5 and shares[-1] < 0.8
     assert torch.equal(models.sample(model), truth)
@@ -103,7 +103,31 @@ def test_it_shows_progress_and_can_be_cancelled(monkeypatch):
 
 def test_an_octavo_model_is_refused_as_stock():
     with pytest.raises(OctavoError, match="stock_model"):
-        benchmark(quantize_model(models.load(), Options()), None, scene())
+        benchmark(quantize_model(models.load(), Options()), models.load(), scene())
+
+
+@pytest.mark.parametrize(("quantized", "added"), [(False, "Quantize Model at int8, then"), (True, "Accelerate")])
+def test_a_model_from_comfyuis_loader_gets_octavo_even_beside_a_stock_model(path, quantized, added):
+    write(path, families.state_dict("flux"), DIALECTS["int8 convrot"])
+    model = families.load("flux", weights=load_file(path) if quantized else None)
+    text = benchmark(families.load("flux"), model, scene(), steps=2).text()
+    assert text.startswith("Octavo is") and f"Octavo: {added}" in text and re.search(r"Octavo runs [1-9]", text)
+
+
+def test_a_model_of_which_octavo_runs_nothing_is_refused():
+    model = models.load()
+    with pytest.raises(OctavoError, match="quantized no layer"):
+        benchmark(model, quantize_model(model, Options(keep_float="*")), scene())
+
+
+def test_another_models_speed_is_not_credited_to_octavo():
+    made = models.random_models
+    deeper = made.load(made.random_weights(made.flux(256, 2, 2, 256), torch.bfloat16), torch.float32)
+    prompt = models.conditioning(deeper)
+    shared = Scene(prompt, prompt, {"samples": torch.zeros(1, 16, 12, 12)})
+    assert benchmark(deeper, models.load(), shared, steps=2).verdict().startswith("Two different models")
+    with pytest.raises(OctavoError, match="different latents"):
+        benchmark(models.load("wan"), deeper, shared)
 
 
 @pytest.fixture
@@ -193,7 +217,7 @@ def test_vram_covers_the_weights_while_another_program_frees_memory():
 
         model = families.load("flux", torch.bfloat16)
         model.add_wrapper(WrappersMP.APPLY_MODEL, end_the_other)
-        result = benchmark(model, None, scene())
+        result = benchmark(model, model, scene())
     for run in (result.stock, result.octavo):
         assert run.weights < run.vram < GIGABYTE / 4
 
@@ -216,5 +240,6 @@ def test_weights_that_unloading_leaves_on_the_device_are_found():
 
 @pytest.mark.gpu
 def test_vram_covers_the_weights_with_highvram():
-    result = benchmark(with_highvram(), None, scene())
+    model = with_highvram()
+    result = benchmark(model, model, scene())
     assert result.stock.vram > result.stock.weights and result.octavo.vram > result.octavo.weights

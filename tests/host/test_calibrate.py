@@ -14,15 +14,13 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 from comfy_extras.nodes_easycache import EasyCacheNode
-from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
 
-from comfyui_octavo.errors import OctavoError, collect_warnings
+from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.accelerate import accelerate, status
 from comfyui_octavo.host.files.file_names import models_folder
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.files.recipes import recipe_names, recipe_path
 from comfyui_octavo.host.files.saving import save_model
-from comfyui_octavo.host.files.stock_form import stock_form_of
 from comfyui_octavo.host.model.quantize import linears, quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
@@ -96,11 +94,9 @@ def test_a_file_for_octavo_reloads_exactly_and_stock_refuses_it(flux):
 
 @pytest.mark.parametrize("family", ["flux", "z_image", "sdxl"])
 def test_the_default_file_is_for_stock_and_keeps_the_gain(family):
-    """Between them: folds into adaptive norms, RMS and layer norms, v and gated MLPs; and a reader left in float."""
     model, small = families.load(family), families.FAMILIES[family].small
     prompt, latent = families.FAMILIES[family].conditioning(small), {"samples": families.FAMILIES[family].latent(small)}
     ours = OctavoCalibrate.execute(model, prompt, prompt, latent, "int8", keep_float="*.to_k", steps=2, budget=0)[0]
-    assert stock_form_of(ours).folds
 
     def in_stock(patcher):
         weights = {
@@ -113,7 +109,7 @@ def test_the_default_file_is_for_stock_and_keeps_the_gain(family):
     assert in_stock(ours) > in_stock(quantize_model(model, Options(keep_float="*.to_k"))) + 0.5
 
 
-def test_a_lora_is_baked_into_a_folded_file_rightly_and_one_put_on_the_file_is_warned_of(flux):
+def test_a_lora_is_baked_into_the_default_file(flux):
     model, ours = flux
     lora = models.lora(model, share=0.5)
     saved = OctavoSaveModel.execute(models.with_lora(ours, lora), "baked").ui["text"]
@@ -121,58 +117,14 @@ def test_a_lora_is_baked_into_a_folded_file_rightly_and_one_put_on_the_file_is_w
     baked = load_diffusion_model(str(models_folder() / saved[0]), Options("as_saved"))
     model = models.load(dtype=baked.model.get_dtype_inference())  # on a GPU, the loader picks 16 bits
     truth = models.sample(models.with_lora(model, lora))
-    with collect_warnings() as warnings:
-        assert snr(models.sample(baked), truth) > snr(models.sample(model), truth) + 10
-        assert not warnings
-        models.sample(models.with_lora(baked, lora))
-    assert any("smoothing folded" in warning for warning in warnings)
-
-
-def sample_with_hook(model, lora):
-    hooks = comfy.hooks.create_hook_lora(lora, 1, 0)
-    models.sample(model, positive=comfy.hooks.set_hooks_for_conditioning(models.conditioning(model), hooks))
-
-
-USES = {  # of a model and a LoRA; and of the model with that LoRA on it
-    "LoRA node": lambda model, lora, _: models.with_lora(model, lora),
-    "sampling": lambda _, __, patched: models.sample(patched),
-    "hook": lambda model, lora, _: sample_with_hook(model, lora),
-    "bypass": lambda model, lora, _: models.sample(comfy.sd.load_bypass_lora_for_models(model, None, lora, 1, 0)[0]),
-    "model2": lambda model, *_: ModelMergeSimple().merge(models.load(), model, 0.5),
-    "extraction": lambda model, *_: ModelSubtract().merge(model, models.load(), 1),
-    "Save Model": lambda _, __, patched: save_model(patched, "baked"),
-    "stock save": lambda _, __, patched: patched.state_dict_for_saving(),
-}
-
-
-@pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("folded", [True, False])
-def test_each_lora_or_merge_on_a_folded_file_is_warned_of_each_time(flux, use, folded, caplog):
-    model = load_diffusion_model(str(save_model(flux[1], "file", stock=folded)), Options("as_saved"))
-    lora = models.lora(flux[0])
-    patched = models.with_lora(model, lora)
-    caplog.clear()
-    for _ in range(2):
-        USES[use](model, lora, patched)
-    assert caplog.text.count("LoRAs and merges come out wrong") == caplog.text.count("smooth off") == 2 * folded
-
-
-def test_a_lora_on_a_folded_file_from_comfyuis_loader_is_warned_of_once_it_reaches_octavo(flux):
-    model = comfy.sd.load_diffusion_model(str(save_model(flux[1], "file")))
-    patched = models.with_lora(model, models.lora(flux[0]))
-    for source, warned in ((model, False), (patched, True)):
-        warnings = report_of(quantize_model(source, Options("w6a8"))).warnings  # which merges the LoRA
-        assert any("smoothing folded" in warning for warning in warnings) == warned
-        said = " ".join(OctavoSaveModel.execute(source, "again").ui["text"])
-        assert "not for LoRAs or merges" in said and ("baked in came out wrong" in said) == warned
+    assert snr(models.sample(baked), truth) > snr(models.sample(model), truth) + 10
 
 
 def test_saving_says_what_the_file_kept(flux):
     found = report_of(flux[1]).calibration
     gain, kept = (f"{snr - found.plain_snr:.1f} dB" for snr in (found.snr, found.stock_form.snr))
     default, exact = (" ".join(OctavoSaveModel.execute(flux[1], "kept", by).ui["text"]) for by in ("stock", "octavo"))
-    assert f"gains {kept} in the file, and {gain} in this workflow" in default and "LoRAs" not in exact
-    assert "not for LoRAs or merges" in default and "smooth off" in default and "readable_by=octavo" in default
+    assert f"gains {kept} in the file, and {gain} in this workflow" in default and "LoRAs" not in default + exact
     assert f"Only Octavo's loaders open it. It keeps all of calibration's gain, {gain}." in exact
 
 
@@ -181,11 +133,10 @@ def test_the_default_file_is_exact_without_smoothing():
     assert same_weights(ours, load_diffusion_model(str(save_model(ours, "exact")), Options("as_saved")))
 
 
-def test_a_narrow_file_keeps_the_gain_with_its_smoothing_folded_in(monkeypatch):
+def test_a_narrow_file_keeps_the_gain(monkeypatch):
     monkeypatch.setattr(comfy.cli_args.args, "fp32_unet", True)  # as the truth is; on a GPU, the loader picks 16 bits
     model = models.load()
     truth, ours = models.sample(model), calibrated(model, "w4a8", steps=2)
-    assert stock_form_of(ours).folds
     plain = snr(models.sample(quantize_model(model, Options("w4a8"))), truth)
     for stock in (True, False):
         saved = load_diffusion_model(str(save_model(ours, "narrow", stock)), Options("as_saved"))

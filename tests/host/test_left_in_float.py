@@ -122,7 +122,7 @@ def test_a_second_node_keeps_a_calibration_or_says_that_it_is_lost():
     same, other = (state_of(quantize_model(first, Options(precision))) for precision in ("int8", "mxfp8"))
     assert same.notes["calibration"] is state_of(first).notes["calibration"]
     assert "discards" not in " ".join(same.warnings)
-    assert not other.notes and "discards the calibration" in " ".join(other.warnings)
+    assert "calibration" not in other.notes and "discards the calibration" in " ".join(other.warnings)
 
 
 def test_discarding_a_recipes_smoothing_is_told(source):
@@ -133,7 +133,7 @@ def test_discarding_a_recipes_smoothing_is_told(source):
 def test_a_report_is_not_taken_for_a_calibration(source):
     plain = load_diffusion_model(source, Options())
     report_of(plain)
-    assert not state_of(quantize_model(plain, Options("mxfp8"))).warnings
+    assert "calibration" not in " ".join(state_of(quantize_model(plain, Options("mxfp8"))).warnings)
 
 
 def test_a_recipe_can_still_ask_for_them(published):

@@ -1,5 +1,7 @@
 """w4a8 and w6a8 models in a real ComfyUI, whether or not it knows the formats."""
 
+import gc
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -148,8 +150,9 @@ def test_benchmark_says_when_stock_cannot_open_the_file(path, tmp_path, monkeypa
         without_octavo(DynamicPrompt({"1": loader}), ["1", 0], GraphBuilder())
 
 
-def test_quantize_model_narrows_but_never_widens():
+def test_quantize_model_narrows_but_never_widens_without_the_float_weights():
     six = quantize_model(models.load(), Options("w6a8"))
+    gc.collect()
     assert [precisions(quantize_model(six, Options(asked))) for asked in ("int8", "w4a8")] == [{"w6a8"}, {"w4a8"}]
 
 

@@ -18,8 +18,9 @@ from comfy_extras import nodes_lora_extract, nodes_model_merging
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.model import dense_view
 from comfyui_octavo.host.model.quantize import quantize_model
-from comfyui_octavo.host.model.state import FOLDED, layers_of, state_of
+from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.quant.recipe import FOLDED
 
 LAYER = "diffusion_model.single_blocks.0.linear2"
 
