@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import log, warn_once
 from ..quant.formats import AS_SAVED, Format, Weight, can_stay, quantize_smoothed
 from ..quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Choice, Options, leave_floats, plan_layers
-from ..quant.recipe import FLOAT, Recipe
+from ..quant.recipe import FLOAT, Recipe, is_calibrated_file
 from ..units import counted
 from .layer_metadata import METADATA_PART, metadata_tensor
 from .reader import CPU
@@ -121,8 +121,10 @@ def plan_steps(
     """A step for each layer. `linears` are those that may be quantized."""
     choices = recipe.plan(linears, options) if recipe else plan_layers(linears, options)
     entries, smoothing = (recipe.layers, recipe.smoothing) if recipe else ({}, {})
+    calibrated = any(is_calibrated_file(stored.file.metadata) for stored in layers.values())
     if options.precision != AS_SAVED:
-        choices = leave_floats(choices, {name for name, stored in layers.items() if stored.rounded}, entries)
+        rounded = {name for name, stored in layers.items() if stored.rounded}
+        choices = leave_floats(choices, rounded, entries, calibrated)
     if target is Target.STOCK_FILE and smoothing:
         warn_once("the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
         smoothing = {}
@@ -136,11 +138,11 @@ def plan_steps(
         else:
             as_saved = options.precision == AS_SAVED and name not in entries
             steps[name] = _step(stored, choice, as_saved, smoothing.get(name), options, target)
-    _say_what_changes(steps, options)
+    _say_what_changes(steps, options, calibrated)
     return steps
 
 
-def _say_what_changes(steps: Mapping[str, LayerJob], options: Options) -> None:
+def _say_what_changes(steps: Mapping[str, LayerJob], options: Options, calibrated: bool) -> None:
     def changes_by(action: Action) -> str:
         changes = Counter(
             step.stored.label + (f" to {step.format.precision}" if step.format else "")
@@ -151,7 +153,9 @@ def _say_what_changes(steps: Mapping[str, LayerJob], options: Options) -> None:
 
     if twice := changes_by(Action.QUANTIZE):
         why = "They cannot be kept as stored. " if options.precision == AS_SAVED else ""
-        warn_once(f"converting {twice}. {why}They are rounded twice; the float original would do better.")
+        can_keep = calibrated and options.precision != AS_SAVED
+        better = "precision as_saved keeps the file's calibration" if can_keep else "the float original would do better"
+        warn_once(f"converting {twice}. {why}They are rounded twice; {better}.")
     if decoded := changes_by(Action.DECODE):
         log.info("Octavo: turning %s back to float.", decoded)
     if handed := changes_by(Action.HAND_OVER):

@@ -16,9 +16,6 @@ from .linear import OctavoLinear
 DIFFUSION_MODEL = "diffusion_model."
 """Starts the name of each layer of a diffusion model."""
 
-FOLDED = "octavo_folded"
-"""The metadata key of a file whose weights have smoothing folded into them."""
-
 
 @dataclass
 class ModelState:

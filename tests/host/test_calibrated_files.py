@@ -137,3 +137,10 @@ def test_a_lora_on_a_folded_file_from_comfyuis_loader_is_warned_of_once_it_reach
         assert any("smoothing folded" in warning for warning in warnings) == warned
         said = " ".join(OctavoSaveModel.execute(source, "again").ui["text"])
         assert REMEDY in said and ("baked in came out wrong" in said) == warned
+
+
+def test_opening_a_calibrated_file_does_not_advise_the_float_model(flux):
+    path = str(save_model(flux[1], "file"))
+    assert not state_of(load_diffusion_model(path, Options())).warnings
+    (warning,) = state_of(load_diffusion_model(path, Options("mxfp8"))).warnings
+    assert "as_saved keeps the file's calibration" in warning
