@@ -93,16 +93,20 @@ def _known_times(gpu: Gpu, race: str, names: Iterable[str]) -> dict[str, float] 
 
 
 def winner_of(device: torch.device, race: str, entrants: Mapping[str, Entrant], margin: float = 1.0) -> str:
-    """The fastest entrant. The race is run only if a time is not yet known for each.
+    """The fastest entrant. The race is run only if a time is not yet known for each that works.
 
     If VRAM runs out or every entrant fails, the first wins and nothing is remembered.
     """
     gpu, names = hardware.gpu_of(device), list(entrants)
     if (known := _known_times(gpu, race, names)) is not None:
         return _best(known, names, margin)
-    start = time.perf_counter()
+    start, last = time.perf_counter(), winners.results(gpu).get(race)
     try:
         with lasting_allocations():
+            if last is not None and last.microseconds.keys() >= set(names):
+                failed = {name: entrants[name] for name in names if last.microseconds[name] >= FAILED}
+                if len(failed) < len(names) and not _warmed_up(failed):  # timing the rest again could flip a close race
+                    return _best(last.microseconds, names, margin)
             times = dict.fromkeys(names, FAILED) | best_times(device, _warmed_up(entrants))
     except Exception as error:
         if not is_out_of_memory(error):

@@ -119,19 +119,15 @@ class EightBitAttention(Override):
         self._exact_calls: Counter[str] = Counter()  # by reason
         self._too_far: dict[str, Accuracy] = {}  # by block
 
-    def _turn_off(self, reason: str) -> None:
-        self._off = reason
-        warn_once(f"8-bit attention is off, because {reason}.")
-
     def is_wanted(self, device: torch.device, chosen: bool) -> bool:
         """As `FastestAttention.is_wanted`."""
         exact_is_wanted = self._exact.is_wanted(device, chosen)
         if chosen:
-            self._turn_off("a node, a flag or the model file chose another attention")
+            self._off = "a node, a flag or the model file chose another attention"
         elif backends.supported(gpu_of(device)):
             return True
         else:
-            self._turn_off("neither Triton's nor comfy-kitchen's kernels run on this device")
+            self._off = "neither Triton's nor comfy-kitchen's kernels run on this device"
         return exact_is_wanted
 
     @contextlib.contextmanager
@@ -141,9 +137,9 @@ class EightBitAttention(Override):
         self._position.calls = 0
         yield
         if is_compiled:
-            self._turn_off("the model is compiled")
+            self._off = "the model is compiled"
         elif not (self._served or self._exact_calls or self._off):
-            self._turn_off("this model lets no node replace its attention")
+            self._off = "this model lets no node replace its attention"
 
     def marker(self, block: str) -> _Marker:
         return _Marker(self._position, block)

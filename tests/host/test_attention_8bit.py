@@ -154,7 +154,7 @@ def test_a_model_that_passes_its_attention_no_options_is_told(use):
     with collect_warnings() as warnings:
         models.sample(ours)
     assert attention_lines(ours) == "Attention: exact, because this model lets no node replace its attention"
-    assert any("8-bit attention is off" in text for text in warnings)
+    assert not any("attention" in text for text in warnings)  # the click sets it, and the user can do nothing
 
 
 def test_no_earlier_run_changes_a_picture(use):
@@ -218,7 +218,7 @@ def test_the_users_own_attention_wins(chosen_by, use, monkeypatch):
     ours = accelerate(model, attention="8-bit")
     with collect_warnings() as warnings:
         assert torch.equal(models.sample(ours), models.sample(model))
-    assert "chose another" in attention_lines(ours) and any("8-bit attention is off" in text for text in warnings)
+    assert "chose another" in attention_lines(ours) and not any("attention" in text for text in warnings)
 
 
 def call(override, tokens=1100, dim=64, dtype=torch.bfloat16, key_heads=2, **options):
@@ -266,6 +266,6 @@ def test_any_other_call_runs_exact_and_is_counted(reason, use, monkeypatch):
 def test_without_a_kernel_it_says_so_and_stays_exact(monkeypatch):
     monkeypatch.setattr(backends, "supported", lambda _: [])
     model = models.load("wan", torch.bfloat16)
-    with collect_warnings() as warnings:
-        assert torch.equal(models.sample(accelerate(model, False, "8-bit")), models.sample(model))
-    assert len(warnings) == 1 and "8-bit attention is off" in warnings[0]
+    ours = accelerate(model, False, "8-bit")
+    assert torch.equal(models.sample(ours), models.sample(model))
+    assert attention_lines(ours).startswith("Attention: exact, because neither Triton's nor comfy-kitchen's")

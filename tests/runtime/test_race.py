@@ -86,6 +86,13 @@ def test_a_contender_that_fails_loses_with_one_warning_and_is_tried_again_at_the
     assert race.winner_of(DEVICE, "a test", {"broken": quick, "slow": slow}) == "broken"
 
 
+def test_a_contender_that_still_fails_does_not_reopen_the_race():
+    broken = failing(KeyError("why"))
+    assert race.winner_of(DEVICE, "a test", {"broken": broken, "one": quick, "other": slow}) == "one"
+    restart()
+    assert race.winner_of(DEVICE, "a test", {"broken": broken, "one": slow, "other": quick}) == "one"
+
+
 def test_a_tile_that_failed_in_fp8_is_not_chosen_for_its_speed_in_int8(monkeypatch):
     gpu = hardware.Gpu("sm_89", "made up", 128)
     monkeypatch.setattr(hardware, "gpu_of", lambda _: gpu)
