@@ -24,7 +24,7 @@ from ..model.copying import foreign_weights
 from ..model.linear import is_quantized
 from ..model.quantize import linears, quantize_model
 from ..model.state import layers_of, state_of
-from ..model.swap import unchanged_warnings
+from ..model.swap import own_warnings
 from ..protocols import Patcher
 from ..ui.monitor import warnings_of
 from ..ui.progress import share_reporter
@@ -219,7 +219,7 @@ def benchmark(stock: Patcher, model: Patcher, scene: Scene, steps: int = TIMED_S
             "Connect ComfyUI's own loader, with the same LoRAs, to stock_model."
         )
     runs_octavo = bool(layers_of(model) or status(model))
-    if not runs_octavo and (state_of(model) or unchanged_warnings(model)):
+    if not runs_octavo and (state_of(model) or own_warnings(model)):
         raise OctavoError(
             "Octavo quantized no layer of this model and does not accelerate it, so there is nothing to compare. "
             "Put Accelerate (Octavo) before Benchmark, or change precision or keep_float."
