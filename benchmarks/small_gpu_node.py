@@ -24,7 +24,7 @@ def _ram() -> dict[str, float]:
 def _fused_share(model: Any) -> dict[str, float]:
     """Of Accelerate's lines on groups of blocks."""
     wrappers = model.get_wrappers("apply_model", "octavo_accelerate")
-    lines = [line for wrapper in wrappers for line in wrapper.status() if "fused" in line]
+    lines = [line for wrapper in wrappers for line in wrapper.status() if "fused" in line.lower()]
     return {"fused": statistics.mean(": fused" in line for line in lines)} if lines else {}
 
 

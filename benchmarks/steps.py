@@ -187,8 +187,8 @@ def measure(make: Callable[[], Any], sample: Callable[..., torch.Tensor], steps:
     times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks[WARM_STEPS - 1 :])]
     peak = patcher.model_size() + torch.cuda.max_memory_allocated() - resting
     result = {"ms": statistics.median(times), "peak_gb": peak / 1e9, "make_s": make_seconds, "first_s": first_seconds}
-    result |= {"size_gb": patcher.model_size() / 1e9}
-    result |= {"notes": accelerate.status(patcher), "output": output, "new_prompt_s": None}
+    result |= {"size_gb": patcher.model_size() / 1e9, "output": output, "new_prompt_s": None}
+    result |= {"notes": [*accelerate.layer_status(patcher), *accelerate.status(patcher)]}
     if result["notes"]:
         new, again = (timed(partial(sample, patcher, steps=1, positive=longer))[1] for _ in range(2))
         result["new_prompt_s"] = new - again

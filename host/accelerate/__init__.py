@@ -103,7 +103,10 @@ class _Accelerator:
         first, *others = (found.status() for found in self._latest or [self._own])
         second = [f"Second model: {line}" for lines in others if lines != first for line in lines]
         attention = self.attention.status() if self.attention else ["Attention: unchanged"]
-        return [*self._precision, *self._trials.status(), *attention, *first, *second]
+        return [*attention, *first, *second]
+
+    def layer_status(self) -> list[str]:
+        return [*self._precision, *self._trials.status()]
 
 
 def _why_not_fused(model: nn.Module, device: torch.device, is_compiled: bool) -> str | None:
@@ -155,3 +158,8 @@ def accelerate(
 def status(patcher: Patcher) -> list[str]:
     """Lines for the report: the attention, and what each block did when it last ran. Empty if not accelerated."""
     return [line for wrapper in patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY) for line in wrapper.status()]
+
+
+def layer_status(patcher: Patcher) -> list[str]:
+    """More such lines: what the blocks' Linears run in."""
+    return [line for wrapper in patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY) for line in wrapper.layer_status()]

@@ -113,11 +113,12 @@ def acceleration(patcher: Patcher) -> list[str]:
     """Lines on the latest sampling run: the time a step, and what Accelerate did. Empty if it is not on the model."""
     if not patcher.get_wrappers(WrappersMP.APPLY_MODEL, ACCELERATE_KEY):
         return []
-    from ..accelerate import status
+    from ..accelerate import layer_status, status
 
+    lines = [*layer_status(patcher), *status(patcher)]
     if (monitor := _monitor_of(patcher)) is None:
-        return status(patcher)
-    return [_timing(monitor.seconds), *status(patcher)] if monitor.seconds else ["No sampler has run this model yet."]
+        return lines
+    return [_timing(monitor.seconds), *lines] if monitor.seconds else ["No sampler has run this model yet."]
 
 
 def warnings_of(patcher: Patcher) -> list[str]:

@@ -257,7 +257,7 @@ def test_a_float_model_is_told_why_nothing_is_fused(caplog):
     model = models.load()
     fused = accelerate(model)
     assert torch.equal(sample(fused), sample(model))
-    assert caplog.text.count("Put Quantize Model") == 1 and "no 8-bit layer" in status(fused)[1]
+    assert caplog.text.count("precision to int8") == 1 and "no 8-bit layer" in status(fused)[1]
 
 
 def test_a_renamed_host_class_costs_nothing(quantized, monkeypatch):

@@ -10,7 +10,7 @@ import comfy.model_management
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host import accelerate as accelerating
-from comfyui_octavo.host.accelerate import accelerate, precision, status
+from comfyui_octavo.host.accelerate import accelerate, layer_status, precision, status
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.kernels.hardware import Gpu
@@ -55,7 +55,7 @@ def test_every_block_linear_runs_fused_in_int8_and_loses_only_what_int8_does(kin
     stock = published.load(kind)
     before, truth, ours = sample(stock), sample(published.exactly(stock)), in_int8(stock)
     assert snr(sample(ours), truth) > int8_db - 1.5
-    assert status(ours)[0] == f"Block layers: 16 in {FORMATS[kind]}"
+    assert layer_status(ours)[0] == f"Block layers: 16 in {FORMATS[kind]}"
     assert any(line.startswith("blocks 0-1: fused") for line in status(ours))
     assert torch.equal(sample(stock), before)
     assert "16 in " + FORMATS[kind] in report_of(ours).text()
@@ -71,7 +71,7 @@ def test_a_narrow_files_codes_are_not_copied(kind):
 
 def test_the_default_keeps_each_layer_as_it_is_saved():
     node = OctavoAccelerate.execute(published.load("fp8"))[0]
-    assert status(node)[0] == "Block layers: 16 in fp8"
+    assert layer_status(node)[0] == "Block layers: 16 in fp8"
     assert OctavoAccelerate.define_schema().inputs[-1].id == "precision"
     assert not layers_of(OctavoAccelerate.execute(published.load("bf16"))[0])
 
@@ -139,7 +139,7 @@ def with_a_float_layer(kind):
 
 def test_a_float_layer_of_an_fp8_file_must_earn_int8_activations():
     ours = in_int8(with_a_float_layer("fp8"))
-    assert state_of(ours).on_trial == {DOWN} and status(ours)[0] == "Block layers: 15 in fp8 as int8; 1 in int8"
+    assert state_of(ours).on_trial == {DOWN} and layer_status(ours)[0] == "Block layers: 15 in fp8 as int8; 1 in int8"
 
 
 def test_a_float_layer_of_an_int8_file_stays_in_float():
@@ -149,7 +149,7 @@ def test_a_float_layer_of_an_int8_file_stays_in_float():
 def test_keep_float_holds_and_an_int8_model_of_ours_is_used_as_it_is():
     model = families.load("krea2")
     kept = in_int8(quantize_model(model, Options("mxfp8", keep_float="blocks.1.mlp.down")))
-    assert DOWN not in layers_of(kept) and status(kept)[0] == "Block layers: 15 in mxfp8 as int8"
+    assert DOWN not in layers_of(kept) and layer_status(kept)[0] == "Block layers: 15 in mxfp8 as int8"
     quantized = quantize_model(model, Options())
     assert in_int8(quantized).model is quantized.model
 
@@ -162,7 +162,7 @@ def test_nvfp4_stays_where_the_gpu_has_cores_for_it(monkeypatch, caplog):
     monkeypatch.setattr(comfy.model_management, "supports_nvfp4_compute", lambda device: True)
     ours = in_int8(stock)
     assert ours.model is stock.model and not caplog.text
-    assert status(ours)[0] == "Block layers: 16 in nvfp4, which is quicker than int8 on this GPU"
+    assert layer_status(ours)[0] == "Block layers: 16 in nvfp4, which is quicker than int8 on this GPU"
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_as_saved_says_when_int8_would_be_faster(kind, arch, is_advised, monkeyp
     monkeypatch.setattr(precision, "runs_triton", lambda device: True)
     monkeypatch.setattr(precision, "gpu_of", lambda device: Gpu(arch))
     advice = "Set precision to int8: on this GPU, 16 layers would run faster in it"
-    assert (advice in status(accelerate(published.load(kind)))) == is_advised
+    assert (advice in layer_status(accelerate(published.load(kind)))) == is_advised
 
 
 def test_without_the_kernels_the_model_runs_as_it_was_saved(monkeypatch, caplog):

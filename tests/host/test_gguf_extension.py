@@ -11,7 +11,7 @@ import comfy.model_patcher
 import comfy.ops
 import comfy.sd
 
-from comfyui_octavo.host.accelerate import accelerate, status
+from comfyui_octavo.host.accelerate import accelerate, layer_status, status
 from comfyui_octavo.host.model.state import layers_of
 from support.gguf_files import TYPES, decoded, encoded, in_blocks
 
@@ -95,7 +95,7 @@ def test_its_blocks_run_fused_on_the_very_same_bytes_with_a_lora():
     )
 
     assert snr(models.sample(ours), models.sample(exact)) > 35
-    assert sum(": fused" in line for line in status(ours)) == 2 and "1 of 1 layer that" in status(ours)[1]
+    assert sum(": fused" in line for line in status(ours)) == 2 and "1 of 1 layer that" in layer_status(ours)[1]
     before = accelerate(models.with_lora(theirs, lora), precision="int8")
     assert before.model is ours.model
     assert snr(models.sample(before), models.sample(models.with_lora(exact, lora))) > 35

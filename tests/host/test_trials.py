@@ -5,7 +5,7 @@ import torch
 
 from support import DEVICE, families, models, published, snr  # isort: skip  (starts ComfyUI)
 
-from comfyui_octavo.host.accelerate import accelerate, blocks, status
+from comfyui_octavo.host.accelerate import accelerate, blocks, layer_status
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.formats import Int8
 from comfyui_octavo.runtime import trial
@@ -32,7 +32,7 @@ def with_a_massive_channel():
 
 
 def full_precision_lines(patcher):
-    return [line for line in status(patcher) if line.startswith(("Full precision", "Too far in int8"))]
+    return layer_status(patcher)[1:]
 
 
 def test_ordinary_layers_earn_it_and_then_equal_unmarked_ones():
