@@ -11,6 +11,7 @@ from ...units import counted
 from ..model import gguf_extension
 from ..model.int8_layers import becomes_int8, keeps_floats, planned_layers, runs_natively
 from ..model.linear import OctavoLinear, is_quantized
+from ..model.quantize import is_calibrated_model
 from ..model.state import ModelState, state_of
 from ..model.takeover import all_linears
 from ..protocols import Patcher
@@ -28,12 +29,12 @@ def _format(module: Any, is_on_trial: bool, device: torch.device) -> str:
     return f"{name} on ComfyUI's kernels"
 
 
-def _would_gain(module: Any, floats_stay: bool, device: torch.device) -> bool:
+def _would_gain(module: Any, floats_stay: bool, is_calibrated: bool, device: torch.device) -> bool:
     """Hopper's and the data centre Blackwell's tensor cores are as quick in fp8 as in int8. A GeForce's are half so."""
     if isinstance(module, OctavoLinear):
         weight, weight_only = module.layer()
         is_fp8 = weight.format.code_dtype != torch.int8
-        return weight_only or (is_fp8 and gpu_of(device).sm // 10 not in (9, 10))
+        return (weight_only and not is_calibrated) or (is_fp8 and gpu_of(device).sm // 10 not in (9, 10))
     if is_quantized(module):
         return becomes_int8(module) and not runs_natively(module, device)
     return not floats_stay
@@ -46,7 +47,8 @@ def precision_lines(patcher: Patcher, is_as_saved: bool) -> list[str]:
     formats = Counter(_format(module, name in state.on_trial, device) for name, module in planned.items())
     lines = [f"Block layers: {'; '.join(f'{count} in {name}' for name, count in formats.items())}"] if formats else []
     if is_as_saved and runs_triton(device):
-        floats_stay = keeps_floats(state, (m.layer() for m in planned.values() if isinstance(m, OctavoLinear)))
-        if slower := sum(_would_gain(module, floats_stay, device) for module in planned.values()):
+        floats_stay = keeps_floats(patcher, (m.layer() for m in planned.values() if isinstance(m, OctavoLinear)))
+        is_calibrated = is_calibrated_model(patcher)
+        if slower := sum(_would_gain(module, floats_stay, is_calibrated, device) for module in planned.values()):
             lines.append(f"Set precision to int8: on this GPU, {counted(slower, 'layer')} would run faster in it")
     return lines

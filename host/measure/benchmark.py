@@ -17,12 +17,11 @@ from torch import Tensor
 from ... import __version__
 from ...calibration.error import relative_error
 from ...errors import OctavoError, collect_warnings
-from ...quant.plan import Options
 from ...units import byte_size, decibels, duration
 from .. import compat
 from ..model.copying import foreign_weights
 from ..model.linear import is_quantized
-from ..model.quantize import linears, quantize_model
+from ..model.quantize import linears
 from ..model.state import layers_of, state_of
 from ..model.swap import own_warnings
 from ..protocols import Patcher
@@ -169,7 +168,7 @@ class _Race:
 
 
 def _is_quantized(model: Patcher) -> bool:
-    """Whether the model holds 8-bit or narrower Linears, which quantizing would round a second time."""
+    """Whether the model holds 8-bit or narrower Linears."""
     return any(is_quantized(module) or module.weight.element_size() == 1 for module in linears(model).values())
 
 
@@ -211,7 +210,8 @@ def _setup(model: Patcher, scene: Scene, steps: int) -> list[str]:
 @torch.no_grad()
 def benchmark(stock: Patcher, model: Patcher, scene: Scene, steps: int = TIMED_STEPS) -> Benchmark:
     """Time both. A `model` that has passed none of Octavo's nodes gets what "Accelerate this workflow" would add."""
-    from ..accelerate import accelerate, status  # it imports the host's model code, which must not stop the other nodes
+    # It imports the host's model code, which must not stop the other nodes.
+    from ..accelerate import accelerate, layer_status, status
 
     if state_of(stock) or status(stock):
         raise OctavoError(
@@ -236,14 +236,13 @@ def benchmark(stock: Patcher, model: Patcher, scene: Scene, steps: int = TIMED_S
             raise OctavoError("ComfyUI's own output is not finite. Check that the model samples without Octavo.")
         if runs_octavo:
             made, octavo = "the model as connected", model
-        elif _is_quantized(model):
-            made, octavo = "Accelerate", accelerate(model)
         else:
-            made, octavo = "Quantize Model at int8, then Accelerate", accelerate(quantize_model(model, Options()))
+            made, octavo = "Accelerate at int8, with 8-bit attention", accelerate(model, True, "8-bit", "int8")
         ours, outputs = race.run(octavo)
     race.progress(1.0)
     weights = "the file's quantized weights" if was_quantized else "float weights (an int8 file may be quicker there)"
     setup = [f"ComfyUI: {weights}, with your flags and attention. Octavo: {made}", *_setup(octavo, scene, steps)]
     snr = decibels(fmean(map(relative_error, outputs, truths)))
     warnings = list(dict.fromkeys([*warnings_of(octavo), *warnings]))
-    return Benchmark(theirs, ours, snr, setup, status(octavo), warnings, _is_same_model(stock, model))
+    lines = [*layer_status(octavo), *status(octavo)]
+    return Benchmark(theirs, ours, snr, setup, lines, warnings, _is_same_model(stock, model))

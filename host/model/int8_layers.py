@@ -24,7 +24,7 @@ from ..protocols import Patcher
 from ..ui.progress import tracked
 from . import gguf_extension
 from .linear import Layer, OctavoLinear, is_quantized, stored_layer
-from .quantize import make_room, short_name
+from .quantize import is_calibrated_model, make_room, short_name
 from .state import ModelState, state_of
 
 _BYTES_AHEAD = 1 << 30  # of float weights that are being read, rounded or copied back at once
@@ -128,9 +128,9 @@ def planned_layers(modules: dict[str, Any], state: ModelState) -> list[str]:
     return [name for name, reason in _plan(modules, state).items() if not reason]
 
 
-def keeps_floats(state: ModelState, layers: Iterable[Layer]) -> bool:
+def keeps_floats(patcher: Patcher, layers: Iterable[Layer]) -> bool:
     """Whoever made a model in int8 and left some of its block Linears in float has found that int8 harms those."""
-    return state.is_calibrated or any(isinstance(layer.weight.format, Int8 | Narrow) for layer in layers)
+    return is_calibrated_model(patcher) or any(isinstance(layer.weight.format, Int8 | Narrow) for layer in layers)
 
 
 def int8_layers(parent: Patcher, modules: dict[str, Any]) -> Int8Layers:
@@ -152,10 +152,12 @@ def int8_layers(parent: Patcher, modules: dict[str, Any]) -> Int8Layers:
             floats[name] = module.weight
 
     planned = [name for name, reason in plan.items() if not reason]
-    if keeps_floats(before, (layers[name] for name in planned if name in layers)):
+    if keeps_floats(parent, (layers[name] for name in planned if name in layers)):
         reasons |= {name: before.reasons.get(name, LEFT_IN_FLOAT) for name in floats}
     elif floats:
         were_left = len(floats) < len(planned)  # by a publisher who quantized the rest
         layers |= {name: Layer(weight, were_left) for name, weight in _round_floats(parent, floats)}
+    if is_calibrated_model(parent):  # it has judged each layer by the model's output, which a trial cannot do
+        return Int8Layers(layers, set(), reasons)
     marked = (name for name in planned if name in layers and layers[name].weight_only)
     return Int8Layers(layers, {name for name in marked if layers[name].weight.format.code_dtype == torch.int8}, reasons)

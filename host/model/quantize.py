@@ -14,6 +14,7 @@ from ...quant.formats import Format, can_stay
 from ...quant.plan import KEEP_FLOAT, Choice, Options, count_reasons, leave_floats, plan_layers
 from ...quant.recipe import is_calibrated_file
 from ...units import counted
+from .. import compat
 from ..lora.adapters import check_finite, merge
 from ..protocols import Clip, Patcher
 from ..ui.progress import tracked
@@ -58,7 +59,9 @@ def _true_float(patcher: Patcher, name: str, device: torch.device) -> Tensor | N
     weight, state = _unpatched(patcher, name), state_of(patcher)
     if isinstance(weight, Layer | QuantizedTensor):
         weight = state.source(name) if state else None
-    return None if weight is None else merge(name, weight.to(device), patcher.patches.get(name + ".weight", ()))
+    if weight is None:
+        return None
+    return merge(name, compat.read_weight(weight, device), patcher.patches.get(name + ".weight", ()))
 
 
 def _best_float(patcher: Patcher, name: str, device: torch.device) -> Tensor:
@@ -111,7 +114,7 @@ def plan_modules(patcher: Patcher, options: Options) -> dict[str, Choice]:
     modules = linears(patcher)
     shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
     quantized = {short_name(name) for name, module in modules.items() if is_quantized(module)}
-    choices = leave_floats(plan_layers(shapes, options), quantized, calibrated=_is_calibrated(patcher))
+    choices = leave_floats(plan_layers(shapes, options), quantized, calibrated=is_calibrated_model(patcher))
     if any(choices[name].reason == KEEP_FLOAT for name in quantized):
         warn_once("keep_float names layers that are already quantized, and they stay so. Use it in a loader.")
     plan = {name: choices[short_name(name)] for name in modules}
@@ -121,7 +124,7 @@ def plan_modules(patcher: Patcher, options: Options) -> dict[str, Choice]:
     return plan
 
 
-def _is_calibrated(patcher: Patcher) -> bool:
+def is_calibrated_model(patcher: Patcher) -> bool:
     """Whether it comes from Calibrate, or from a file or a smoothing recipe that did."""
     state = state_of(patcher) or ModelState()
     smoothed = any(module.layer().weight.smooth is not None for module in layers_of(patcher).values())
@@ -172,7 +175,7 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
     modules, before = linears(parent), state_of(parent) or ModelState()
     if not modules:
         return unchanged(parent, "it has no Linear layers of ComfyUI's own")
-    plan, is_calibrated = plan_modules(parent, options), _is_calibrated(parent)
+    plan, is_calibrated = plan_modules(parent, options), is_calibrated_model(parent)
     wanted = {name: choice.format for name, choice in plan.items() if choice.format}
     if not wanted:
         warn_once(f"no layer was quantized ({count_reasons(choice.reason for choice in plan.values())}).")

@@ -27,8 +27,6 @@ class ModelState:
     """Of the file that the model came from."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Why a Linear was left as it was."""
-    on_trial: frozenset[str] = frozenset()
-    """Weight-only layers that may earn int8 activations in each run of Accelerate."""
     notes: dict[str, Any] = field(default_factory=dict)
     """The recipe and the measurements, if the model was calibrated."""
     warnings: list[str] = field(default_factory=list)
@@ -37,6 +35,8 @@ class ModelState:
     """Given during its latest sampling run."""
     source_bytes: int = 0
     """The model's size in the file that was loaded or, if that cannot be read, in memory before Octavo's nodes."""
+    on_trial: frozenset[str] = frozenset()
+    """Weight-only layers that may earn int8 activations in each run of Accelerate."""
 
     @property
     def is_calibrated(self) -> bool:

@@ -106,12 +106,13 @@ def test_an_octavo_model_is_refused_as_stock():
         benchmark(quantize_model(models.load(), Options()), models.load(), scene())
 
 
-@pytest.mark.parametrize(("quantized", "added"), [(False, "Quantize Model at int8, then"), (True, "Accelerate")])
-def test_a_model_from_comfyuis_loader_gets_octavo_even_beside_a_stock_model(path, quantized, added):
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_model_from_comfyuis_loader_gets_octavo_even_beside_a_stock_model(path, quantized):
     write(path, families.state_dict("flux"), DIALECTS["int8 convrot"])
     model = families.load("flux", weights=load_file(path) if quantized else None)
     text = benchmark(families.load("flux"), model, scene(), steps=2).text()
-    assert text.startswith("Octavo is") and f"Octavo: {added}" in text and re.search(r"Octavo runs [1-9]", text)
+    assert text.startswith("Octavo is") and "Octavo: Accelerate at int8" in text
+    assert re.search(r"Octavo runs [1-9]", text)
 
 
 def test_a_model_of_which_octavo_runs_nothing_is_refused():

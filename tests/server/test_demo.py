@@ -89,7 +89,7 @@ def test_benchmark_compares_with_the_same_workflow_without_octavo(through_octavo
     prompt[key]["inputs"] |= {"model": ["shift", 0], "steps": 2}
     (shown,) = server.run(prompt).values()
     assert 30 < float(re.search(r"Loss: (\S+) dB", shown["text"][0])[1]) < 80
-    assert ("as connected" if through_octavo else "Quantize Model at int8, then Accelerate") in shown["text"][0]
+    assert ("as connected" if through_octavo else "Accelerate at int8") in shown["text"][0]
     assert len(server.pictures(shown)) == 1
     assert snr(draw_demo(server, None, "planet"), before) > 60  # the shift has not stayed in the loader's model
     if torch.cuda.is_available():  # torch does not see the weights that dynamic VRAM holds
