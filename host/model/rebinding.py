@@ -89,7 +89,7 @@ class Rebinder:
             for part in _held_by(value):
                 holders[id(part)].append(id(value))
                 waiting.append(part)
-        leading = set()
+        leading: set[int] = set()
         while ends:
             new = set(holders[ends.pop()]) - leading
             leading |= new
@@ -149,7 +149,8 @@ class ParentGuard:
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
-        replaced = [(name, vars(linear), vars(linear).get("forward")) for name, linear in self._linears.items()]
+        states: dict[str, Any] = {name: vars(linear) for name, linear in self._linears.items()}
+        replaced = [(name, state, state.get("forward")) for name, state in states.items()]
         for name, state, _ in replaced:
             state["forward"] = functools.partial(self._refuse, name)
         try:

@@ -25,7 +25,8 @@ def test_a_second_model_is_told_too_and_keeps_its_warnings(caplog):
     first, second = (quantize_model(models.load(), Options(keep_float="typo")) for _ in range(2))
     assert caplog.text.count("'typo' matches no layer") == 2
     assert len(state_of(first).warnings) == 1 and state_of(second).warnings == state_of(first).warnings
-    assert state_of(quantize_model(first, Options())).warnings == state_of(first).warnings
+    *inherited, own = state_of(quantize_model(first, Options())).warnings
+    assert inherited == state_of(first).warnings and "already int8" in own
     assert state_of(quantize_model(models.load(), Options())).warnings == []
 
 

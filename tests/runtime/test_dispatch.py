@@ -237,4 +237,4 @@ def test_fp8_on_a_gpu_without_it_says_once_that_int8_would_be_faster(monkeypatch
     for _ in range(2):
         dispatch.dispatcher_for(DEVICE).backend_for(call, False, 40)
         forget_warnings()  # as each sampling run does
-    assert caplog.text.count("the model as int8") == times
+    assert caplog.text.count("precision to int8") == times

@@ -13,20 +13,27 @@ from safetensors.torch import save_file
 from comfyui_octavo.cli.support.server import serve
 from comfyui_octavo.errors import OctavoError
 from support.models import random_models
+from support.published import as_published
 
 pytestmark = pytest.mark.gpu
 
 ADAPTERS = (None, "lora", "dora")  # nothing, a separate LoRA, and weights that are merged and swapped in
 CASES = [(precision, adapter) for precision in ("int8", "mxfp8") for adapter in ADAPTERS] + [("w4a8", None)]
-FUSED = [("mxfp8", "lora"), ("w4a8", "lora")]
+CLICKS = [("model.safetensors", "wide"), ("fp8.safetensors", "wide")]  # through ComfyUI's loader
+FUSED = [*CLICKS, ("mxfp8", "lora"), ("w4a8", "lora")]
 MEGABYTE = 1 << 20
 
 
 def _write_models(folder):
-    weights = random_models.random_weights(random_models.flux(2048, 3, 6, 256), torch.bfloat16, "cuda")
+    outline = random_models.flux(2048, 3, 6, 256)
+    weights = random_models.random_weights(outline, torch.bfloat16, "cuda")
     for kind in ("diffusion_models", "loras"):
         (folder / kind).mkdir(parents=True)
     save_file(weights, folder / "diffusion_models" / "model.safetensors")
+    fp8 = dict(as_published(outline, weights.items(), "part-marked fp8"))
+    save_file(fp8, folder / "diffusion_models" / "fp8.safetensors")
+    wide = random_models.lora_for(outline.named_modules(prefix="diffusion_model"), 0.05, rank=64)
+    save_file(wide, folder / "loras" / "wide.safetensors")
     lora = random_models.random_lora(random_models.load(weights, torch.bfloat16), 0.05)
     save_file(lora, folder / "loras" / "lora.safetensors")
     dora = {name: tensor for name, tensor in lora.items() if "linear2" in name}
@@ -35,10 +42,13 @@ def _write_models(folder):
 
 
 def _run(server, precision, adapter, run, profile=False, accelerate=False):
-    loader = {"unet_name": "model.safetensors", "precision": precision}
-    chain = [("OctavoLoadDiffusionModel", loader)]
+    """`precision` is for Octavo's loader, or else the name of a file for ComfyUI's."""
+    if precision.endswith(".safetensors"):
+        chain, options = [("UNETLoader", {"unet_name": precision, "weight_dtype": "default"})], {"precision": "int8"}
+    else:
+        chain, options = [("OctavoLoadDiffusionModel", {"unet_name": "model.safetensors", "precision": precision})], {}
     chain += [("LoraLoaderModelOnly", {"lora_name": f"{adapter}.safetensors", "strength_model": 1.0})] * bool(adapter)
-    chain += [("OctavoAccelerate", {})] * accelerate + [("Probe", {"run": run, "profile": profile})]
+    chain += [("OctavoAccelerate", options)] * accelerate + [("Probe", {"run": run, "profile": profile})]
     prompt = {
         str(i): {"class_type": kind, "inputs": {**inputs, **({"model": [str(i - 1), 0]} if i else {})}}
         for i, (kind, inputs) in enumerate(chain)
@@ -86,6 +96,7 @@ def test_the_cases_differ_when_resident(runs):
     assert len(outputs) == len(CASES)
     assert all("octavo_norm_rope" in run["kernels"] for run in runs["resident"]["fused"])
     assert all("octavo_unpack_narrow" in runs["resident"][kind][-1]["kernels"] for kind in ("cases", "fused"))
+    assert "octavo_unpack_floats" in runs["resident"]["fused"][1]["kernels"]
 
 
 def test_dynamic_vram_with_room_replays_graphs_and_gives_the_resident_result(runs):
