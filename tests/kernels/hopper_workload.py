@@ -17,7 +17,7 @@ RAGGED = (300, 528, 1040)  # M, N and K: every edge cuts a tile, and K is more s
 TWO_LAUNCHES = (600, 512, 3072)  # on four SMs: two waves of wide tiles, then one of narrow ones
 
 
-def run_gemm(device, sizes, dtype, tile, whole_epilogue):
+def run_gemm(device, sizes, dtype, tile, whole_epilogue, int8_lora=False):
     """Run one GEMM, and check it against the reference on the CPU."""
     m, n, k = sizes
     a, a_scale = torch_ops.quantize_rows(torch.randn(m, k), dtype)
@@ -26,6 +26,9 @@ def run_gemm(device, sizes, dtype, tile, whole_epilogue):
     if whole_epilogue:
         lora = torch.randn(m, 96).bfloat16(), torch.randn(n, 96).bfloat16() / 8
         epilogue = Epilogue(torch.randn(n), *lora, gate=torch.randn(n), residual=torch.randn(m, n).half())
+    if int8_lora:
+        low, up = (torch.randint(-127, 128, (rows, 256), dtype=torch.int8) for rows in (m, n))
+        epilogue = epilogue._replace(low=low, up=up, low_scale=torch.rand(m, 2) / 200, up_scale=torch.rand(n) / 200)
     expected = torch_ops.gemm(a, a_scale, b, WeightScale(b_scale, "row"), torch.float32, epilogue)
 
     a, a_scale, b, b_scale = (tensor.to(device) for tensor in (a, a_scale, b, b_scale))
@@ -61,6 +64,7 @@ def main(device, least):
             sizes = least_sizes(tile) if least else RAGGED
             run_gemm(device, sizes, torch.int8, tile, whole_epilogue=False)
             run_gemm(device, sizes, torch.int8, tile, whole_epilogue=True)
+            run_gemm(device, sizes, torch.int8, tile, whole_epilogue=True, int8_lora=True)
             run_gemm(device, sizes, E4M3, tile, whole_epilogue=True)
         if not least:
             run_gemm(device, TWO_LAUNCHES, torch.int8, None, whole_epilogue=True)
