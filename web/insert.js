@@ -10,8 +10,8 @@ function boxOf({ pos, size }) {
 }
 
 /** The free position that is nearest to the right of `source`. */
-function freePosition(source, size) {
-  const { nodes, inputNode, outputNode } = source.graph;
+function freePosition(graph, source, size) {
+  const { nodes, inputNode, outputNode } = graph;
   const taken = [...nodes, inputNode, outputNode].filter(Boolean).map(boxOf);
   const offsets = [];
   for (let x = -REACH; x <= REACH; x++) for (let y = -REACH; y <= REACH; y++) offsets.push([x * STEP, y * STEP]);
@@ -31,18 +31,22 @@ function raiseLinkCounter(graph) {
   graph.state.lastLinkId = ids.reduce((last, id) => Math.max(last, id), graph.state.lastLinkId);
 }
 
-/** Add a node of this type, which takes over every link from `source`'s output. Returns it. */
-export function insertAfter(source, slot, type) {
-  const graph = source.graph;
+/** Add a node of this type, which takes over these links from an output or a subgraph's input. Returns it. */
+export function insertAfter({ graph, node: source, slot }, links, type) {
   const node = LiteGraph.createNode(type);
-  node.pos = freePosition(source, node.size);
+  node.pos = freePosition(graph, source, node.size);
   graph.add(node);
   raiseLinkCounter(graph);
-  for (const link of source.outputs[slot].links.map((id) => graph.getLink(id))) {
-    const { inputNode, subgraphOutput } = link.resolve(graph);
-    if (subgraphOutput) subgraphOutput.connect(node.outputs[0], node, link.parentId);
-    else node.connect(0, inputNode, link.target_slot, link.parentId);
+  // A reroute point has one source, so the links that move give up those that they share with links that stay.
+  const staying = [...graph.links.values()].filter((link) => !links.includes(link));
+  const pointsOf = (link) => graph.getReroute(link.parentId)?.getReroutes() ?? [];
+  const taken = new Set(staying.flatMap(pointsOf));
+  for (const link of links) {
+    const point = pointsOf(link).some((each) => taken.has(each)) ? undefined : link.parentId;
+    if (link.targetIsIoNode) graph.outputs[link.target_slot].connect(node.outputs[0], node, point);
+    else node.connect(0, graph.getNodeById(link.target_id), link.target_slot, point);
   }
-  source.connect(slot, node, 0);
+  if (source === graph.inputNode) graph.inputs[slot].connect(node.inputs[0], node);
+  else source.connect(slot, node, 0);
   return node;
 }

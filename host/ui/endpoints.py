@@ -1,51 +1,42 @@
-"""What the browser asks the server: how wide a model file's weights are, and what the install lacks."""
+"""What the browser asks the server: what the install lacks, and whether this machine can gain."""
 
 import asyncio
-from collections import Counter
 
 import comfy.model_management
-import folder_paths
 from aiohttp import web
 
-from ...checkpoint.reader import TensorFile
-from ...errors import OctavoError, log
+from ...errors import log
+from ...kernels.availability import triton_unsupported
+from ...kernels.hardware import Gpu, gpu_of
 from ...kernels.windows import setup_problems
-from ..model.state import model_entries
 from .screen import prompt_server
 
-_FOLDERS = {"unet_name": ["diffusion_models"], "ckpt_name": ["checkpoints"]}
-_QUANTIZED_SHARE = 0.1  # of the matrices' values
 
-
-def weights_of(input_name: str, file_name: str) -> str:
-    """For a file in a loader's list: "float", "quantized", or "unknown" if it is absent or not safetensors."""
-    for folder in _FOLDERS.get(input_name, ["diffusion_models", "checkpoints"]):
-        if file_name in folder_paths.get_filename_list(folder):
-            try:
-                entries = model_entries(TensorFile(folder_paths.get_full_path_or_raise(folder, file_name)))
-            except (OctavoError, OSError):
-                break
-            values: Counter[bool] = Counter()
-            for entry in (entry for entry in entries if len(entry.shape) == 2):
-                values[entry.dtype.itemsize == 1 or not entry.dtype.is_floating_point] += entry.numel
-            return "quantized" if values[True] > _QUANTIZED_SHARE * values.total() else "float"
-    return "unknown"
-
-
-async def _weights(request: web.Request) -> web.Response:
-    found = await asyncio.to_thread(weights_of, request.query.get("input", ""), request.query.get("name", ""))
-    return web.json_response({"weights": found})
+def obstacle(gpu: Gpu, problems: list[str]) -> str | None:
+    """Why the int8 kernels cannot run, as far as that is known without a launch. `problems` are the install's."""
+    if problems:
+        return " ".join(problems)
+    if gpu.arch == "cpu":
+        return "ComfyUI runs on the CPU, where int8 is no faster and may be slower. It needs an NVIDIA or AMD GPU."
+    if why := triton_unsupported(gpu):
+        return f"{why}, so on {gpu.name} the model runs as it was saved. `octavo doctor` says more."
+    return None
 
 
 def add_routes() -> None:
     """Also log what the install lacks, for those who run without a browser."""
-    problems = setup_problems(comfy.model_management.get_torch_device())
+    device = comfy.model_management.get_torch_device()
+    problems = setup_problems(device)
     for problem in problems:
         log.warning("Octavo: %s", problem)
 
     async def setup(_: web.Request) -> web.Response:
         return web.json_response({"problems": problems})
 
+    async def machine(_: web.Request) -> web.Response:
+        found = await asyncio.to_thread(obstacle, gpu_of(device), problems)  # importing Triton takes seconds
+        return web.json_response({"obstacle": found})
+
     if server := prompt_server():
         server.routes.get("/octavo/setup")(setup)
-        server.routes.get("/octavo/weights")(_weights)
+        server.routes.get("/octavo/machine")(machine)

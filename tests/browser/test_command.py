@@ -1,83 +1,40 @@
-"""The menu command "Accelerate this workflow", in a real browser."""
-
-import json
+"""The menu command "Accelerate this workflow", in a real browser: what it adds, and what it says."""
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
 from comfyui_octavo.cli.support.server import api_workflow
 from support import snr
-from support.browser import api_format, open_workflow, record_toasts, run, set_widget, wait_for_toasts
-from support.server import draw_demo, official_template, pixels, shared_server
+from support.browser import api_format, open_workflow, record_toasts, run, set_widget, text_on, wait_for_toasts
+from support.click import (
+    ACCELERATE,
+    ACTIVE_TAB,
+    QUANTIZE,
+    START,
+    accelerate,
+    load_script,
+    open_prompt,
+    ours,
+    readers,
+    settings,
+    without_accelerate,
+)
+from support.server import WORKFLOWS, draw_demo, official_template, pixels, shared_server
 
-START = "app.extensionManager.command.execute('Octavo.AccelerateWorkflow')"
-FILE_QUESTIONS = "**/octavo/weights?*"
-ACTIVE_TAB = "app.extensionManager.workflow.activeWorkflow"
-ACCELERATE, QUANTIZE = "OctavoAccelerate", "OctavoQuantizeModel"
-OFFICIAL = {  # and what the command adds
-    "video_minimax_h3_t2v": [ACCELERATE],
-    "video_ltx2_3_t2v": [ACCELERATE],
-    "video_wan2_2_14B_t2v": [ACCELERATE, ACCELERATE],
-    "image_z_image_turbo": [ACCELERATE, QUANTIZE],
-    "image_krea2_turbo_t2i": [ACCELERATE],
-    "image_qwen_Image_2512": [ACCELERATE],
-    "image_flux2_klein_text_to_image": [ACCELERATE, QUANTIZE],
-    "flux_dev_full_text_to_image": [ACCELERATE, QUANTIZE],
-    "image_sdxl_simple": [ACCELERATE, QUANTIZE],
+QUESTION = "**/octavo/machine"
+FASTEST = ("int8", "8-bit")
+OFFICIAL = {  # and how many models each samples with
+    "video_minimax_h3_t2v": 1,
+    "video_ltx2_3_t2v": 1,
+    "video_wan2_2_14B_t2v": 2,
+    "image_z_image_turbo": 1,
+    "image_krea2_turbo_t2i": 1,
+    "image_qwen_Image_2512": 1,
+    "image_flux2_klein_text_to_image": 1,
+    "flux_dev_full_text_to_image": 1,
+    "image_sdxl_simple": 1,
 }
-
-
-def accelerate(page, just_before=""):
-    """Run the command, straight after the script `just_before`, and return every toast that followed."""
-    record_toasts(page)
-    page.evaluate(f"() => {{ {just_before}; return {START}; }}")
-    return "\n".join(wait_for_toasts(page))
-
-
-def before_the_server_answers(page, action):
-    """Hold the command's next question about a file until `action()` is done."""
-
-    def hold(route):
-        action()
-        route.continue_()
-
-    page.route(FILE_QUESTIONS, hold, times=1)
-
-
-def ours(prompt):
-    return sorted(node["class_type"] for node in prompt.values() if node["class_type"].startswith("Octavo"))
-
-
-def with_ours_taken_out(prompt):
-    def source(value):
-        is_ours = isinstance(value, list) and prompt[value[0]]["class_type"] in (ACCELERATE, QUANTIZE)
-        return source(prompt[value[0]]["inputs"]["model"]) if is_ours else value
-
-    return {
-        key: node | {"inputs": {name: source(value) for name, value in node["inputs"].items()}}
-        for key, node in prompt.items()
-        if node["class_type"] not in (ACCELERATE, QUANTIZE)
-    }
-
-
-def readers(prompt, key):
-    return sorted(node["class_type"] for node in prompt.values() if [key, 0] in node["inputs"].values())
-
-
-def load_script(prompt):
-    """Script that opens a prompt. Its nodes are there at once, but ComfyUI gives them a new tab only later."""
-    return f"window.lastTab = {ACTIVE_TAB}; app.loadApiJson({json.dumps(prompt)}, crypto.randomUUID())"
-
-
-def wait_for_the_new_tab(page):
-    page.wait_for_function(f"{ACTIVE_TAB} !== lastTab")
-
-
-def open_prompt(page, prompt):
-    page.evaluate(f"() => {{ {load_script(prompt)}; }}")
-    wait_for_the_new_tab(page)
 
 
 @pytest.mark.parametrize("name", OFFICIAL)
@@ -92,11 +49,11 @@ def test_an_official_template_becomes_a_valid_accelerated_prompt(page, name):
     before = api_format(page)
     assert "added" in accelerate(page)
     after = api_format(page)
-    assert ours(after) == OFFICIAL[name]
-    assert with_ours_taken_out(after) == before
+    assert settings(after) == [FASTEST] * OFFICIAL[name]
+    assert without_accelerate(after) == before
     for key, node in after.items():
         if node["class_type"] in ("UNETLoader", "CheckpointLoaderSimple"):
-            assert readers(after, key) in ([ACCELERATE], [QUANTIZE])
+            assert readers(after, key) == [ACCELERATE]
         if node["inputs"].get("bit_depth") == "auto":  # Create Video gained this value after ComfyUI 0.33
             node["inputs"]["bit_depth"] = 8
     assert server.json("/stand_in/validate", after) == {"valid": True, "errors": {}}
@@ -115,8 +72,8 @@ def test_a_workflow_whose_counters_are_below_its_ids_keeps_its_nodes_and_links(p
     before = api_format(page)
     accelerate(page)
     after = api_format(page)
-    assert ours(after) == OFFICIAL[name]
-    assert with_ours_taken_out(after) == before
+    assert settings(after) == [FASTEST] * OFFICIAL[name]
+    assert without_accelerate(after) == before
 
 
 def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page):
@@ -127,10 +84,10 @@ def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page)
     page.locator(".comfy-menu-button-wrapper").click()
     page.get_by_role("menuitem", name="Octavo").hover()
     page.get_by_role("menuitem", name="Accelerate this workflow").click()
-    (said,) = wait_for_toasts(page, "Octavo")
-    assert "octavo_demo.safetensors: added Quantize Model and Accelerate." in said and "subgraph" in said
+    (said,) = wait_for_toasts(page, "Octavo added")
+    assert "octavo_demo.safetensors: added Accelerate at int8, with 8-bit attention" in said and "subgraph" in said
     after = api_format(page)
-    assert ours(after) == [ACCELERATE, QUANTIZE]
+    assert ours(after) == [ACCELERATE]
     assert readers(after, node_id(after, ACCELERATE)) == ["KSampler"]
 
     assert "already accelerated" in accelerate(page)
@@ -156,39 +113,6 @@ def test_one_undo_takes_back_every_node(page):
     assert api_format(page) == before
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "added"),
-    [
-        ("says_fp8.safetensors", torch.bfloat16, [ACCELERATE, QUANTIZE]),
-        ("<b>says&bf16.safetensors", torch.float8_e4m3fn, [ACCELERATE]),
-    ],
-)
-def test_the_files_contents_decide_on_quantizing_and_not_its_name(page, name, dtype, added):
-    folder = shared_server().base / "models" / "diffusion_models"
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file({"blocks.0.up.weight": torch.zeros(8, 8).to(dtype)}, folder / name)
-    prompt = demo_prompt(None, "sailboat")
-    prompt[node_id(prompt, "UNETLoader")]["inputs"]["unet_name"] = name
-    open_prompt(page, prompt)
-    said = accelerate(page)
-    assert name in said and "going by its name" not in said
-    assert ours(api_format(page)) == added
-
-
-def test_calibration_keeps_its_float_model_and_a_saved_model_is_left_alone(page):
-    open_prompt(page, api_workflow("octavo_calibrate"))
-    accelerate(page)
-    prompt = api_format(page)
-    assert readers(prompt, node_id(prompt, "UNETLoader")) == ["OctavoCalibrate"]
-    assert readers(prompt, node_id(prompt, "OctavoCalibrate")) == [ACCELERATE]
-
-    prompt = demo_prompt(None, "sailboat")
-    inputs = {"model": [node_id(prompt, "UNETLoader"), 0], "filename_prefix": "float"}
-    open_prompt(page, prompt | {"99": {"class_type": "ModelSave", "inputs": inputs}})
-    assert "needs its weights unchanged" in accelerate(page)
-    assert not ours(api_format(page))
-
-
 @pytest.mark.parametrize("mode", [2, 4], ids=["muted", "bypassed"])
 def test_a_quantizer_that_is_switched_off_is_named_and_nothing_is_added(page, mode):
     prompt = demo_prompt(None, "sailboat")
@@ -201,65 +125,80 @@ def test_a_quantizer_that_is_switched_off_is_named_and_nothing_is_added(page, mo
     assert page.evaluate("app.graph.nodes.length") == len(prompt) + 1
 
 
-def test_a_workflow_is_accelerated_while_comfyui_still_opens_its_tab(page):
-    before_the_server_answers(page, lambda: wait_for_the_new_tab(page))
-    assert "added" in accelerate(page, just_before=load_script(demo_prompt(None, "sailboat")))
-    assert ours(api_format(page)) == [ACCELERATE, QUANTIZE]
-
-
 @pytest.mark.parametrize(
-    "change",
+    ("kind", "choice", "attention", "shown"),
     [
-        lambda page: open_prompt(page, demo_prompt(None, "sailboat")),
-        lambda page: page.evaluate("() => { app.graph.remove(app.graph.findNodesByType('UNETLoader')[0]); }"),
-        lambda page: page.evaluate("() => { app.graph.findNodesByType('UNETLoader')[0].disconnectOutput(0); }"),
-        lambda page: set_widget(page, "UNETLoader", "unet_name", "another_fp8.safetensors"),
+        (QUANTIZE, {"precision": "mxfp8"}, "8-bit", "in mxfp8"),
+        ("OctavoLoadDiffusionModel", {"precision": "mxfp8"}, "8-bit", "in mxfp8"),
+        ("OctavoLoadDiffusionModel", {"precision": "int8", "activations": "float"}, "fastest", "in int8 weight-only"),
     ],
-    ids=["another tab", "loader deleted", "loader disconnected", "another file"],
 )
-def test_a_workflow_that_changes_under_the_command_is_left_alone_in_words(page, change):
+def test_what_was_chosen_on_an_octavo_node_stays(page, kind, choice, attention, shown):
+    prompt = demo_prompt(None, "sailboat")
+    loader, sampler = node_id(prompt, "UNETLoader"), prompt[node_id(prompt, "KSampler")]["inputs"]
+    source = {"model": [loader, 0]} if kind == QUANTIZE else {"unet_name": prompt.pop(loader)["inputs"]["unet_name"]}
+    sampler |= {"model": ["99", 0], "steps": 1}
+    open_prompt(page, prompt | {"99": {"class_type": kind, "inputs": source | choice}})
+    assert "at as_saved, which keeps the precision set on" in accelerate(page)
+    after = api_format(page)
+    assert settings(after) == [("as_saved", attention)] and readers(after, "99") == [ACCELERATE]
+    assert "already accelerated" in accelerate(page)
+    run(page)
+    assert shown in text_on(page, ACCELERATE)
+
+
+def test_an_accelerate_at_as_saved_is_left_and_the_user_is_told_to_set_int8(page):
     open_prompt(page, demo_prompt(None, "sailboat"))
-    before_the_server_answers(page, lambda: change(page))
-    said = accelerate(page)
-    assert "Octavo changed nothing" in said and "Choose the command again" in said
-    assert not ours(api_format(page))
+    accelerate(page)
+    set_widget(page, ACCELERATE, "precision", "as_saved")
+    before, said = api_format(page), accelerate(page)
+    assert "set its precision to int8" in said and "already accelerated" not in said
+    assert api_format(page) == before
 
 
-@pytest.mark.parametrize(
-    ("kind", "words"), [("ModelSave", "needs its weights unchanged"), (ACCELERATE, "already accelerated")]
-)
-def test_a_node_that_is_connected_while_the_files_are_read_counts(page, kind, words):
-    connect = """kind => {
-      const node = LiteGraph.createNode(kind);
-      app.graph.add(node);
-      app.graph.findNodesByType("UNETLoader")[0].connect(0, node, 0);
-    }"""
+@pytest.mark.parametrize("name", [name for name in WORKFLOWS if ACCELERATE in ours(api_workflow(name))])
+def test_our_templates_are_set_as_the_command_sets_them(page, name):
+    prompt = api_workflow(name)
+    open_prompt(page, without_accelerate(prompt))
+    accelerate(page)
+    assert settings(api_format(page)) == settings(prompt)
+
+
+def test_a_files_name_is_shown_as_text(page):
     open_prompt(page, demo_prompt(None, "sailboat"))
-    before_the_server_answers(page, lambda: page.evaluate(connect, kind))
-    assert words in accelerate(page)
-    assert QUANTIZE not in ours(api_format(page))
+    set_widget(page, "UNETLoader", "unet_name", "<b>a&b</b>.GGUF")
+    assert "<b>a&b</b>.GGUF: added Accelerate at int8" in accelerate(page)
 
 
-def test_two_clicks_add_the_nodes_once(page):
+def test_a_workflow_is_accelerated_while_comfyui_still_opens_its_tab(page):
+    assert "added" in accelerate(page, just_before=load_script(demo_prompt(None, "sailboat")))
+    page.wait_for_function(f"{ACTIVE_TAB} !== lastTab")
+    assert ours(api_format(page)) == [ACCELERATE]
+
+
+def test_two_clicks_add_the_node_once(page):
     open_prompt(page, demo_prompt(None, "sailboat"))
     accelerate(page, just_before=START)
-    wait_for_toasts(page, "added")
     wait_for_toasts(page, "already accelerated")
-    assert ours(api_format(page)) == [ACCELERATE, QUANTIZE]
+    assert ours(api_format(page)) == [ACCELERATE]
 
 
-def test_a_second_click_never_reaches_a_tab_that_was_opened_after_it(page):
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the server must have no GPU")
+def test_a_machine_without_a_gpu_is_told_that_it_cannot_gain(page):
+    open_prompt(page, demo_prompt(None, "sailboat"))
+    accelerate(page)
+    assert "ComfyUI runs on the CPU" in wait_for_toasts(page, "This machine cannot gain")[0]
+
+
+def test_a_stalled_server_does_not_hold_up_the_command_and_its_late_answer_is_shown(page):
     held = []
     open_prompt(page, demo_prompt(None, "sailboat"))
-    record_toasts(page)
-    page.route(FILE_QUESTIONS, lambda route: held.append(route))
-    with page.expect_request(FILE_QUESTIONS):
-        page.evaluate(f"() => {{ window.clicks = [{START}, {START}]; }}")
-    open_prompt(page, demo_prompt(None, "sailboat"))
-    page.unroute(FILE_QUESTIONS)  # lets the held requests go
-    page.evaluate("Promise.all(clicks)")
-    assert held and wait_for_toasts(page, "Choose the command again")
-    assert not ours(api_format(page))
+    page.route(QUESTION, lambda route: held.append(route), times=1)
+    with page.expect_request(QUESTION):
+        assert "added" in accelerate(page)
+    assert settings(api_format(page)) == [FASTEST]
+    held[0].fulfill(json={"obstacle": "Triton has no working int8 dot on sm_75"})
+    assert "cannot gain" in wait_for_toasts(page, "sm_75")[0]
 
 
 @pytest.mark.parametrize(
@@ -267,11 +206,12 @@ def test_a_second_click_never_reaches_a_tab_that_was_opened_after_it(page):
     [lambda route: route.fulfill(status=500, json={"error": "busy"}), lambda route: route.abort()],
     ids=["an error", "no connection"],
 )
-def test_without_the_servers_answer_the_name_decides_and_the_toast_says_so(page, answer):
+def test_without_the_servers_answer_the_node_is_added_and_a_toast_says_what_is_unknown(page, answer):
     open_prompt(page, demo_prompt(None, "sailboat"))
-    page.route(FILE_QUESTIONS, answer, times=1)
-    assert "added Quantize Model and Accelerate (going by its name" in accelerate(page)
-    assert ours(api_format(page)) == [ACCELERATE, QUANTIZE]
+    page.route(QUESTION, answer, times=1)
+    accelerate(page)
+    wait_for_toasts(page, "did not say whether its GPU can gain")
+    assert settings(api_format(page)) == [FASTEST]
 
 
 def test_an_empty_workflow_is_told_that_it_has_no_loader(page):
