@@ -8,6 +8,7 @@ from typing import Any
 from model_links import LINKS
 
 from comfyui_octavo.demo import MODEL, SUBJECTS
+from comfyui_octavo.quant.formats import AS_SAVED
 
 Link = list[Any]  # [node id, output index], as in ComfyUI's API format
 
@@ -33,16 +34,14 @@ class Graph:
         self.nodes[key] = {"class_type": class_type, "inputs": inputs, **({"_meta": {"title": title}} if title else {})}
         return [key, 0]
 
-    def load(self, name: str) -> Link:
-        """A 16-bit file, quantized while it is read."""
-        return self.accelerate(self.add("OctavoLoadDiffusionModel", unet_name=name, precision="int8"))
-
-    def load_quantized(self, name: str, title: str = "") -> Link:
-        """An int8 or fp8 file, which Accelerate takes as it is."""
+    def load(self, name: str, title: str = "") -> Link:
+        """ComfyUI's loader, and Accelerate."""
         return self.accelerate(self.add("UNETLoader", title, unet_name=name))
 
     def accelerate(self, model: Link) -> Link:
-        return self.add("OctavoAccelerate", model=model)
+        """As "Accelerate this workflow" sets it: a precision that was chosen on an Octavo node stays."""
+        is_chosen = self.nodes[model[0]]["class_type"].startswith("Octavo")
+        return self.add("OctavoAccelerate", model=model, attention="8-bit", precision=AS_SAVED if is_chosen else "int8")
 
     def encoder(self, name: str, kind: str, quantize: bool = False) -> Link:
         if quantize:
@@ -107,8 +106,8 @@ class Toy(Graph):
 
 
 def demo() -> Graph:
-    g = Toy("Demo", "Press **Run**: nothing needs downloading. Then try another `precision`.")
-    model = g.load(MODEL.name)
+    g = Toy("Demo", "Press **Run**: nothing needs downloading. Then try another `precision` on the loader.")
+    model = g.accelerate(g.add("OctavoLoadDiffusionModel", unet_name=MODEL.name, precision="int8"))
     g.add("SaveImage", images=g.enlarged(g.draw(model, "a picture")), filename_prefix="octavo")
     g.add("OctavoReport", model=model)
     return g
@@ -149,7 +148,7 @@ def calibrate() -> Graph:
 
 def minimax_h3() -> Graph:
     g = Graph("MiniMax H3")
-    model = g.load_quantized("minimax_h3_fl2va_pruned_int8_convrot.safetensors")
+    model = g.load("minimax_h3_fl2va_pruned_int8_convrot.safetensors")
     clip = g.encoder("qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors", "minimax")
     vae = g.vae("minimax_h3_video_vae_int8_convrot.safetensors", "Load the video VAE")
     audio_vae = g.vae("minimax_h3_audio_vae_fp32.safetensors", "Load the audio VAE")
@@ -158,7 +157,7 @@ def minimax_h3() -> Graph:
     samples = g.sample(model, latent_image=[prompt[0], 1], sampler_name="res_multistep", **scene)
     audio = g.add("VAEDecodeAudio", samples=samples, vae=audio_vae)
     g.save_video(g.add("VAEDecode", samples=samples, vae=vae), 24, audio=audio)
-    g.describe("MiniMax H3, text to video with sound. Accelerate runs the int8 file as it is.")
+    g.describe("MiniMax H3, text to video with sound. Accelerate runs the int8 file, with 8-bit attention.")
     return g
 
 
@@ -180,7 +179,7 @@ def ltx2() -> Graph:
     samples = g.add("LTXVSeparateAVLatent", av_latent=g.add("SamplerCustom", model=model, noise_seed=1, cfg=1, **scene))
     audio = g.add("LTXVAudioVAEDecode", samples=[samples[0], 1], audio_vae=audio_vae)
     g.save_video(g.add("VAEDecode", samples=samples, vae=[checkpoint[0], 2]), 25, audio=audio)
-    g.describe("LTX-2.3, text to video with sound, in one pass of 8 steps. The LoRA runs beside the fp8 weights.")
+    g.describe("LTX-2.3, text to video with sound, in 8 steps. Accelerate runs the fp8 file in int8, with its LoRA.")
     return g
 
 
@@ -188,7 +187,7 @@ def wan22() -> Graph:
     g = Graph("Wan 2.2")
     files = {noise: f"wan2.2_t2v_{noise}_noise_14B_fp8_scaled.safetensors" for noise in ("high", "low")}
     models = [
-        g.add("ModelSamplingSD3", model=g.load_quantized(file, f"Load the {noise}-noise model"), shift=5)
+        g.add("ModelSamplingSD3", model=g.load(file, f"Load the {noise}-noise model"), shift=5)
         for noise, file in files.items()
     ]
     prompts = g.prompts(g.encoder("umt5_xxl_fp8_e4m3fn_scaled.safetensors", "wan"), negative=True)
@@ -199,7 +198,7 @@ def wan22() -> Graph:
         half |= {"end_at_step": start + 10, "model": model}
         latent = g.add("KSamplerAdvanced", f"Sample {noise} noise", latent_image=latent, **half, **shared)
     g.save_video(g.add("VAEDecode", samples=latent, vae=vae), 16)
-    g.describe("Wan 2.2 14B, text to video. Each of its two fp8 models has its own Accelerate.")
+    g.describe("Wan 2.2 14B, text to video. Each of its two fp8 models has its own Accelerate, at int8.")
     return g
 
 
@@ -214,13 +213,13 @@ def _z_image(g: Graph, model: Link, encoder: str, decoder: str = "VAEDecode", qu
 def z_image() -> Graph:
     g = Graph("Z-Image")
     _z_image(g, g.load("z_image_turbo_bf16.safetensors"), "qwen_3_4b.safetensors", quantize=True)
-    g.describe("Z-Image Turbo and its text encoder, quantized to int8 while they are read.")
+    g.describe("Z-Image Turbo. Accelerate rounds the bf16 file to int8, and Load CLIP (Octavo) its text encoder.")
     return g
 
 
 def small_gpu() -> Graph:
     g = Graph("Small GPU")
-    model = g.load_quantized("z_image_turbo_int8_convrot.safetensors")
+    model = g.load("z_image_turbo_int8_convrot.safetensors")
     _z_image(g, model, "qwen_3_4b_fp8_mixed.safetensors", "VAEDecodeTiled")
     g.describe("For 8 GB of VRAM: Z-Image Turbo's int8 file, an 8-bit text encoder, and decoding in tiles.")
     return g
@@ -234,26 +233,26 @@ def _krea2(g: Graph, model: Link) -> None:
 
 def krea2() -> Graph:
     g = Graph("Krea 2")
-    _krea2(g, g.load_quantized("krea2_turbo_fp8_scaled.safetensors"))
-    g.describe("Krea 2 Turbo. Accelerate runs the fp8 file as it is.")
+    _krea2(g, g.load("krea2_turbo_fp8_scaled.safetensors"))
+    g.describe("Krea 2 Turbo. Accelerate runs the fp8 file on int8 tensor cores.")
     return g
 
 
 def lora() -> Graph:
     g = Graph("LoRA")
-    model = g.load_quantized("krea2_turbo_fp8_scaled.safetensors")
+    model = g.load("krea2_turbo_fp8_scaled.safetensors")
     _krea2(g, g.add("LoraLoaderModelOnly", model=model, lora_name="krea2_darkbrush.safetensors", strength_model=0.8))
-    g.describe("Put ComfyUI's LoRA loader **after** Octavo's nodes. The LoRA then runs beside the weights, unrounded.")
+    g.describe("ComfyUI's LoRA loader goes before or after Accelerate. Either way, the LoRA runs beside the weights.")
     return g
 
 
 def qwen_image() -> Graph:
     g = Graph("Qwen-Image")
-    model = g.add("ModelSamplingAuraFlow", model=g.load_quantized("qwen_image_2512_fp8_e4m3fn.safetensors"), shift=3.1)
+    model = g.add("ModelSamplingAuraFlow", model=g.load("qwen_image_2512_fp8_e4m3fn.safetensors"), shift=3.1)
     prompts = g.prompts(g.encoder("qwen_2.5_vl_7b_fp8_scaled.safetensors", "qwen_image"), negative=True)
     latent = g.add("EmptySD3LatentImage", width=1328, height=1328)
     g.save(g.sample(model, latent_image=latent, steps=50, cfg=4, **prompts), g.vae("qwen_image_vae.safetensors"))
-    g.describe("Qwen-Image 2512. Accelerate runs the fp8 file as it is.")
+    g.describe("Qwen-Image 2512. Accelerate runs the fp8 file on int8 tensor cores.")
     return g
 
 
@@ -264,19 +263,17 @@ def flux1() -> Graph:
     clip = g.add("OctavoQuantizeCLIP", clip=g.add("DualCLIPLoader", type="flux", **names), precision="int8")
     prompts, latent = g.prompts(clip, negative=False), g.add("EmptySD3LatentImage", width=1024, height=1024)
     g.save(g.sample(model, latent_image=latent, **prompts), g.vae("ae.safetensors"))
-    g.describe("Flux.1 dev and its text encoders, quantized to int8.")
+    g.describe("Flux.1 dev. Accelerate rounds the bf16 file to int8, and Quantize Text Encoder its text encoders.")
     return g
 
 
 def flux2_klein() -> Graph:
     g = Graph("Flux.2 Klein")
-    model = g.accelerate(
-        g.add("OctavoQuantizeModel", model=g.add("UNETLoader", unet_name="flux-2-klein-4b.safetensors"))
-    )
+    model = g.load("flux-2-klein-4b.safetensors")
     prompts = g.prompts(g.encoder("qwen_3_4b.safetensors", "flux2"), negative=False)
     latent = g.add("EmptyFlux2LatentImage", width=1024, height=1024)
     g.save(g.sample(model, latent_image=latent, steps=4, **prompts), g.vae("flux2-vae.safetensors"))
-    g.describe("The distilled Flux.2 Klein 4B, as **Accelerate this workflow** sets up a 16-bit file.")
+    g.describe("The distilled Flux.2 Klein 4B. Accelerate rounds the bf16 file to int8.")
     return g
 
 
@@ -288,8 +285,8 @@ def sdxl() -> Graph:
     settings = {"steps": 25, "cfg": 7, "sampler_name": "dpmpp_2m", "scheduler": "karras"}
     g.save(g.sample(model, latent_image=latent, **settings, **prompts), [checkpoint[0], 2])
     g.describe(
-        "The UNet's Linear layers become int8. That saves memory, but on an H200 steps take about as long. "
-        "**Benchmark (Octavo)** times your GPU."
+        "**Load Checkpoint (Octavo)** rounds the UNet's Linear layers to int8 as it reads them. That saves memory, "
+        "but on an H200 steps take about as long. **Benchmark (Octavo)** times your GPU."
     )
     return g
 

@@ -32,7 +32,7 @@ FAMILY = {
     "octavo_z_image": "z_image",
 }
 WITH_THE_DEMO_MODEL = {"octavo_benchmark", "octavo_calibrate", "octavo_compare", "octavo_demo"}  # test_demo.py
-LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "OctavoLoadDiffusionModel", "OctavoLoadCheckpoint")
+LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "OctavoLoadCheckpoint")
 SMALL = {"width": 128, "height": 128, "length": 9, "steps": 2, "sigmas": "1, 0.5, 0"}
 
 
@@ -108,9 +108,7 @@ def shrunk(name):
 def without_octavo(prompt):
     prompt = copy.deepcopy(prompt)
     for node in prompt.values():
-        if node["class_type"] == "OctavoLoadDiffusionModel":
-            node.update(class_type="UNETLoader", inputs=node["inputs"] | {"weight_dtype": "default"})
-        elif node["class_type"] in ("OctavoAccelerate", "OctavoQuantizeModel"):
+        if node["class_type"] in ("OctavoAccelerate", "OctavoQuantizeModel"):
             node.update(class_type="ModelComputeDtype", inputs=node["inputs"] | {"dtype": "default"})
     return prompt
 
@@ -140,6 +138,7 @@ def test_the_workflow_runs_accelerated_on_a_small_model_and_stays_close_to_stock
     reports = {f"report{key}": {"class_type": "OctavoReport", "inputs": {"model": [key, 0]}} for key in accelerate}
     outputs = server.run(prompt | reports)
     assert reports and all(re.search(r"s a step|s for the only step", outputs[key]["text"][0]) for key in reports)
+    assert all(re.search(r"Block layers: .*int8", outputs[key]["text"][0]) for key in reports)
     ours, theirs = (torch.load(each["shown"]["text"][0]) for each in (outputs, server.run(without_octavo(prompt))))
     assert theirs.std() > 0.1
     assert snr(ours, theirs) > 15
