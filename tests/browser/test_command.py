@@ -1,9 +1,12 @@
 """The menu command "Accelerate this workflow", in a real browser: what it adds, and what it says."""
 
+import json
+
 import pytest
 import torch
 
 from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
+from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.cli.support.server import api_workflow
 from support import snr
 from support.browser import api_format, open_workflow, record_toasts, run, set_widget, text_on, wait_for_toasts
@@ -148,9 +151,10 @@ def test_what_was_chosen_on_an_octavo_node_stays(page, kind, choice, attention, 
 
 
 def test_an_accelerate_at_as_saved_is_left_and_the_user_is_told_to_set_int8(page):
-    open_prompt(page, demo_prompt(None, "sailboat"))
-    accelerate(page)
-    set_widget(page, ACCELERATE, "precision", "as_saved")
+    """A workflow that was saved before the node had a precision has such a one."""
+    workflow = json.loads((PACKAGE / "workflows" / "octavo_krea2.json").read_text(encoding="utf-8"))
+    next(node for node in workflow["nodes"] if node["type"] == ACCELERATE)["widgets_values"] = [True, "fastest"]
+    open_workflow(page, workflow)
     before, said = api_format(page), accelerate(page)
     assert "set its precision to int8" in said and "already accelerated" not in said
     assert api_format(page) == before
