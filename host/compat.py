@@ -141,6 +141,7 @@ def read_weight(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     memory = importlib.import_module("comfy.memory_management")
     buffer = torch.empty(memory.vram_aligned_size(tensor), dtype=torch.uint8, device=device)
     stream = torch.cuda.current_stream(device)
+    stream.query()  # gives a new thread the CUDA context, which the file reader takes for granted
     importlib.import_module("comfy.model_management").cast_to_gathered([tensor], buffer, stream=stream)
     return memory.interpret_gathered_like([tensor], buffer)[0]
 
@@ -173,6 +174,14 @@ def stream_in_place(module: Any) -> torch.Tensor | None:
             bias.copy_(module.bias)
     pins.update({subset: {"pin": whole[:size], "registered": True, "is_octavos": True} for subset in _PIN_SUBSETS})
     return whole
+
+
+def drop_outgrown_vram(module: Any) -> None:
+    """Dynamic VRAM sets a layer's place aside once. One whose weight has been replaced may need a larger one (0.30)."""
+    memory = importlib.import_module("comfy.memory_management")
+    if is_streamed(module) and memory.vram_aligned_size([module.weight, module.bias]) > module._v[2]:
+        for name in [name for name in vars(module) if name == "_v" or name.startswith("_v_")]:
+            delattr(module, name)
 
 
 @contextlib.contextmanager

@@ -36,13 +36,13 @@ _ATTENTIONS: dict[str, type[FastestAttention | EightBitAttention]] = {
 class _Accelerator:
     """An `apply_model` wrapper. It may be handed a deep clone, a compiled model, or a guider's second model."""
 
-    def __init__(self, patcher: Patcher, fuse_blocks: bool, attention: str, precision: str) -> None:
+    def __init__(self, model: Any, fuse_blocks: bool, attention: str, precision: str) -> None:
         self._fuse_blocks = fuse_blocks
-        self._precision = precision_lines(patcher, precision == AS_SAVED)
+        self._is_as_saved = precision == AS_SAVED
         self._trials = Trials()
         self.attention = _ATTENTIONS[attention]() if attention != "unchanged" else None
         self._known: weakref.WeakKeyDictionary[nn.Module, ModelBlocks] = weakref.WeakKeyDictionary()
-        self._own = self._blocks_of(patcher.model.diffusion_model)
+        self._own = self._blocks_of(model.diffusion_model)
         self._latest: list[ModelBlocks] = []  # of the models in the latest sampling run, as they first ran
 
     def _blocks_of(self, diffusion_model: nn.Module) -> ModelBlocks:
@@ -105,8 +105,8 @@ class _Accelerator:
         attention = self.attention.status() if self.attention else ["Attention: unchanged"]
         return [*attention, *first, *second]
 
-    def layer_status(self) -> list[str]:
-        return [*self._precision, *self._trials.status()]
+    def layer_status(self, patcher: Patcher) -> list[str]:
+        return [*precision_lines(patcher, self._is_as_saved), *self._trials.status()]
 
 
 def _why_not_fused(model: nn.Module, device: torch.device, is_compiled: bool) -> str | None:
@@ -143,7 +143,7 @@ def accelerate(
             "`octavo doctor` says why."
         )
     patcher = parent.clone()
-    accelerator = _Accelerator(patcher, fuse_blocks, attention, precision)
+    accelerator = _Accelerator(patcher.model, fuse_blocks, attention, precision)
     wrappers: dict[str, Callable[..., Any]] = {
         WrappersMP.APPLY_MODEL: accelerator,
         WrappersMP.OUTER_SAMPLE: accelerator.sample,
@@ -162,4 +162,5 @@ def status(patcher: Patcher) -> list[str]:
 
 def layer_status(patcher: Patcher) -> list[str]:
     """More such lines: what the blocks' Linears run in."""
-    return [line for wrapper in patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY) for line in wrapper.layer_status()]
+    wrappers = patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY)
+    return [line for wrapper in wrappers for line in wrapper.layer_status(patcher)]

@@ -129,7 +129,8 @@ def save_model(patcher: Patcher, filename_prefix: str, stock: bool = True) -> Pa
     marks = {CALIBRATED: "true"} if (state_of(patcher) or ModelState()).is_calibrated else {}
     write_file(path, names, tensors(), stamped(source_metadata(patcher) | marks, made))
     if widened:
-        warn_once(f"{counted(len(widened), 'GGUF layer')} went into the file as int8: Octavo does not write GGUF.")
+        formats = " and ".join(sorted({layers[name].weight.format.precision for name in widened}))
+        warn_once(f"{counted(len(widened), 'layer')} of {formats} went into the file as the int8 that they run in.")
     changed = sum(not layer.weight.stock for name, layer in layers.items() if name not in widened)
     if stock and changed and not stock_form_of(patcher):
         warn_once(f"{counted(changed, 'layer')} got rounded again for stock ComfyUI. readable_by=octavo keeps them.")

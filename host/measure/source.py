@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 
 import torch.nn.functional as F
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...calibration import Run, Subject
@@ -16,6 +17,7 @@ from ..model.linear import is_quantized, stored_layer
 from ..model.quantize import QUANTIZE_NODE, has_float_source, held_weight, linears, short_name
 from ..model.state import ModelState, state_of
 from ..protocols import Patcher
+from ..ui.monitor import ACCELERATE_KEY
 
 
 def remedy_for(model: Patcher, name: str) -> str:
@@ -24,6 +26,8 @@ def remedy_for(model: Patcher, name: str) -> str:
     if QUANTIZE_NODE in notes or "calibration" in notes:
         return "Connect the model from before the node that quantized it: Calibrate quantizes by itself."
     if has_float_source(model, name):
+        if model.get_wrappers(WrappersMP.APPLY_MODEL, ACCELERATE_KEY):
+            return "Connect the model from before Accelerate. In an Octavo loader, set its precision to as_saved."
         return "Octavo's loader quantized it: set its precision to as_saved, with no recipe."
     return "Load a bf16 or fp16 file of the model if you can. In an Octavo loader, set its precision to as_saved."
 

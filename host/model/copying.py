@@ -17,7 +17,8 @@ from .. import compat
 from ..protocols import Patcher
 from . import gguf_extension
 from .linear import COMPUTE_DTYPES, OctavoLinear, compute_dtype, is_quantized, is_stock_linear
-from .rebinding import ParentGuard, Rebinder
+from .parent_guard import guard_against
+from .rebinding import Rebinder
 
 _PATCHES = (
     *("model_options", "object_patches", "weight_wrapper_patches"),
@@ -164,5 +165,5 @@ def with_patches_of(parent: Patcher, bare: Patcher, copies: dict[int, Any]) -> P
     for name in _PATCHES:
         setattr(child, name, rebind(getattr(child, name)))
     if rebind.met_other_code:
-        child.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "octavo_parent", ParentGuard(parent.model))
+        guard_against(parent.model, child)
     return child

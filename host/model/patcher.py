@@ -95,6 +95,8 @@ class _OctavoPatcher(_Base):
                 self._drop_weight_copies()
                 staying = []
             adapters.put_on(prepared)
+            for module in adapters.layers.values():
+                compat.drop_outgrown_vram(module)
         if lowvram_model_memory > 0:  # 0 means no limit
             lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
         with self._hiding_ours(), compat.staying_in_vram(staying):  # a change of LoRA leaves their weights as they are

@@ -208,6 +208,7 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
         metadata=before.metadata,
         reasons={name: choice.reason for name, choice in plan.items() if name not in wanted},
         notes=dict(before.notes) if runs_as_before else {QUANTIZE_NODE: True},
+        on_trial=frozenset() if options.weight_only else before.on_trial - merged,
     )
     return swap_layers(parent, layers, state, merged)
 

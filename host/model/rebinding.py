@@ -5,21 +5,25 @@ original's weights, without their LoRAs.
 """
 
 import collections
-import contextlib
 import copy
 import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable
+from types import (
+    CellType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from comfy.model_patcher import ModelPatcher
-from torch import Tensor, nn
-
-from ...errors import OctavoError, quoted
-from ..protocols import Executor
+from torch import Tensor
 
 _PLAIN_HOLDERS = (
     *(dict, list, tuple, set, frozenset, collections.deque),
@@ -29,15 +33,25 @@ _NOT_PATCHES = frozenset({*sys.stdlib_module_names, "aiohttp", "server", "execut
 _PACKAGE = __name__.removesuffix(".host.model.rebinding")
 
 
+def _members(kind: type) -> dict[str, Any]:
+    """What a class's body defined."""
+    made_by_python = (GetSetDescriptorType, MemberDescriptorType)
+    return {name: member for name, member in vars(kind).items() if not isinstance(member, made_by_python)}
+
+
 def _held_by(value: Any) -> list[Any]:
     """What a part of a patch refers to. Nothing for what belongs to the process, or must not be copied."""
     if isinstance(value, FunctionType):
         return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value)]
     if isinstance(value, _PLAIN_HOLDERS):
         return gc.get_referents(value)
+    if type(value) is weakref.ref:
+        return [value()]
+    if isinstance(value, type):  # one that a node defined as it ran has closures for methods
+        return list(_members(value).values()) if "<locals>" in value.__qualname__ else []
     kind = type(value)
     is_foreign = kind.__module__.partition(".")[0] in _NOT_PATCHES or hasattr(kind, "__del__")
-    return [] if is_foreign or isinstance(value, type | ModuleType | Tensor) else gc.get_referents(value)
+    return [] if is_foreign or isinstance(value, ModuleType | Tensor) else gc.get_referents(value)
 
 
 class Rebinder:
@@ -55,21 +69,32 @@ class Rebinder:
 
     def __call__(self, value: Any) -> Any:
         if id(value) not in self._memo:
-            leading = self._explore(value)
-            functions = [each for each in leading if isinstance(each, FunctionType)]
-            for function in functions:
-                self._memo[id(function)] = self._unfilled(function)
-            for method in leading:
-                if isinstance(method, MethodType):
-                    self._memo[id(method)] = self._method(method)
-            for cell in leading:
-                if isinstance(cell, CellType):
-                    self._cell(cell).cell_contents = self._copy(cell.cell_contents)
-            for function in functions:
-                duplicate = self._memo[id(function)]
-                duplicate.__defaults__, duplicate.__kwdefaults__ = map(self._copy, _defaults(function))
-                vars(duplicate).update(self._copy(vars(function)))
+            self._copy_atoms(self._explore(value))
         return self._copy(value)
+
+    def _copy_atoms(self, leading: list[Any]) -> None:
+        """Copy what `copy.deepcopy` would share. Each is made before it is filled, since it may refer to itself."""
+
+        def of_kind(kind: type) -> list[Any]:
+            return [each for each in leading if isinstance(each, kind)]
+
+        for function in of_kind(FunctionType):
+            self._memo[id(function)] = self._unfilled(function)
+        for kind in of_kind(type):
+            members = {name: self._memo.get(id(member), member) for name, member in _members(kind).items()}
+            self._memo[id(kind)] = type(kind)(kind.__name__, kind.__bases__, members)
+        for reference in of_kind(weakref.ref):
+            if id(reference()) in self._copies:
+                self._memo[id(reference)] = weakref.ref(self._copies[id(reference())])
+        for method in of_kind(MethodType):
+            self._memo[id(method)] = self._method(method)
+        for cell in of_kind(CellType):
+            self._cell(cell).cell_contents = self._copy(cell.cell_contents)
+        for function in of_kind(FunctionType):
+            duplicate = self._memo[id(function)]
+            duplicate.__defaults__ = self._copy(function.__defaults__)
+            duplicate.__kwdefaults__ = self._copy(function.__kwdefaults__)
+            vars(duplicate).update(self._copy(vars(function)))
 
     def _explore(self, root: Any) -> list[Any]:
         """The new objects under `root` that lead to the original. Each of the others is noted as its own copy."""
@@ -118,51 +143,11 @@ class Rebinder:
     def _copy(self, value: Any) -> Any:
         try:
             return copy.deepcopy(value, self._memo)
-        except Exception:  # an object may refuse in any way. `ParentGuard` sees to it if it then runs the original.
+        except Exception:  # an object may refuse in any way. `parent_guard` notices if it then uses the original.
             self._memo[id(value)] = value
             return value
-
-
-def _defaults(function: FunctionType) -> tuple[Any, Any]:
-    return function.__defaults__, function.__kwdefaults__
 
 
 def _is_other_code(value: Any) -> bool:
     is_code = callable(value) and not isinstance(value, type | MethodType)
     return is_code and not str(getattr(value, "__module__", "")).startswith(_PACKAGE)
-
-
-class ParentGuard:
-    """An `apply_model` wrapper for what `Rebinder` cannot reach, such as a module in a global variable."""
-
-    def __init__(self, parent: nn.Module) -> None:
-        self._parent = weakref.ref(parent)
-        named = parent.named_modules()
-        self._linears = weakref.WeakValueDictionary({name: m for name, m in named if hasattr(m, "in_features")})
-
-    @staticmethod
-    def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
-        raise OctavoError(
-            f"A node before Octavo's still runs layer {quoted(name)} of the unquantized model, without its LoRAs. "
-            "Put Octavo's node straight after the loader, before the nodes that patch the model."
-        )
-
-    @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
-        states: dict[str, Any] = {name: vars(linear) for name, linear in self._linears.items()}
-        replaced = [(name, state, state.get("forward")) for name, state in states.items()]
-        for name, state, _ in replaced:
-            state["forward"] = functools.partial(self._refuse, name)
-        try:
-            yield
-        finally:
-            for _, state, forward in replaced:
-                del state["forward"]
-                if forward is not None:
-                    state["forward"] = forward
-
-    def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
-        if executor.class_obj is self._parent():  # a guider's second model runs under the first one's wrappers
-            return executor(*args, **kwargs)
-        with self._refusing():
-            return executor(*args, **kwargs)

@@ -23,6 +23,7 @@ from .state import ModelState, state_of
 from .swap import Base, derive, new_base, unchanged
 
 _ATOMS = (type(None), bool, int, float, str)
+_SAMPLED_ROWS = 16
 
 
 class _Shared(NamedTuple):
@@ -34,11 +35,19 @@ _shared: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Shared]] = weakref
 """By the parent's model. They last as long as it does, since ComfyUI drops a node's result before it makes the next."""
 
 
+def _some_values(tensor: Tensor) -> Hashable:
+    """Of a float matrix that may be written to in place, since its int8 copy would not follow."""
+    is_float = type(tensor) is nn.Parameter and tensor.is_floating_point() and tensor.itemsize > 1
+    if not is_float or tensor.dim() != 2 or tensor.is_meta or compat.is_read_only(tensor):
+        return None
+    return tuple(tensor[:: max(1, len(tensor) // _SAMPLED_ROWS), :2].flatten().tolist())
+
+
 def _identity(value: Any) -> Hashable:
     if isinstance(value, _ATOMS):
         return value
     if isinstance(value, Tensor):
-        return (value._qdata if isinstance(value, QuantizedTensor) else value).data_ptr()
+        return (value._qdata if isinstance(value, QuantizedTensor) else value).data_ptr(), _some_values(value)
     if isinstance(value, dict):
         return tuple((key, _identity(item)) for key, item in value.items())
     return tuple(map(_identity, value)) if isinstance(value, list | tuple) else id(value)

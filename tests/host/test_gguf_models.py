@@ -162,7 +162,7 @@ def test_it_is_saved_as_int8_that_stock_reads(path, stock, caplog, monkeypatch):
     # On a GPU, ComfyUI runs a quantized file in 16 bits whatever the flag says.
     monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_: torch.float32)
     assert snr(models.sample(comfy.sd.load_diffusion_model(str(saved))), models.sample(exact)) > 35
-    assert "went into the file as int8" in caplog.text and "readable_by" not in caplog.text
+    assert "of Q4_K went into the file as the int8" in caplog.text and "readable_by" not in caplog.text
 
 
 def test_dimensions_of_one_that_a_tool_dropped_are_put_back(path):

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -105,7 +106,33 @@ def injection(model):
     model.set_injections("another node's", [PatcherInjection(*_hooking(model))])
 
 
+def local_class(model, block):
+    class Patch(Holder):
+        def __call__(self, args, extra):
+            super().__init__(block)
+            return super().__call__(args, extra)
+
+    return Patch(None)
+
+
+def temporary_hook(get):
+    """`get` gives a function that gives the module."""
+
+    def patch(model):
+        module = get(model.model.diffusion_model.double_blocks[0].img_mlp)
+
+        def wrapper(executor, *args, **kwargs):
+            with module().register_forward_hook(lambda module, inputs, output: 3 * output):
+                return executor(*args, **kwargs)
+
+        model.add_wrapper(WrappersMP.APPLY_MODEL, wrapper)
+
+    return patch
+
+
 PATCHES = {
+    "local class": replacing(local_class),
+    "weak reference": temporary_hook(weakref.ref),
     "closure": replacing(lambda model, block: lambda args, extra: run_block(block, args, extra)),
     "default": replacing(lambda model, block: lambda args, extra, block=block: run_block(block, args, extra)),
     "partial": replacing(lambda model, block: functools.partial(run_block, block.forward)),
@@ -149,11 +176,25 @@ def test_a_patchs_own_state_is_shared_with_its_node():
     assert len(calls) == 3
 
 
+OUT_OF_REACH = {
+    "runs a block": replacing(lambda *_: lambda *args: run_block(global_blocks()[0], *args)),
+    "hooks a module": temporary_hook(lambda _: lambda: global_blocks()[0].img_mlp),
+    "runs the model": lambda model: model.set_model_unet_function_wrapper(
+        lambda _, call: IN_A_GLOBAL["model"].apply_model(call["input"], call["timestep"], **call["c"])
+    ),
+}
+
+
+def global_blocks():
+    return IN_A_GLOBAL["model"].diffusion_model.double_blocks
+
+
+@pytest.mark.parametrize("patch", OUT_OF_REACH)
 @pytest.mark.parametrize("node", NODES)
-def test_a_module_out_of_reach_is_refused_with_the_remedy(node, monkeypatch):
-    model = patched(replacing(lambda model, block: lambda *args: run_block(IN_A_GLOBAL["block"], *args)))
-    monkeypatch.setitem(IN_A_GLOBAL, "block", model.model.diffusion_model.double_blocks[0])
+def test_a_module_out_of_reach_is_refused_with_the_remedy(patch, node, monkeypatch):
+    model = patched(OUT_OF_REACH[patch])
+    monkeypatch.setitem(IN_A_GLOBAL, "model", model.model)
     truth = models.sample(model)
-    with pytest.raises(OctavoError, match=r"double_blocks\.0\..*straight after the loader"):
+    with pytest.raises(OctavoError, match=r"still uses 'diffusion_model\..*straight after the loader"):
         models.sample(NODES[node](model))
     assert torch.equal(models.sample(model), truth)

@@ -89,7 +89,11 @@ def _replace_weight(network):
     network.blocks[0].mlp.down.weight = torch.nn.Parameter(-network.blocks[0].mlp.down.weight, False)
 
 
-@pytest.mark.parametrize("change", [_set_attribute, _replace_forward, _add_hook, _replace_weight])
+def _write_in_place(network):
+    network.blocks[0].mlp.down.weight.mul_(3)
+
+
+@pytest.mark.parametrize("change", [_write_in_place, _set_attribute, _replace_forward, _add_hook, _replace_weight])
 def test_a_node_that_alters_the_loaders_model_itself_is_not_missed(change):
     stock = published.load("bf16")
     before = accelerate(stock, precision="int8")

@@ -6,8 +6,10 @@ import torch
 from support import DEVICE, families, models, published, snr  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.host.accelerate import accelerate, blocks, layer_status
+from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.formats import Int8
+from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.runtime import trial
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import linear
@@ -96,3 +98,8 @@ def test_one_massive_token_is_found_wherever_it_is():
     assert trial.activation_snr([Call(x, weight, x.dtype)]) > trial.ENOUGH_DB
     x[1235, 7] = 3000
     assert trial.activation_snr([Call(x, weight, x.dtype)]) < trial.ENOUGH_DB
+
+
+def test_quantize_model_after_the_node_keeps_the_trials():
+    ours = accelerate(published.load("marked fp8"), precision="int8")
+    assert torch.equal(sample(quantize_model(ours, Options())), sample(ours))

@@ -13,7 +13,7 @@ from comfyui_octavo.kernels.hardware import gpu_of
 from support import DEVICE, child_environment
 
 WORKLOAD = Path(__file__).with_name("hopper_workload.py")
-LAUNCHES = {"all": 8, "least": 6}
+LAUNCHES = {"all": 10, "least": 8}
 KERNELS = Path(__file__).parents[2] / "kernels"
 SOURCES = {"octavo_gemm_hopper": "gemm/hopper.py", "octavo_attention_hopper": "attention/hopper.py"}
 

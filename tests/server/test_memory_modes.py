@@ -19,7 +19,11 @@ pytestmark = pytest.mark.gpu
 
 ADAPTERS = (None, "lora", "dora")  # nothing, a separate LoRA, and weights that are merged and swapped in
 CASES = [(precision, adapter) for precision in ("int8", "mxfp8") for adapter in ADAPTERS] + [("w4a8", None)]
-CLICKS = [("model.safetensors", "wide"), ("fp8.safetensors", "wide")]  # through ComfyUI's loader
+CLICKS = [
+    ("model.safetensors", "wide"),
+    ("fp8.safetensors", "wide"),
+    ("fp8.safetensors", "dora"),
+]
 FUSED = [*CLICKS, ("mxfp8", "lora"), ("w4a8", "lora")]
 MEGABYTE = 1 << 20
 

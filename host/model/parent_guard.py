@@ -1,0 +1,81 @@
+"""Stopping a run in which a patch still uses the model that ours was made from.
+
+That is for what `rebinding` cannot reach, such as a module in a global variable. The picture would otherwise come from
+the parent's weights without their LoRAs, or lack a hook that was put on the parent.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from comfy.patcher_extension import WrappersMP
+from torch import nn
+
+from ...errors import OctavoError, quoted
+from ..protocols import Executor, Patcher
+
+_KEY = "octavo_parent"
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise OctavoError(
+        f"A node before Octavo's still uses {quoted(name)} of the unquantized model, so its picture would be wrong. "
+        "Put Octavo's node straight after the loader, before the nodes that patch the model."
+    )
+
+
+def _hooks(model: nn.Module) -> set[tuple[str, int]]:
+    """Each hook, and each `forward` that replaces a class's, with the name of its module."""
+    return {
+        (name, id(hook))
+        for name, module in model.named_modules()
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), vars(module).get("forward"))
+        if hook is not None
+    }
+
+
+class _Guard:
+    def __init__(self, parent: nn.Module) -> None:
+        self._parent = weakref.ref(parent)
+        named = parent.named_modules()
+        self._linears = weakref.WeakValueDictionary({name: m for name, m in named if hasattr(m, "in_features")})
+        self._hooks_before: set[tuple[str, int]] | None = None  # until the run's first step
+
+    def sample(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
+        """An `outer_sample` wrapper, outside all others."""
+        parent = self._parent()
+        self._hooks_before = None if parent is None else _hooks(parent)
+        return executor(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _refusing_calls(self) -> Iterator[None]:
+        states: dict[str, Any] = {name: vars(linear) for name, linear in self._linears.items()}
+        replaced = [(name, state, state.get("forward")) for name, state in states.items()]
+        for name, state, _ in replaced:
+            state["forward"] = functools.partial(_refuse, name)
+        try:
+            yield
+        finally:
+            for _, state, forward in replaced:
+                del state["forward"]
+                if forward is not None:
+                    state["forward"] = forward
+
+    def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
+        """An `apply_model` wrapper, inside those that came before our node."""
+        parent, before = self._parent(), self._hooks_before
+        self._hooks_before = None
+        if parent is None or getattr(parent, "current_patcher", None) is not None:  # a guider's second model may be it
+            return executor(*args, **kwargs)
+        if before is not None and (added := _hooks(parent) - before):
+            _refuse(min(added)[0])
+        with self._refusing_calls():
+            return executor(*args, **kwargs)
+
+
+def guard_against(parent: nn.Module, child: Patcher) -> None:
+    guard, key = _Guard(parent), f"{_KEY}_{id(parent)}"
+    child.add_wrapper_with_key(WrappersMP.APPLY_MODEL, key, guard)
+    child.wrappers[WrappersMP.OUTER_SAMPLE] = {key: [guard.sample], **child.wrappers.get(WrappersMP.OUTER_SAMPLE, {})}
