@@ -4,14 +4,16 @@ import json
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..errors import OctavoError, quoted
+from ..errors import OctavoError, quoted, warn_once
 from .header import AGAIN, LARGEST_HEADER, LimitError, check_tensor_count, json_object
 
 _SHARD = re.compile(r"(.+)-(\d{5,6})(-of-(\d{5,6}).*\.safetensors)", re.IGNORECASE)
-_INDEX = re.compile(r".*\.safetensors\.index.*\.json", re.IGNORECASE)  # a variant's is named `.index.fp16.json`
+_INDEX = re.compile(r"(.*)\.safetensors\.index(.*)\.json", re.IGNORECASE)  # a variant's is named `.index.fp16.json`
+_STACK = re.compile(r"(.+?)\.\d+\.")
 
 
 def _folded(name: str) -> str:
@@ -56,6 +58,19 @@ def _may_lack_its_last(path: Path) -> bool:
     return os.path.exists(first) and not os.path.exists(last)
 
 
+def _is_named_after(index: Path, path: Path) -> bool:
+    """Whether an index has the stem of a shard, which may include the variant."""
+    named, shard = _INDEX.fullmatch(_folded(index.name)), _SHARD.fullmatch(_folded(path.name))
+    return named is not None and shard is not None and shard[1] in (named[1], named[1] + named[2])
+
+
+def _found(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """The files that an index means by these names. Another spelling counts only if no file has the listed one."""
+    beside = {_folded(path.name): path for path in _files_in(folder)}
+    paths = {name: folder / name if os.path.exists(folder / name) else beside.get(_folded(name)) for name in names}
+    return {name: path for name, path in paths.items() if path is not None and os.path.exists(path)}
+
+
 def _index_beside(path: Path) -> Path | None:
     """The index that lists a file among others. A damaged one counts if only it could say that the set is whole."""
     damaged = None
@@ -64,9 +79,11 @@ def _index_beside(path: Path) -> Path | None:
             with open(index, "rb") as file:
                 names = set(_weight_map(file.read(LARGEST_HEADER + 1)).values())
         except (OSError, ValueError):
-            damaged = damaged or index
+            if _is_named_after(index, path):
+                damaged = damaged or index
             continue
-        if len(names) > 1 and _folded(path.name) in map(_folded, names):
+        alike = [name for name in names if _folded(name) == _folded(path.name)]
+        if len(names) > 1 and any(map(path.samefile, _found(path.parent, alike).values())):
             return index
     return damaged if _may_lack_its_last(path) else None
 
@@ -97,6 +114,26 @@ def with_other_shards(path: Path) -> list[Path]:
     return found
 
 
+def _stacks(tensors: Iterable[str]) -> set[str]:
+    return {block[1] for block in map(_STACK.match, tensors) if block}
+
+
+def _check_absent(index: Path, shards: dict[str, str], present: dict[str, Path]) -> None:
+    """An index may list an optional extra, such as `mtp.safetensors`. The check against the model will judge that.
+
+    It could not tell that a model has lost its last blocks, so a file with any of those is a shard by any name.
+    """
+    absent = sorted(set(shards.values()) - present.keys())
+    if not absent:
+        return
+    stacks = _stacks(tensor for tensor, name in shards.items() if name in present)
+    with_blocks = {name for tensor, name in shards.items() if _stacks([tensor]) & stacks}
+    for name in absent:
+        if not present or _SHARD.fullmatch(name) or name in with_blocks:
+            raise OctavoError(f"{quoted(index)} lists the shard {quoted(name)}. Put that file beside it.")
+    warn_once(f"{quoted(index.name)} also lists {quoted(absent[0])}, which is not beside it, so it is left out.")
+
+
 def parse_index(index: Path, text: bytes) -> dict[str, Path]:
     """The shard that holds each tensor."""
     try:
@@ -106,11 +143,6 @@ def parse_index(index: Path, text: bytes) -> dict[str, Path]:
     except ValueError as error:
         remedy = f"If it is another kind of file, name a .safetensors file instead. Otherwise: {AGAIN.lower()}"
         raise OctavoError(f"{quoted(index)} is not a shard index: {error}. {remedy}") from None
-    beside = {_folded(path.name): path for path in _files_in(index.parent)}
-    paths = {}
-    for name in sorted(set(shards.values())):
-        path = index.parent / name
-        paths[name] = path if os.path.exists(path) else beside.get(_folded(name), path)
-        if not os.path.exists(paths[name]):
-            raise OctavoError(f"{quoted(index)} lists the shard {quoted(name)}. Put that file beside it.")
-    return {tensor: paths[name] for tensor, name in shards.items()}
+    paths = _found(index.parent, set(shards.values()))
+    _check_absent(index, shards, paths)
+    return {tensor: paths[name] for tensor, name in shards.items() if name in paths}

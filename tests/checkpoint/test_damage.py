@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.checkpoint.reader import TensorFile
 from comfyui_octavo.cli import main
-from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.errors import OctavoError, collect_warnings
 from support import narrow
 from support.dialects import Dialect, tiny_state, write
 
@@ -74,6 +74,37 @@ def test_a_damaged_index_matters_only_if_the_names_leave_a_doubt(tmp_path):
     (tmp_path / SHARDS[2]).unlink()
     with pytest.raises(OctavoError, match="is not a shard index"):
         TensorFile(tmp_path / SHARDS[0])
+
+
+def test_another_models_damaged_index_is_ignored(tmp_path):
+    write_shards(tmp_path, SHARDS[:2])
+    (tmp_path / "other.safetensors.index.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert TensorFile(tmp_path / SHARDS[0]).entries.keys() == {"t0", "t1"}
+
+
+def test_a_file_whose_name_differs_only_in_case_is_another_model(tmp_path):
+    names = ["model.safetensors", "mtp.safetensors"]
+    write_shards(tmp_path, names)
+    (tmp_path / INDEX).write_text(index_text(names=names))
+    if (tmp_path / "Model.safetensors").exists():
+        pytest.skip("this file system ignores case")
+    save_file({"other": torch.ones(1)}, tmp_path / "Model.safetensors")
+    assert TensorFile(tmp_path / "Model.safetensors").entries.keys() == {"other"}
+    assert TensorFile(tmp_path / names[0]).entries.keys() == {"t0", "t1"}
+
+
+def test_an_absent_extra_is_left_out_unless_it_has_blocks_of_the_model(tmp_path):
+    def opened(absent):
+        listed = {"blocks.0.weight": "model.safetensors", absent: "mtp.safetensors"}
+        (tmp_path / INDEX).write_text(json.dumps({"weight_map": listed}))
+        return TensorFile(tmp_path / "model.safetensors")
+
+    save_file({"blocks.0.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    with collect_warnings() as warnings:
+        assert opened("mtp.layers.0.weight").entries.keys() == {"blocks.0.weight"}
+    assert "mtp.safetensors" in warnings[0]
+    with pytest.raises(OctavoError, match="lists the shard 'mtp"):
+        opened("blocks.1.weight")
 
 
 HUGE = 2 << 30
