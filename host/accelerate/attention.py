@@ -9,7 +9,7 @@ import torch
 from comfy.cli_args import args as comfy_args
 from torch import Tensor
 
-from ...errors import first_line, is_out_of_memory, log, warn_once
+from ...errors import first_line, log, warn_once
 from ...fallback import Failures, current_task
 from ...kernels import winners
 from ...kernels.allocation import lasting_allocations
@@ -96,6 +96,11 @@ def _seconds(run: Callable[[], Tensor], device: torch.device) -> float:
     return min(times)
 
 
+def _size_class(queries: int, keys: int) -> int:
+    """The power of 16 at or below a call's number of scores. A race at a preview's size says nothing of a video's."""
+    return ((queries * keys).bit_length() - 1) // 4
+
+
 class _Kind(NamedTuple):
     """The calls that share a race."""
 
@@ -106,10 +111,12 @@ class _Kind(NamedTuple):
     has_usual_scale: bool
     host: str
     name: str
+    size_class: int
 
     @property
     def race(self) -> str:
         call = f"{str(self.dtype).removeprefix('torch.')}, heads of {self.dim}, {self.name}"
+        call += f", from 16^{self.size_class} scores"
         call += (", grouped" if self.is_grouped else "") + ("" if self.has_usual_scale else ", scaled")
         return f"cuDNN against {self.host}: {call}"
 
@@ -150,7 +157,7 @@ class Override:
 
 
 class FastestAttention(Override):
-    """It races cuDNN against the host's back end once for each kind of call, and the winner is kept on disk.
+    """It races cuDNN against the host's back end once for each kind and size of call, and keeps the winner on disk.
 
     A call with a mask goes to the host, whose own order of back ends gives those to cuDNN.
     """
@@ -211,6 +218,18 @@ class FastestAttention(Override):
         self._verdicts[kind] = winner == _CUDNN, f"{kind.name}: {choice} takes {share:.0%} of ComfyUI's time here"
         return None
 
+    def _run(self, key: tuple, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> Tensor | None:
+        """cuDNN's result, unless it lost or fails. `key` has the fields of a `_Kind`, and is quicker to make."""
+        try:
+            if key not in self._verdicts and not is_capturing(key[0]):
+                self._decide(_Kind(*key), ours, hosts)
+            return ours() if self._verdicts.get(key, (False,))[0] else None
+        except torch.OutOfMemoryError:  # only torch's own: where cuDNN cannot allocate, the host's attention still may
+            raise
+        except RuntimeError as error:
+            self._do_without(_Kind(*key), f"cuDNN failed ({first_line(error)})")
+            return None
+
     def attempt(
         self, host: Callable[..., Tensor], qkv: list[Tensor], options: dict[str, Any], repeat: int = 1
     ) -> Tensor | None:
@@ -224,8 +243,8 @@ class FastestAttention(Override):
         dim = shape[-1] if split else shape[-1] // options["heads"]
         head_axis = -3 if split else -1
         grouped = shape[head_axis] != key_shape[head_axis]
-        kind = (queries > keys) - (queries < keys)
-        key = (q.device, q.dtype, dim, grouped, options.get("scale") is None, host.__name__, _KINDS[kind])  # a `_Kind`
+        name, size_class = _KINDS[(queries > keys) - (queries < keys)], _size_class(queries, keys)
+        key = (q.device, q.dtype, dim, grouped, options.get("scale") is None, host.__name__, name, size_class)
         verdict = self._verdicts.get(key)
         if max(queries, keys) < FEWEST_TOKENS or (verdict is not None and not verdict[0]):
             return None
@@ -240,12 +259,4 @@ class FastestAttention(Override):
             repeated = (repeat_heads(x, repeat, dim) for x in (k, v))
             return host(q, *repeated, **{**options, compat.INSIDE_WRAPPER: True})
 
-        try:
-            if verdict is None and not is_capturing(q.device):
-                self._decide(_Kind(*key), ours, hosts)
-            return ours() if self._verdicts.get(key, (False,))[0] else None
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            self._do_without(_Kind(*key), f"cuDNN failed ({first_line(error)})")
-            return None
+        return self._run(key, ours, hosts)

@@ -15,7 +15,7 @@ from comfyui_octavo.errors import collect_warnings
 from comfyui_octavo.host.accelerate import attention
 from comfyui_octavo.kernels import hardware, winners
 
-KIND = attention._Kind(DEVICE, torch.bfloat16, 128, False, True, "attention_pytorch", "self-attention")
+KIND = attention._Kind(DEVICE, torch.bfloat16, 128, False, True, "attention_pytorch", "self-attention", 5)
 
 
 def restarted():
@@ -109,3 +109,33 @@ def test_cudnn_is_back_in_the_run_after_it_failed(takes, monkeypatch):
         patch.setattr(attention, "_cudnn", fails)
         assert all("no plan today" in text for text in attend(choice, q)[1:])
     assert "cuDNN's, which" in attend(choice, q)[1]
+
+
+def test_a_previews_race_does_not_decide_for_a_video(takes):
+    def at(tokens):
+        return KIND._replace(size_class=attention._size_class(tokens, tokens))
+
+    takes(0.95)
+    assert not uses_cudnn(restarted(), at(1024))
+    takes(0.5)
+    assert not uses_cudnn(restarted(), at(1536)) and uses_cudnn(restarted(), at(75_600))
+
+
+def test_only_torchs_own_lack_of_memory_ends_the_run(takes):
+    def run(error=None):
+        def ours():
+            if error:
+                raise error
+            return torch.ones(4)
+
+        with collect_warnings() as warnings:
+            choice.is_wanted(DEVICE, False)
+            return choice._run(KIND, ours, lambda: torch.ones(4)), " ".join(warnings)
+
+    choice = restarted()
+    takes(0.5)
+    result, said = run(RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"))
+    assert result is None and "ALLOC_FAILED" in said
+    assert torch.equal(run()[0], torch.ones(4))
+    with pytest.raises(torch.OutOfMemoryError):
+        run(torch.OutOfMemoryError("CUDA out of memory"))
