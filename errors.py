@@ -26,6 +26,11 @@ before_each_task: list[Callable[[], None]] = []
 class OctavoError(ValueError):
     """Bad input. The message names the file or layer, the value and the remedy."""
 
+    def __init_subclass__(cls) -> None:
+        """ComfyUI tells the browser only the name of an error's class, and web/notices.js knows ours by it."""
+        if not re.fullmatch(r"Octavo\w*Error", cls.__name__):
+            raise TypeError(f"Name {cls.__name__} Octavo...Error, or its message will not show on screen.")
+
 
 def quoted(text: object) -> str:
     """Users' text, safe for a terminal or a log: control characters escaped, length bounded."""

@@ -4,6 +4,7 @@ import { app } from "../../scripts/app.js";
 
 const SECONDS = { info: 8, success: 20, warn: 20, error: 60 };
 const QUEUE_POLL_MS = 100;
+const OUR_ERRORS = /\.Octavo\w*Error$/; // errors.py holds every subclass to such a name
 
 /** `detail` is shown as plain text. */
 export function toast(severity, summary, detail) {
@@ -22,7 +23,7 @@ api.addEventListener("octavo.notice", ({ detail: { prompt_id, severity, summary,
 
 // ComfyUI says only that a node threw an error. Ours may come from any node, such as a sampler that runs our model.
 api.addEventListener("execution_error", ({ detail: { exception_type, exception_message } }) => {
-  if (exception_type?.endsWith(".OctavoError")) toast("error", "Octavo", exception_message.trim());
+  if (OUR_ERRORS.test(exception_type)) toast("error", "Octavo", exception_message.trim());
 });
 
 // It hides a node's reason for refusing to be queued too, and sends no event when that happens.

@@ -11,10 +11,12 @@ from torch import nn
 
 from ...checkpoint.kinds import is_recognized
 from ...checkpoint.model import ModelFile
-from .fit import left_over, lost_block, needed, places_in, say_unused, unfilled
+from ...errors import quoted, warn_once
+from .fit import left_over, lost_block, places_in, say_unused, unfilled
 from .markers import State, other_readings, surroundings, with_marker
+from .needs import needs
 
-_REMEDY = (
+REMEDY = (
     "Get a complete file of the model. "
     "If ComfyUI's own loader draws good pictures with it, use that and then OctavoQuantizeModel."
 )
@@ -28,8 +30,17 @@ class _Reading(NamedTuple):
     """How the file would fit the model that ComfyUI would take it for, if it had one tensor more."""
 
     unused: int
-    missing: int
+    missing: set[str]
     marker: str
+
+    @property
+    def misfits(self) -> int:
+        return self.unused + len(self.missing)
+
+    @property
+    def lacks_only_the_markers_module(self) -> bool:
+        module = self.marker.rpartition(".")[0]
+        return all(name.startswith(f"{module}.") for name in self.missing)
 
 
 def _readings(model: ModelFile, state: State, worth_building: Callable[[str, State], bool]) -> Iterator[_Reading]:
@@ -47,7 +58,7 @@ def _readings(model: ModelFile, state: State, worth_building: Callable[[str, Sta
             names = config.process_unet_state_dict(marked)
         except Exception:  # no model has these settings
             continue
-        yield _Reading(len(left_over(places, names)), len(unfilled(places, names)), marker)
+        yield _Reading(len(left_over(places, names)), unfilled(places, names), marker)
 
 
 def refuse_if_nearly_known(model: ModelFile, state: State) -> None:
@@ -55,8 +66,8 @@ def refuse_if_nearly_known(model: ModelFile, state: State) -> None:
     if model.float_only or not is_recognized(model.file.entries):
         return
     for reading in _readings(model, state, lambda *_: True):
-        if not reading.missing and not reading.unused:
-            raise model.file.error_for(reading.marker, "is missing, and ComfyUI knows the model by it", _REMEDY)
+        if not reading.misfits:
+            raise model.file.error_for(reading.marker, "is missing, and ComfyUI knows the model by it", REMEDY)
 
 
 def _refuse_a_lost_variant(model: ModelFile, config: Any, state: State, unused: int) -> None:
@@ -66,25 +77,36 @@ def _refuse_a_lost_variant(model: ModelFile, config: Any, state: State, unused: 
         shared = sum(config.unet_config.get(key) == value for key, value in settings.items())
         return 2 * shared > len(settings) or any(name.startswith(surroundings(marker)) for name in state)
 
-    best = min(_readings(model, state, is_near), key=lambda reading: reading.unused + reading.missing, default=None)
-    if best and best.unused + best.missing < unused:
+    whole = (reading for reading in _readings(model, state, is_near) if reading.lacks_only_the_markers_module)
+    best = min(whole, key=lambda reading: reading.misfits, default=None)
+    if best and best.misfits < unused:
         cause = "is missing, so ComfyUI would take the file for another model, and ignore parts of it"
-        raise model.file.error_for(best.marker, cause, _REMEDY)
+        raise model.file.error_for(best.marker, cause, REMEDY)
 
 
 def check_complete(
     model: ModelFile, config: Any, state: State, skeleton: nn.Module, build: Callable[[], nn.Module]
-) -> None:
-    """Also warn of layers that go unused. `state` stands in for the file's tensors, and `build` made `skeleton`."""
+) -> set[str]:
+    """Return the missing parameters that the model may never use, and warn of layers that go unused.
+
+    `state` stands in for the file's tensors, and `build` made `skeleton`.
+    """
     family, places, names = type(config).__name__, places_in(skeleton), config.process_unet_state_dict(dict(state))
     unused = left_over(places, names)
     if unused:
         _refuse_a_lost_variant(model, config, state, len(unused))
-    if missing := needed(unfilled(places, names), build):
+    missing, gaps, unknown = needs(unfilled(places, names), places, skeleton, build)
+    if missing:
         cause = f"is missing ({len(missing)} in all), so the model would run on whatever its memory held"
-        raise model.file.error_for(min(missing), cause, _REMEDY)
+        raise model.file.error_for(min(missing), cause, REMEDY)
     if (name := _LEAVES_NO_TRACE.get(family)) and name not in names:
-        raise model.file.error_for(name, f"is missing, and every {family} model has it", _REMEDY)
+        raise model.file.error_for(name, f"is missing, and every {family} model has it", REMEDY)
     if block := lost_block(skeleton, unused):
-        raise model.file.error_for(block, "is missing, so ComfyUI would drop the blocks after it", _REMEDY)
+        raise model.file.error_for(block, "is missing, so ComfyUI would drop the blocks after it", REMEDY)
     say_unused(model.file, family, unused, dict(skeleton.named_modules(remove_duplicate=False)))
+    if unknown:
+        warn_once(
+            f"{quoted(model.file.path.name)} lacks {quoted(min(unknown))}, and nothing shows whether the model "
+            "computes it. If the pictures are wrong, get a complete file of the model."
+        )
+    return gaps

@@ -38,7 +38,7 @@ from .mapping import is_safetensors, mapping
 _ON_OUR_KERNELS = (Action.KEEP, Action.QUANTIZE)
 
 
-class _HostError(OctavoError):
+class OctavoHostError(OctavoError):
     """An error inside ComfyUI, with the file's name added."""
 
 
@@ -53,7 +53,7 @@ def _naming_the_file(path: str | Path, doing: str, remedy: str) -> Iterator[None
         if is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {quoted(' '.join(str(error).split()))}"
-        raise _HostError(f"ComfyUI cannot {doing} {quoted(path)} ({cause}). {remedy}") from error
+        raise OctavoHostError(f"ComfyUI cannot {doing} {quoted(path)} ({cause}). {remedy}") from error
 
 
 def building(path: str | Path, clip_type: str) -> AbstractContextManager[None]:
@@ -180,7 +180,7 @@ class _EncoderLoad:
         return clip
 
 
-def _stock_reads(model: ModelFile) -> bool:
+def stock_reads(model: ModelFile) -> bool:
     """Whether it is one float file, which ComfyUI cannot misread."""
     all_float = all(layer.plain for layer in model.layers.values())
     return all_float and len(model.file.paths) <= 1 and not model.problems()
@@ -206,8 +206,8 @@ def load_clip(path: str, clip_type: str, options: Options, on_cpu: bool = False)
     try:
         with building(path, clip_type):
             outline = outline_encoder(model, tensors, clip_type)
-    except _HostError as error:
-        if not _stock_reads(model):
+    except OctavoHostError as error:
+        if not stock_reads(model):
             raise
         return _through_stock(path, clip_type, options, devices, first_line(error.__cause__ or error))
     model.say_repairs()

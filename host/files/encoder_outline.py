@@ -22,7 +22,7 @@ from ...errors import quoted
 from ..model.linear import COMPUTE_DTYPES, is_stock_linear
 from .fit import modules_around, say_unused
 from .markers import other_readings, surroundings
-from .outline import UnknownModelError, check_fit
+from .outline import OctavoUnknownModelError, check_fit
 
 META = torch.device("meta")
 _TRAINED_BUFFERS = {"layer_scalar"}  # Gemma 4's. Encoders compute their other buffers.
@@ -121,9 +121,9 @@ def _note_modules(outline: EncoderOutline, skeleton: nn.Module) -> None:
             outline.dtypes[name] = module.weight.dtype
 
 
-def _check_unused(model: ModelFile, state: dict[str, Any], unused: set[str]) -> None:
+def _check_unused(model: ModelFile, state: dict[str, Any], outline: EncoderOutline) -> None:
     """Refuse a file in which a part goes unused for want of the tensor that ComfyUI knows it by. Warn of others."""
-    used = model.layers.keys() - unused
+    unused, used = outline.unused, model.layers.keys() - outline.unused
     for marker, _ in other_readings(state, comfy.sd.detect_te_model):
         around, own = surroundings(marker), marker.removesuffix("weight")
         is_left_out = any(name.startswith(around) for name in unused) or f"{own}bias" in state
@@ -131,7 +131,9 @@ def _check_unused(model: ModelFile, state: dict[str, Any], unused: set[str]) -> 
             cause = "is missing, so ComfyUI would take the file for another text encoder, and ignore parts of it"
             raise model.file.error_for(marker, cause, "Get a complete file of the text encoder.")
     modules = modules_around(f"{name}.weight" for name in used)
-    weights = [f"{name}.weight" for name in unused if not f"{name}.".startswith(_OF_ANOTHER_TASK)]
+    tables = {model.layers[name].shape for name, module in outline.modules.items() if module in outline.embeddings}
+    lost = [name for name in unused if model.layers[name].shape not in tables]  # a tied table may be saved twice
+    weights = [f"{name}.weight" for name in lost if not f"{name}.".startswith(_OF_ANOTHER_TASK)]
     say_unused(model.file, "a text encoder", weights, modules)
 
 
@@ -143,7 +145,7 @@ def outline_encoder(model: ModelFile, tensors: Mapping[str, Any], clip_type: str
     outline = EncoderOutline(filled=set(taken))
     _note_modules(outline, skeleton)
     if not outline.linears:
-        raise UnknownModelError(
+        raise OctavoUnknownModelError(
             f"ComfyUI finds no text encoder that it knows in {quoted(model.file.path)}. "
             "Check the file and the type, and that ComfyUI is up to date."
         )
@@ -163,5 +165,5 @@ def outline_encoder(model: ModelFile, tensors: Mapping[str, Any], clip_type: str
     # A weight that ComfyUI computed may have been made from any layer.
     if not any(tensor.is_meta and id(tensor) not in layer_names for tensor in taken.values()):
         outline.unused = {name for name, weight in weights.items() if id(weight) not in uses}
-        _check_unused(model, state, outline.unused)
+        _check_unused(model, state, outline)
     return outline

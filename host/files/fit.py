@@ -1,19 +1,15 @@
-"""How a file's tensors fit a diffusion model: which the model needs and lacks, and which it has no place for."""
+"""How a file's tensors fit a diffusion model: which places stay empty, and which tensors have no place."""
 
-import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
 
 from ...checkpoint.reader import TensorFile
 from ...errors import quoted, warn_once
 from ...units import counted
 from .. import compat
 
-_IN_A_BLOCK = re.compile(r"\.\d+\.")
 _WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
 _NEVER_READ = (  # when sampling, so that files may go without
     "y_embedder.y_embedding",  # PixArt's empty caption, for training
@@ -22,7 +18,6 @@ _NEVER_READ = (  # when sampling, so that files may go without
     "semantic_seg_head.bias",
     "num_batches_tracked",
 )
-_MAKERS_OF_NOISE = (torch.empty, torch.rand, torch.randn)
 _PARTS_NAMED = 3
 
 
@@ -58,38 +53,6 @@ def unfilled(places: dict[str, Place], names: Collection[str]) -> set[str]:
 
 def left_over(places: dict[str, Place], names: Iterable[str]) -> set[str]:
     return set(names) - places.keys() - set(map(_older_name, places))
-
-
-class _NoiseOnMeta(TorchFunctionMode):
-    """Inside it, unset and random tensors are on the meta device, and so is all that is computed from them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _MAKERS_OF_NOISE:
-            return func(*args, **{**kwargs, "device": "meta"})
-        if func is Tensor.to and args[0].is_meta:
-            return args[0]
-        return func(*args, **kwargs)
-
-
-def _is_a_constant(name: str, tensor: Tensor) -> bool:
-    """Zeros and ones in a parameter, and a batch norm's statistics, are only where training starts."""
-    if tensor.is_meta or name.endswith(("running_mean", "running_var")):
-        return False
-    is_untrained = bool((tensor == 0).all() or (tensor == 1).all()) or _IN_A_BLOCK.search(name)
-    return not (isinstance(tensor, nn.Parameter) and is_untrained)
-
-
-def needed(missing: set[str], build: Callable[[], nn.Module]) -> set[str]:
-    """Those of the missing tensors that the model does not compute for itself, as it does tables of frequencies."""
-    if trained := {name for name in missing if name.endswith(("weight", "bias"))}:
-        return trained  # which is reason enough, and spares building the model again
-    if not missing:
-        return missing
-    with _NoiseOnMeta():
-        model = build()
-    tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    return {name for name in missing if not _is_a_constant(name, tensors[name])}
 
 
 def modules_around(names: Iterable[str]) -> set[str]:

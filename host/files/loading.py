@@ -18,7 +18,7 @@ from ...checkpoint.model import ModelFile
 from ...checkpoint.overlap import in_order
 from ...checkpoint.pipeline import Action, LayerJob, plan_steps
 from ...checkpoint.stored import read_again
-from ...errors import collect_warnings
+from ...errors import collect_warnings, quoted, warn_once
 from ...quant.formats import Weight
 from ...quant.plan import Options
 from ...quant.recipe import Recipe
@@ -30,6 +30,7 @@ from ..model.swap import fill_placeholders
 from ..ui.progress import tracked
 from .checkpoint_gaps import close_encoder_gaps, close_vae_gaps
 from .mapping import mapping
+from .model_gaps import close_model_gaps
 from .outline import Outline, naming_the_file, outline
 
 _BYTES_AHEAD = 1 << 30  # of the source, in layers that are being read or quantized at once
@@ -57,6 +58,11 @@ class _Load:
         self.model = ModelFile(path, comfy.quant_ops.QUANT_ALGOS.keys())
         self.outline: Outline = outline(self.model)
         self.model.say_repairs()
+        if gaps := self.outline.gaps:
+            warn_once(
+                f"{quoted(self.model.file.path.name)} lacks {len(gaps)} of the model's tensors, such as "
+                f"{quoted(min(gaps))}. A run that uses that part will stop with an error."
+            )
         modules = self.outline.modules
         # Plans and recipes go by the modules' names. A layer that is no Linear gets a name that none can have.
         names = {modules.get(name, f"/{name}"): name for name in self.outline.layers}
@@ -116,7 +122,9 @@ class _Load:
             reasons={name: step.reason for name, step in self.steps.items() if name not in self.layers},
             source_bytes=sum(entry.nbytes for key, entry in self.model.file.entries.items() if key not in others),
         )
-        return fill_placeholders(parent, self.layers, state)
+        patcher = fill_placeholders(parent, self.layers, state)
+        close_model_gaps(patcher.model.diffusion_model, self.outline.gaps, self.model.file)
+        return patcher
 
     def diffusion_model(self) -> ModelPatcher:
         state = self._take_state(f"model.{DIFFUSION_MODEL}")

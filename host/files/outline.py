@@ -31,7 +31,7 @@ _ROW_BITS = 32
 _FOREIGN_PADDING = 16
 
 
-class UnknownModelError(OctavoError):
+class OctavoUnknownModelError(OctavoError):
     """ComfyUI takes the file for none of its models."""
 
 
@@ -47,6 +47,7 @@ class Outline:
     weight_dtype: torch.dtype
     compute_dtype: torch.dtype
     operations: Any  # ComfyUI's mixed-precision classes
+    gaps: set[str]  # parameters outside the blocks that the file lacks, and the model may never use
 
 
 @contextmanager
@@ -171,7 +172,7 @@ def _detect(model: ModelFile) -> tuple[Any, dict[str, Stored], dict[str, Tensor]
         config = comfy.model_detection.model_config_from_unet(_stand_ins(layers, tensors), "")
     if config is None:
         refuse_if_nearly_known(model, state)
-        raise UnknownModelError(
+        raise OctavoUnknownModelError(
             f"ComfyUI finds no diffusion model that it knows in {quoted(model.file.path)}. "
             "Check that it is not a LoRA, a VAE or a text encoder, and that ComfyUI is up to date."
         )
@@ -230,7 +231,7 @@ def _outline(model: ModelFile) -> Outline:
     operations = comfy.ops.pick_operations(weight_dtype, compute_dtype, device, model_config=config)
     config.custom_operations = _noting_dtypes(operations)
     skeleton: Any = _skeleton(config, model, state)
-    check_complete(model, config, state, skeleton, partial(_skeleton, config, model, state))
+    gaps = check_complete(model, config, state, skeleton, partial(_skeleton, config, model, state))
 
     by_id = {id(tensor): key for key, tensor in config.process_unet_state_dict(dict(state)).items()}
     renamed = {name: by_id[id(tensor)] for name, tensor in state.items() if id(tensor) in by_id}
@@ -245,7 +246,7 @@ def _outline(model: ModelFile) -> Outline:
     modules = {name: module for name, module in modules.items() if module in linears}
     whole = {module: linears[module] for module in modules.values()}
     in_float32 = {name for name in whole if skeleton.get_submodule(name).asked_dtype == torch.float32 != compute_dtype}
-    return Outline(layers, tensors, modules, whole, in_float32, weight_dtype, compute_dtype, operations)
+    return Outline(layers, tensors, modules, whole, in_float32, weight_dtype, compute_dtype, operations, gaps)
 
 
 def outline(model: ModelFile) -> Outline:

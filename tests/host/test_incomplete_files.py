@@ -1,6 +1,9 @@
 """Files that lack a tensor, or hold some that ComfyUI has no place for: in the loaders and on the command line."""
 
 import functools
+import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,14 +11,17 @@ from safetensors.torch import save_file
 
 from support import models, outlines  # isort: skip  (starts ComfyUI)
 
+import comfy.ops
 import comfy.sd
 import comfy.sd1_clip
 from comfy.ldm.models.autoencoder import AutoencoderKL
-from comfy.text_encoders import llama, z_image
+from comfy.text_encoders import llama, t5, z_image
+from execution import full_type_name
 
 from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.cli import main
 from comfyui_octavo.errors import OctavoError, collect_warnings
+from comfyui_octavo.host.files import encoder_outline
 from comfyui_octavo.host.files.encoder_loading import load_clip
 from comfyui_octavo.host.files.loading import load_checkpoint, load_diffusion_model
 from comfyui_octavo.host.files.outline import outline
@@ -57,12 +63,11 @@ def test_a_complete_file_passes_in_silence(path, family):
     ("family", "lost"),
     [
         ("WAN22_S2V", "cond_encoder.weight"),
-        ("WAN22_S2V", "trainable_cond_mask.weight"),
         ("WAN22_S2V", "casual_audio_encoder.weights"),
         ("WAN21_T2V", "patch_embedding.bias"),
         ("Flux", "final_layer.linear.bias"),
         ("PixArtSigma", "final_layer.scale_shift_table"),  # starts at random
-        ("SAM3", "tracker.no_obj_ptr"),  # starts at zero
+        ("RT_DETR_v4", "backbone.stem.stem1.bn.weight"),
         ("RT_DETR_v4", "backbone.stem.stem1.bn.running_var"),
         # ComfyUI detects a variant, or the model, by these:
         ("WAN21_Vace", "vace_patch_embedding.weight"),
@@ -129,6 +134,27 @@ def test_the_commands_refuse_what_the_loaders_do(tmp_path, path, change, message
     assert main(["inspect", path, "--no-model-check"]) == 0
 
 
+def test_leftovers_of_another_variant_are_only_unused(path):
+    leftovers = {name: shape for name, shape in shapes("WAN21_I2V").items() if "_img." in name}
+    (warning,) = warnings_for(path, shapes("WAN21_T2V") | leftovers)
+    assert "WAN21_T2V, which has no place for" in warning
+
+
+@pytest.mark.parametrize("lost", ["cond_encoder.weight", "cond_encoder.", "trainable_cond_mask."])
+def test_convert_writes_nothing_that_stock_would_run_unfilled(tmp_path, path, lost, capsys):
+    write_zeros(path, without(shapes("WAN22_S2V"), lost))
+    assert main(["convert", path, str(tmp_path / "out.safetensors")]) == 1 and lost in capsys.readouterr().err
+
+
+def test_the_browser_knows_every_kind_of_refusal():
+    script = (Path(__file__).parents[2] / "web" / "notices.js").read_text()
+    pattern, kinds = re.search(r"OUR_ERRORS = /(.*)/;", script)[1], [OctavoError, *OctavoError.__subclasses__()]
+    assert len(kinds) > 2 and all(re.search(pattern, full_type_name(kind)) for kind in kinds)
+    assert not re.search(pattern, full_type_name(json.JSONDecodeError))
+    with pytest.raises(TypeError, match="will not show on screen"):
+        type("QuietError", (OctavoError,), {})
+
+
 def test_the_commands_say_when_they_could_not_check(tmp_path, path, monkeypatch, caplog):
     write_zeros(path, {"time_in.weight": (8, 8), "of_a_later_family.weight": (8, 8)})
     assert main(["inspect", path]) == 0 and "nothing checked that the file is complete" in caplog.text
@@ -166,6 +192,29 @@ def test_an_encoders_unused_layers_are_said_but_not_its_head(path, qwen3, caplog
     extras = {"lm_head.weight": (64, 2560), "audio_tower.proj.weight": (8, 8)}
     load_clip(write_zeros(path, qwen3 | extras), "lumina2", Options("as_saved"))
     assert "no place for 1 layer of it, such as 'audio_tower'" in caplog.text
+
+
+def t5_shapes(name):
+    config = json.loads(Path(t5.__file__).with_name(f"{name}_config_xxl.json").read_text())
+    return outlines.shapes_of_model(t5.T5(config, torch.float16, "meta", comfy.ops.disable_weight_init))
+
+
+def test_a_second_copy_of_the_token_table_is_not_worth_a_word(path, caplog):
+    found = t5_shapes("t5")
+    assert main(["inspect", write_zeros(path, found | {"encoder.embed_tokens.weight": found["shared.weight"]})]) == 0
+    assert "Octavo:" not in caplog.text
+
+
+def test_the_commands_blame_what_the_files_own_type_lacks(path, capsys):
+    assert main(["inspect", write_zeros(path, t5_shapes("umt5"))]) == 1
+    assert "lacks the tokenizer" in capsys.readouterr().err
+    assert main(["inspect", write_zeros(path, t5_shapes("t5") | {"encoder.final_layer_norm.weight": (8,)})]) == 1
+    assert "final_layer_norm" in capsys.readouterr().err
+
+
+def test_the_commands_only_warn_where_load_clip_leaves_the_file_to_stock(path, qwen3, monkeypatch, caplog):
+    monkeypatch.setattr(encoder_outline, "_skeleton", lambda *_: torch.empty(1, device="meta").item())
+    assert main(["inspect", write_zeros(path, qwen3)]) == 0 and "nothing checked" in caplog.text
 
 
 def test_a_table_that_is_read_without_a_call_is_missed(path):
