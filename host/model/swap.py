@@ -84,6 +84,8 @@ def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, me
     """
     if why := foreign_weights(parent):
         return unchanged(parent, why)
+    if is_patched(parent):
+        warn_if_folded(parent)
     unload(parent)
     return derive(parent, new_base(parent, layers, state), merged)
 
@@ -105,8 +107,6 @@ def new_base(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Ba
 def derive(parent: Patcher, base: Base, merged: Collection[str] = ()) -> Patcher:
     """The new model with the parent's patches, except the weight patches of the `merged` layers."""
     with collect_warnings() as warnings:
-        if is_patched(parent):
-            warn_if_folded(parent)
         patcher = with_patches_of(parent, *base)
     for name in merged:
         patcher.patches.pop(name + ".weight", None)

@@ -39,6 +39,11 @@ def test_save_model_writes_again_only_when_its_own_file_has_gone(server):
 def test_benchmark_shows_each_precisions_own_figures_on_a_cached_run(server):
     prompt = api_workflow("octavo_benchmark")
     prompt[node_id(prompt, "OctavoBenchmark")]["inputs"]["steps"] = 2
+    loader = prompt[node_id(prompt, "UNETLoader")]
+    loader |= {"class_type": LOADER, "inputs": {"unet_name": loader["inputs"]["unet_name"]}}
+    for node in prompt.values():
+        if node["class_type"] == "OctavoAccelerate":
+            node["inputs"]["precision"] = "as_saved"
 
     def figures(precision):
         prompt[node_id(prompt, LOADER)]["inputs"]["precision"] = precision
