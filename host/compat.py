@@ -11,6 +11,7 @@ import copy
 import ctypes
 import functools
 import importlib
+import operator
 import pkgutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -149,30 +150,38 @@ def read_weight(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 _PIN_SUBSETS = ("weights", "weights-fast")  # the second is from after 0.33
 
 
+def _parts(weight: Any) -> list[torch.Tensor]:
+    """The codes and then the scales in one of comfy-kitchen's tensors."""
+    return [getattr(weight, part) for part in weight.__tensor_flatten__()[0]]
+
+
 def stream_in_place(module: Any) -> torch.Tensor | None:
     """Have dynamic VRAM stream a layer that Octavo rounded from the RAM that it is in. Returns that buffer (0.30).
 
-    Dynamic VRAM first gathers a layer's tensors into a pinned copy, which would hold the weights twice. If they already
-    lie as it would gather them, their buffer takes that copy's place.
+    Dynamic VRAM first gathers a layer's tensors into a pinned copy, which would hold the weights twice. If the codes
+    already lie where it would put them, with room for the rest, their buffer takes that copy's place.
     """
     pins = module.__dict__.setdefault("_pins", {})
-    for subset in _PIN_SUBSETS:
-        if pins.get(subset, {}).get("is_octavos"):
-            del pins[subset]
     tensors, whole = [module.weight, module.bias], whole_buffer(module.weight._qdata)
+    if filled_from := pins.get(_PIN_SUBSETS[0], {}).get("octavo_tensors"):
+        if all(map(operator.is_, filled_from, tensors)):
+            return whole
+        for subset in _PIN_SUBSETS:
+            del pins[subset]
     if whole is None or not is_streamed(module) or any("pin" in pin for pin in pins.values()):
         return None
     memory = importlib.import_module("comfy.memory_management")
     if (size := memory.vram_aligned_size(tensors)) > len(whole):
         return None
     weight, bias = memory.interpret_gathered_like(tensors, whole)
-    parts = module.weight.__tensor_flatten__()[0]
-    if any(getattr(weight, part).data_ptr() != getattr(module.weight, part).data_ptr() for part in parts):
+    (place, *places), (codes, *scales) = _parts(weight), _parts(module.weight)
+    if place.data_ptr() != codes.data_ptr():
         return None
-    if bias is not None:
-        with torch.inference_mode():
-            bias.copy_(module.bias)
-    pins.update({subset: {"pin": whole[:size], "registered": True, "is_octavos": True} for subset in _PIN_SUBSETS})
+    with torch.inference_mode():
+        for target, part in zip([*places, bias], [*scales, module.bias], strict=True):
+            if target is not None:
+                target.copy_(part)
+    pins.update(dict.fromkeys(_PIN_SUBSETS, {"pin": whole[:size], "registered": True, "octavo_tensors": tensors}))
     return whole
 
 

@@ -5,7 +5,6 @@ On Linux such a tensor therefore gets an anonymous map of its own.
 """
 
 import contextlib
-import itertools
 import math
 import mmap
 import sys
@@ -54,21 +53,17 @@ def copy_to_ram(tensor: Tensor) -> Tensor:
     return _fill(empty_in_ram(tensor.shape, tensor.dtype), tensor)
 
 
-def copy_together(tensors: Sequence[Tensor], spare: int) -> list[Tensor]:
-    """Copies that follow one another in one buffer, with room for `spare` bytes after them.
+def copy_with_room(tensor: Tensor, others: Sequence[int]) -> Tensor:
+    """A copy at the start of a buffer, which has room after it for tensors of these sizes in bytes.
 
-    Each has a storage of its own, because safetensors refuses tensors that share one.
+    Its storage ends where it does, so that whatever saves or measures the tensor leaves the room out.
     """
-    starts = [0, *itertools.accumulate(round_up(tensor.nbytes, _ALIGNMENT) for tensor in tensors)]
-    whole = empty_in_ram([starts[-1] + round_up(spare, _ALIGNMENT)], torch.uint8)
-    copies = []
-    for tensor, start in zip(tensors, starts, strict=False):
-        place = torch.frombuffer(whole.numpy(), dtype=tensor.dtype, count=tensor.numel(), offset=start)
-        copies.append(_fill(place.view(tensor.shape), tensor))
-    copies[0].untyped_storage().octavo_buffer = whole  # type: ignore[attr-defined]
-    return copies
+    whole = empty_in_ram([sum(round_up(size, _ALIGNMENT) for size in (tensor.nbytes, *others))], torch.uint8)
+    place = torch.frombuffer(whole.numpy(), dtype=tensor.dtype, count=tensor.numel())
+    place.untyped_storage().octavo_buffer = whole  # type: ignore[attr-defined]
+    return _fill(place.view(tensor.shape), tensor)
 
 
 def whole_buffer(tensor: Tensor) -> Tensor | None:
-    """For the first result of `copy_together`, the bytes that hold them all. None for any other tensor."""
+    """For a result of `copy_with_room`, its bytes and the room. None for any other tensor."""
     return getattr(tensor.untyped_storage(), "octavo_buffer", None)

@@ -30,7 +30,7 @@ def pip(verb, *words):
 
 def shipped(root):
     files = (path.relative_to(root) for path in root.rglob("*") if path.suffix in SHIPPED_KINDS)
-    return {path for path in files if path.parts[0] not in (*NOT_SHIPPED, "README.md")}
+    return {path for path in files if path.parts[0] not in (*NOT_SHIPPED, "README.md", "CHANGELOG.md")}
 
 
 def left_behind(folder, names):

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import decode, rotate
 from ...kernels.operands import ScaleKind, WeightScale
-from ...kernels.ram import copy_together
+from ...kernels.ram import copy_with_room
 
 NEEDS_OCTAVO = "octavo_"
 """Starts the format name of a layer that stock ComfyUI would misread, so that it refuses the file instead."""
@@ -206,16 +206,17 @@ class Weight(NamedTuple):
         return values if self.smooth is None else values * self.smooth
 
     def to(self, device: torch.device | str) -> Weight:
-        """From a GPU to RAM, the tensors go into one buffer with room for a bias, from which ComfyUI can stream them.
+        """From a GPU to RAM, the codes get room for the rest of the layer, so that ComfyUI can stream it from there.
 
-        Tensors that are on the heap stay there: moved to a map, they would leave a hole of their size.
+        Codes that are on the heap stay there: moved to a map, they would leave a hole of their size.
         """
-        tensors = [tensor for tensor in (self.codes, self.scale, self.smooth) if tensor is not None]
+        smooth = None if self.smooth is None else self.smooth.to(device)
         if torch.device(device).type == "cpu" and not self.codes.is_cpu:
-            codes, scale, *smooth = copy_together(tensors, spare=self.shape[0] * torch.float32.itemsize)
+            bias_bytes = self.shape[0] * torch.float32.itemsize
+            codes = copy_with_room(self.codes, (self.scale.nbytes, 0 if smooth is None else smooth.nbytes, bias_bytes))
         else:
-            codes, scale, *smooth = (tensor.to(device) for tensor in tensors)
-        return self._replace(codes=codes, scale=scale, smooth=smooth[0] if smooth else None)
+            codes = self.codes.to(device)
+        return self._replace(codes=codes, scale=self.scale.to(device), smooth=smooth)
 
     @property
     def stock(self) -> bool:

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from comfyui_octavo.kernels.encoding import round_up
-from comfyui_octavo.kernels.ram import STAGING_BYTES, copy_to_ram, copy_together, whole_buffer
+from comfyui_octavo.kernels.ram import STAGING_BYTES, copy_to_ram, copy_with_room, whole_buffer
 from comfyui_octavo.quant.formats import Int8
 from support import DEVICE
 
@@ -39,12 +39,10 @@ def test_what_is_in_ram_already_is_not_copied():
 
 
 @pytest.mark.parametrize("rows", [3, 2051])
-def test_tensors_copied_together_follow_one_another_and_can_be_saved(rows):
-    tensors = {"codes": random_bytes((rows, 1033)), "scale": torch.randn(rows, 1), "one": torch.tensor(2.0)}
-    copies = copy_together([tensor.to(DEVICE) for tensor in tensors.values()], spare=5000)
-    whole = whole_buffer(copies[0])
-    starts = [copy.data_ptr() - whole.data_ptr() for copy in copies]
-    assert starts == [0, round_up(rows * 1033, 1024), round_up(rows * 1033, 1024) + round_up(rows * 4, 1024)]
-    assert len(whole) == starts[2] + 1024 + 5120 and whole_buffer(copies[1]) is None
-    saved = safetensors.torch.load(safetensors.torch.save(dict(zip(tensors, copies, strict=True))))
-    assert all(torch.equal(saved[name], tensor) for name, tensor in tensors.items())
+def test_a_copy_with_room_starts_its_buffer_and_can_be_saved(rows):
+    codes = random_bytes((rows, 1033))
+    copy = copy_with_room(codes.to(DEVICE), (4, 5000))
+    whole = whole_buffer(copy)
+    assert whole.data_ptr() == copy.data_ptr() and len(whole) == round_up(rows * 1033, 1024) + 1024 + 5120
+    assert torch.equal(safetensors.torch.load(safetensors.torch.save({"codes": copy}))["codes"], codes)
+    assert whole_buffer(codes) is None
