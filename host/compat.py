@@ -181,7 +181,8 @@ def stream_in_place(module: Any) -> torch.Tensor | None:
         for target, part in zip([*places, bias], [*scales, module.bias], strict=True):
             if target is not None:
                 target.copy_(part)
-    pins.update(dict.fromkeys(_PIN_SUBSETS, {"pin": whole[:size], "registered": True, "octavo_tensors": tensors}))
+    for subset in _PIN_SUBSETS:
+        pins[subset] = {"pin": whole[:size], "registered": True, "octavo_tensors": tensors}
     return whole
 
 
