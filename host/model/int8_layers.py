@@ -53,7 +53,7 @@ def runs_natively(module: Any, device: torch.device) -> bool:
 
 
 def becomes_int8(module: Any) -> bool:
-    """Whether one of ComfyUI's quantized Linears is in a format that only `int8_layers` takes."""
+    """Whether one of ComfyUI's quantized Linears is in a float format that can be rounded to int8 at each use."""
     return getattr(module, "quant_format", None) in _SOURCES and not compat.scales_its_input(module)
 
 
@@ -63,9 +63,9 @@ def _stock_weight(module: Any) -> Weight | None:
     if not is_quantized(module):
         source = _SOURCES.get(tensor.dtype)
         return source and Rerounded.of(source, tensor.detach(), torch.ones((), device=tensor.device))
-    source = _SOURCES.get(getattr(module, "quant_format", None))
-    if source is None or compat.scales_its_input(module):
+    if not becomes_int8(module):
         return None
+    source = _SOURCES[module.quant_format]
     codes, scale, *blocks = tensor.layout_cls.get_plain_tensors(tensor)
     if source == "nvfp4" and not tensor.shape[1] % NVFP4_BLOCK:
         weight = Rerounded.of_nvfp4(codes, blocks[0], scale)

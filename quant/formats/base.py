@@ -159,7 +159,7 @@ class Format(ABC):
     @property
     def stock(self) -> bool:
         """Whether stock ComfyUI reads it correctly."""
-        return True
+        return not self.is_read_only
 
     def metadata(self) -> dict[str, Any]:
         """Its part of the layer's `comfy_quant` JSON."""

@@ -88,10 +88,6 @@ class Gguf(Packed):
         signal = torch_ops.decode_gguf(blocks, self.type_name, kind.values, torch.float32).square().mean()
         return float(steps.square().mean() / 12 / signal) if signal else 0.0
 
-    @property
-    def stock(self) -> bool:
-        return False
-
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], one_scale: bool) -> Format | None:
         return None

@@ -122,10 +122,6 @@ class Rerounded(Packed):
         """The stored format's own, which is ten times that of int8 or more."""
         return 10 ** (_NOISE_DB[self.source] / 10) if self.source in _NOISE_DB else super().estimated_error(weight)
 
-    @property
-    def stock(self) -> bool:
-        return False
-
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], one_scale: bool) -> Format | None:
         return None
