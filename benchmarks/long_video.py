@@ -23,7 +23,7 @@ import comfy.model_management  # isort: skip
 import random_models  # isort: skip
 from families import FAMILIES  # isort: skip
 
-from comfyui_octavo.fusion import chunking
+from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate
 
 LATENTS = {

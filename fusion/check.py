@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..kernels.ram import copy_to_ram
 from .graph import Failed, views_in
-from .plan import Plan
+from .run.plan import Plan
 
 _COMPARED_ROWS = 2048
 _NUDGE = 2**-7  # one step of bfloat16

@@ -14,14 +14,14 @@ from torch import nn
 from ..errors import first_line, is_out_of_memory, quoted
 from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
-from .arguments import Arguments, Vocabulary
 from .check import agrees
 from .graph import Failed, Graph, Unsupported
 from .host import Host
-from .plan import Plan
-from .record import Recorder, VocabularyGrew
-from .shadow import Tree
+from .run.plan import Plan
 from .shortening import cuts
+from .trace.arguments import Arguments, Vocabulary
+from .trace.record import Recorder, VocabularyGrew
+from .trace.shadow import Tree
 
 _MOST_CALLS = 1024
 _MOST_PLANS = 48

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .graph import Attention
-from .plan import Plan
+from .run.plan import Plan
 
 _DIVISORS = (8, 2)
 """One token in so many is kept. The first cut can lose whole segments, such as a video after its reference pictures."""

@@ -11,8 +11,8 @@ from torch import nn
 from ...errors import warn_once
 from ...fusion.fuser import Fuser
 from ...fusion.graph import Unsupported
-from ...fusion.plan import Plan
-from ...fusion.shadow import is_own_method
+from ...fusion.run.plan import Plan
+from ...fusion.trace.shadow import is_own_method
 from .comfy_host import ComfyHost
 
 _HOST = ComfyHost()

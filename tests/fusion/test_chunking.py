@@ -21,8 +21,9 @@ from comfy.ldm.modules import attention as host_attention
 from comfy.nested_tensor import NestedTensor
 
 from comfyui_octavo import fallback
-from comfyui_octavo.fusion import chunking, fuser
+from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.host.accelerate import accelerate, blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.linear import OctavoLinear

@@ -11,9 +11,11 @@ from support.backends import correct_product, failures, own_dispatcher, raises  
 from support.fusion import make_arguments, make_block  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import collect_warnings
-from comfyui_octavo.fusion import chunking, fuser, record, steps
+from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
-from comfyui_octavo.fusion.linear_step import FusedLinear
+from comfyui_octavo.fusion.run import chunking, steps
+from comfyui_octavo.fusion.run.linear_step import FusedLinear
+from comfyui_octavo.fusion.trace import record
 from comfyui_octavo.host.accelerate import blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.quant.formats import Int8

@@ -10,8 +10,8 @@ from support.fusion import make_arguments, make_block  # isort: skip  (starts Co
 import comfy.model_management
 
 from comfyui_octavo.fallback import Failures
-from comfyui_octavo.fusion import launch_group
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.run import launch_group
 from comfyui_octavo.host.accelerate import accelerate, blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.quantize import quantize_model

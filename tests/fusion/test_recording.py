@@ -17,9 +17,11 @@ import comfy.memory_management
 import comfy.ops
 from comfy.model_patcher import LowVramPatch
 
-from comfyui_octavo.fusion import fuser, record, steps
+from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
+from comfyui_octavo.fusion.run import steps
+from comfyui_octavo.fusion.trace import record
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.kernels import allocation
 from comfyui_octavo.quant.formats import Int8
@@ -150,7 +152,7 @@ def test_arguments_that_share_memory_with_one_that_is_written(run):
 
 @pytest.mark.parametrize("kind", ["geglu", "redone_prefix"])
 def test_a_plan_that_is_a_twentieth_off_is_caught_and_the_input_restored(run, kind, monkeypatch):
-    from comfyui_octavo.fusion.linear_step import FusedLinear
+    from comfyui_octavo.fusion.run.linear_step import FusedLinear
 
     launch = FusedLinear._launch
 

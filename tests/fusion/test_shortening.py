@@ -7,8 +7,9 @@ from support import DEVICE, models, snr  # isort: skip  (starts ComfyUI)
 
 from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
 
-from comfyui_octavo.fusion import chunking, fuser, shortening
+from comfyui_octavo.fusion import fuser, shortening
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options

@@ -19,8 +19,8 @@ from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
-from comfyui_octavo.fusion.plan import Plan
-from comfyui_octavo.fusion.rewrite import Rewriter
+from comfyui_octavo.fusion.passes.rewrite import Rewriter
+from comfyui_octavo.fusion.run.plan import Plan
 from comfyui_octavo.host.accelerate import accelerate, blocks, status
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.quantize import held_weight, quantize_model
@@ -119,7 +119,7 @@ def test_video_from_a_first_frame(name):
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="every test runs the kernels on a GPU")
 def test_the_triton_kernels_inside_a_block_in_the_interpreter(own_fuser, monkeypatch):
-    from comfyui_octavo.fusion import steps
+    from comfyui_octavo.fusion.run import steps
     from comfyui_octavo.kernels import launch, triton_ops
     from comfyui_octavo.runtime import dispatch, requirements
 

@@ -11,8 +11,8 @@ import comfy.ldm.modules.attention as host_attention
 import comfy.samplers
 
 from comfyui_octavo.errors import collect_warnings
-from comfyui_octavo.fusion import chunking
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.host.accelerate import accelerate, attention, attention_8bit, blocks, status
 from comfyui_octavo.host.accelerate.attention_8bit import EightBitAttention
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost

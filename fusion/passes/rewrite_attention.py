@@ -3,12 +3,12 @@
 import dataclasses
 from typing import NamedTuple
 
-from ..kernels.operands import HeadOps
+from ...kernels.operands import HeadOps
+from ..graph import Attention, Op, View, views_in
+from ..run.steps import Attend, Pass, Step
 from .choice import Replacement, gather, value_of
 from .dataflow import Grid, Value
-from .graph import Attention, Op, View, views_in
 from .patterns import Patterns, in_segments
-from .steps import Attend, Pass, Step
 
 _ALIGNMENT = 8  # elements; attention kernels read 16 bytes at a time
 

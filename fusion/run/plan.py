@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..fallback import Failures
-from ..kernels.availability import runs_triton, triton_ops
-from ..kernels.operands import HeadOps
-from ..kernels.precompile import placeholder, rehearsal
-from ..runtime.dispatch import FEW_ROWS
-from ..units import counted
+from ...fallback import Failures
+from ...kernels.availability import runs_triton, triton_ops
+from ...kernels.operands import HeadOps
+from ...kernels.precompile import placeholder, rehearsal
+from ...runtime.dispatch import FEW_ROWS
+from ...units import counted
+from ..graph import Attention, Graph, Linear, Parameter, views_in
+from ..host import Host
+from ..passes.choice import Replacement
+from ..passes.rewrite import Rewriter
 from . import chunking
-from .choice import Replacement
-from .graph import Attention, Graph, Linear, Parameter, views_in
-from .host import Host
 from .launch_group import in_groups
 from .linear_step import FusedLinear
-from .rewrite import Rewriter
 from .steps import Allocate, Attend, Frame, Pass, Step, getter
 
 

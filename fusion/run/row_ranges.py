@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..kernels.operands import Epilogue, HeadOps, Prologue, RowOp
-from .graph import View
+from ...kernels.operands import Epilogue, HeadOps, Prologue, RowOp
+from ..graph import View
 from .linear_step import FusedLinear
 from .steps import Pass, Step
 

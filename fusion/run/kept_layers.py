@@ -5,7 +5,7 @@ Each fetch of a streamed layer crosses the bus, and may add the layer's bias pat
 
 import torch
 
-from .host import Borrowed
+from ..host import Borrowed
 from .linear_step import FusedLinear
 from .steps import Frame, Step
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .graph import Op, View, views_in
+from ..graph import Op, View, views_in
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ..graph import View
 from .attention_by_heads import lean_attention
-from .graph import View
 from .kept_layers import Keep, KeptLinear
 from .linear_step import FusedLinear
 from .row_ranges import Access, accesses, linear_on, pass_on, token_count

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from ..graph import View
+from ..run.steps import Step
 from .dataflow import Grid, Value
-from .graph import View
 from .patterns import Match
-from .steps import Step
 
 
 class Replacement(NamedTuple):

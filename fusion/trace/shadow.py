@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..host import Host
 from .arguments import ATOMS, Vocabulary
-from .host import Host
 
 _TORCH_STATE = frozenset(vars(nn.Module())) - {"training"}
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")

@@ -21,15 +21,16 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..errors import first_line, quoted
+from ...errors import first_line, quoted
+from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Unsupported, View
+from ..host import Host
 from .arguments import ATOMS, Abort, Arguments, StandIns, Unread, Vocabulary, contents
-from .graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Unsupported, View
-from .host import Host
 from .shadow import Tree, named_tensors, other_attributes, shadow_tree
 
 _META = torch.device("meta")
 _PLAIN = ATOMS | {torch.layout, torch.memory_format, complex}
 _TRUSTED = frozenset({"torch", "typing_extensions", *sys.stdlib_module_names})
+_FUSION = __name__.removesuffix("trace.record")
 _READS_VALUES = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzero")
 
 
@@ -158,7 +159,7 @@ class Recorder(TorchDispatchMode):
 
     def _is_plumbing(self, module: str) -> bool:
         generated = module.startswith("namedtuple_")  # the constructor of any named tuple
-        return generated or module.rpartition(".")[0] == __package__ or module == type(self._host).__module__
+        return generated or module.startswith(_FUSION) or module == type(self._host).__module__
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         sys.setprofile(None)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..runtime.dispatch import dispatcher_for
-from ..runtime.replay import Site
-from .host import Borrowed
+from ...runtime.dispatch import dispatcher_for
+from ...runtime.replay import Site
+from ..host import Borrowed
 from .linear_step import FusedLinear, kind_of
 from .steps import Allocate, Fetch, Frame, Pass, Step
 

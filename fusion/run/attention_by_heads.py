@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from ..kernels.operands import Prologue
-from .graph import Op, View, views_in
+from ...kernels.operands import Prologue
+from ..graph import Op, View, views_in
 from .steps import Attend, Frame, Pass, Step
 
 _GROUPS = 8

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .graph import Graph, Linear, View, views_in
+from ..graph import Graph, Linear, View, views_in
 from .semantics import Expression, Write, writes_of
 
 Offsets = NDArray[np.int64]

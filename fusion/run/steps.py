@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.availability import quantizer_ops
-from ..kernels.operands import HeadOps, Prologue
-from ..runtime.passes import run_pass
-from ..runtime.replay import Site
-from .graph import Attention, Collection, Given, Linear, Op, Parameter, Part, View, views_in
-from .host import Host
+from ...kernels.availability import quantizer_ops
+from ...kernels.operands import HeadOps, Prologue
+from ...runtime.passes import run_pass
+from ...runtime.replay import Site
+from ..graph import Attention, Collection, Given, Linear, Op, Parameter, Part, View, views_in
+from ..host import Host
 
 
 @dataclass

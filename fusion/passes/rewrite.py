@@ -8,14 +8,14 @@ needed in turn. So the operators that a kernel absorbed drop out, unless somethi
 from functools import partial
 from typing import Any
 
-from ..runtime.dispatch import FEW_ROWS
+from ...runtime.dispatch import FEW_ROWS
+from ..graph import Attention, Graph, Linear, Op, Parameter, View, views_in
+from ..run.linear_step import FusedLinear
+from ..run.steps import Attend, Fetch, Pass, Recorded, Step
 from .choice import Replacement, gather, value_of
 from .dataflow import Dataflow, Grid, Value
-from .graph import Attention, Graph, Linear, Op, Parameter, View, views_in
-from .linear_step import FusedLinear
 from .patterns import Match, Patterns, in_segments
 from .rewrite_attention import rewrite_attention
-from .steps import Attend, Fetch, Pass, Recorded, Step
 
 _MOST_GEMMS = 6  # for one output; with more segments, one GEMM and a pass for the gates cost less
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.operands import Epilogue, Prologue
-from ..runtime import rehearsal
-from ..runtime.backends import Backend
-from ..runtime.call import Activations, Call
-from ..runtime.dispatch import RUN_AGAIN, dispatcher_for
-from ..runtime.replay import Site
-from .graph import View
-from .host import Borrowed
+from ...kernels.operands import Epilogue, Prologue
+from ...runtime import rehearsal
+from ...runtime.backends import Backend
+from ...runtime.call import Activations, Call
+from ...runtime.dispatch import RUN_AGAIN, dispatcher_for
+from ...runtime.replay import Site
+from ..graph import View
+from ..host import Borrowed
 from .steps import Frame, Step, buffers_in, shape_of
 
 

@@ -13,9 +13,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..kernels.operands import MOST_OPERANDS, NORMS, Epilogue, HeadOps, Prologue, RowOp
+from ...kernels.operands import MOST_OPERANDS, NORMS, Epilogue, HeadOps, Prologue, RowOp
+from ..graph import Linear, View
 from .dataflow import Dataflow, Grid, Split, Term, Value, require_same
-from .graph import Linear, View
 from .semantics import FLOATS, Write
 
 _CHEAP = frozenset({"copy", "mul", "add"})

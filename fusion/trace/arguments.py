@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .graph import Given, Part
+from ..graph import Given, Part
 
 _FLAGS = frozenset({type(None), bool, torch.dtype})  # compared with `is`, which a stand-in cannot notice
 ATOMS = _FLAGS | {int, float, str, torch.device, torch.Size}

@@ -1,0 +1,1 @@
+"""The passes that move the operators of a graph onto our kernels."""
