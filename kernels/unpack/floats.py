@@ -12,14 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import hardware
-from ..convert import decode, from_e2m1, from_e8m0, largest, nvfp4_blocks, nvfp4_scale, swizzled, to_int8
+from ..convert import decode, from_e2m1, from_e8m0, nvfp4_blocks, nvfp4_scale, swizzled
 from ..launch import aligned, launch
-from ..operands import SMALLEST_AMAX, WeightScale
+from ..operands import WeightScale
 from ..quantize.rotate import rotate_narrow
 from ..reference import torch_ops
-
-_WIDEST = 1 << 15  # wider rows do not fit in registers
-_SMALLEST_AMAX = tl.constexpr(SMALLEST_AMAX)
+from .row import WIDEST, store_as_int8, store_chunk, warps_for
 
 
 @dataclass(frozen=True)
@@ -75,12 +73,6 @@ def _factor(scale: tl.tensor, row: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _store(row: tl.tensor, values: tl.tensor, START: tl.constexpr, S: tl.constexpr) -> None:
-    columns = START + tl.arange(0, S.chunk)
-    tl.store(row + columns, values, columns < S.width)
-
-
-@triton.jit
 def _rotated(values: tl.tensor, S: tl.constexpr) -> tl.tensor:
     if S.group:
         held = values.to(tl.float32).to(tl.bfloat16) if S.needs_range else values
@@ -106,28 +98,16 @@ def octavo_unpack_floats(
 
     if out_scale is None:
         for i in tl.static_range(CHUNKS):
-            _store(out, loaded[i].to(tl.float32) * factor, i * S.chunk, S)
+            store_chunk(out, loaded[i].to(tl.float32) * factor, i * S.chunk, S)
     else:
         chunks: tl.tuple = ()
         for i in tl.static_range(CHUNKS):
             chunks = chunks + (_rotated(loaded[i], S),)
-        sizes = tl.abs(chunks[0])
-        for i in tl.static_range(1, CHUNKS):
-            sizes = tl.maximum(sizes, tl.abs(chunks[i]), tl.PropagateNan.ALL)
-        amax = tl.maximum(largest(sizes, 0), _SMALLEST_AMAX, tl.PropagateNan.ALL)
-        top = tl.full((), 127.0, tl.float32)
-        tl.store(out_scale + row, tl.div_rn(amax, top) * factor)
-        inverse = tl.div_rn(top, amax)
-        for i in tl.static_range(CHUNKS):
-            _store(out, to_int8(chunks[i] * inverse), i * S.chunk, S)
-
-
-def _warps(width: int) -> int:
-    return 2 if width <= 4096 else 4 if width <= 8192 else 8 if width <= 16384 else 16
+        tl.store(out_scale + row, store_as_int8(out, chunks, S) * factor)
 
 
 def _launch(codes: Tensor, scale: WeightScale, out: Tensor, out_scale: Tensor | None, group: int) -> None:
-    gpu, warps = hardware.gpu_of(codes.device), _warps(out.shape[1])
+    gpu, warps = hardware.gpu_of(codes.device), warps_for(out.shape[1])
     spec = Spec(
         width=out.shape[1],
         chunk=warps * 256,
@@ -143,7 +123,7 @@ def _launch(codes: Tensor, scale: WeightScale, out: Tensor, out_scale: Tensor | 
 
 def decode_floats(codes: Tensor, scale: WeightScale, dtype: torch.dtype) -> Tensor:
     """The matrix [N, K] that a weight's codes and scales stand for, in `dtype`. `WeightScale` has their layouts."""
-    if scale.width(codes) > _WIDEST:
+    if scale.width(codes) > WIDEST:
         return torch_ops.decode_floats(codes, scale, dtype)
     out = codes.new_empty((len(codes), scale.width(codes)), dtype=dtype)
     _launch(codes, scale, out, None, 0)
@@ -152,7 +132,7 @@ def decode_floats(codes: Tensor, scale: WeightScale, dtype: torch.dtype) -> Tens
 
 def unpack_floats(codes: Tensor, scale: WeightScale, group: int) -> tuple[Tensor, Tensor]:
     """That matrix, rotated in groups of `group` values, as int8 codes [N, K] and float32 scales [N]."""
-    if scale.width(codes) > _WIDEST:
+    if scale.width(codes) > WIDEST:
         return torch_ops.unpack_floats(codes, scale, group)
     out = codes.new_empty((len(codes), scale.width(codes)), dtype=torch.int8)
     out_scale = codes.new_empty(len(codes), dtype=torch.float32)

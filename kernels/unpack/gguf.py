@@ -13,18 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import hardware
-from ..convert import largest, to_int8
 from ..gguf_types import BLOCK_TYPES, IQ4_LEVELS, BlockType
 from ..launch import launch
-from ..operands import SMALLEST_AMAX
 from ..quantize.rotate import rotate
 from ..reference import torch_ops
+from .row import WIDEST, store_as_int8, store_chunk, warps_for
 
-_WIDEST = 1 << 15  # wider rows do not fit in registers
 _LANES = 8
 LANES = tl.constexpr(_LANES)
 _EACH_BYTE, _SIGN_BITS = tl.constexpr(0x01010101), tl.constexpr(0x80808080 - 2**32)
-_SMALLEST_AMAX = tl.constexpr(SMALLEST_AMAX)
 # Four to a word, as unsigned bytes: a register lookup is quicker than a gather from memory.
 _LEVELS = bytes(level + 128 for level in IQ4_LEVELS)
 _WORD0, _WORD1, _WORD2, _WORD3 = (
@@ -168,12 +165,6 @@ def _chunk(row: tl.tensor, lead: tl.tensor, START: tl.constexpr, S: tl.constexpr
 
 
 @triton.jit
-def _store(row: tl.tensor, values: tl.tensor, START: tl.constexpr, S: tl.constexpr) -> None:
-    columns = START + tl.arange(0, S.chunk)
-    tl.store(row + columns, values, columns < S.width)
-
-
-@triton.jit
 def octavo_unpack_gguf(packed: tl.tensor, out: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> None:
     """Without `scale`, the values are stored as they are."""
     CHUNKS: tl.constexpr = (S.width + S.chunk - 1) // S.chunk
@@ -187,7 +178,7 @@ def octavo_unpack_gguf(packed: tl.tensor, out: tl.tensor, scale: tl.tensor, S: t
 
     if scale is None:
         for i in tl.static_range(CHUNKS):
-            _store(out, _chunk(row, lead, i * S.chunk, S), i * S.chunk, S)
+            store_chunk(out, _chunk(row, lead, i * S.chunk, S), i * S.chunk, S)
     else:
         chunks: tl.tuple = ()
         for i in tl.static_range(CHUNKS):
@@ -199,23 +190,11 @@ def octavo_unpack_gguf(packed: tl.tensor, out: tl.tensor, scale: tl.tensor, S: t
                     values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], tl.float32, False, 1)
                 values = rotate(values, S.group, tl.float32)
             chunks = chunks + (values,)
-        sizes = tl.abs(chunks[0])
-        for i in tl.static_range(1, CHUNKS):
-            sizes = tl.maximum(sizes, tl.abs(chunks[i]), tl.PropagateNan.ALL)
-        amax = tl.maximum(largest(sizes, 0), _SMALLEST_AMAX, tl.PropagateNan.ALL)
-        top = tl.full((), 127.0, tl.float32)
-        tl.store(scale + index, tl.div_rn(amax, top))
-        inverse = tl.div_rn(top, amax)
-        for i in tl.static_range(CHUNKS):
-            _store(out, to_int8(chunks[i] * inverse), i * S.chunk, S)
+        tl.store(scale + index, store_as_int8(out, chunks, S))
 
 
 def _fits(width: int) -> bool:
-    return width <= _WIDEST and width % _LANES == 0
-
-
-def _warps(width: int) -> int:
-    return 2 if width <= 4096 else 4 if width <= 8192 else 8 if width <= 16384 else 16
+    return width <= WIDEST and width % _LANES == 0
 
 
 def _launch(packed: Tensor, type_name: str, width: int, dtype: torch.dtype, group: int) -> tuple[Tensor, Tensor | None]:
@@ -225,7 +204,7 @@ def _launch(packed: Tensor, type_name: str, width: int, dtype: torch.dtype, grou
     rows = packed.numel() // kind.nbytes * kind.values // width
     out = packed.new_empty((rows, width), dtype=dtype)
     scale = packed.new_empty(rows, dtype=torch.float32) if dtype == torch.int8 else None
-    warps = _warps(width)
+    warps = warps_for(width)
     spec = Spec(kind, width, chunk=warps * 32 * _LANES, group=group, has_ptx=hardware.gpu_of(packed.device).sm > 0)
     launch(octavo_unpack_gguf, packed.device, (rows, 1), packed, out, scale, spec=spec, num_warps=warps)
     return out, scale
