@@ -32,7 +32,7 @@ def tiles_for(backend: Backend, call: Call, rows: int) -> frozenset[Tile]:
         return frozenset()
     if backend.kernel == "weight_only":
         return frozenset([choose_weight_only_tile(device, rows, n, call.lora is not None)])
-    kernel = "pointer" if (n | k) % 16 else backend.kernel
+    kernel = "pointer" if n % 8 else backend.kernel
     return frozenset(span.tile for span in choose_tiles(device, kernel, rows, n, k, call.dtype.itemsize))
 
 

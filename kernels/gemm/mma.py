@@ -270,6 +270,8 @@ def octavo_gemm_mma(
     y = _in_order(y, OUT, S)
     out_rows = (row + gl.arange(0, S.tile.m, gl.SliceLayout(1, OUT))).to(gl.int64)[:, None]
     out_columns = column + gl.arange(0, S.tile.n, gl.SliceLayout(0, OUT))[None, :]
+    # These are multiples of 8. Triton only notices multiples of 16, and would store value by value.
+    n, out_stride, residual_stride = n // 8 * 8, out_stride // 8 * 8, residual_stride // 8 * 8
     inside = (out_rows < m) & (out_columns < n)
     if residual is not None:
         y += gl.load(residual + out_rows * residual_stride + out_columns, inside, 0.0).to(gl.float32)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..operands import E4M3, NO_EPILOGUE, Epilogue, WeightScale
 from .epilogue import prepare
+from .pad import pad_columns
 from .pointer import gemm_pointer
 from .tiles import Span, Tile, choose_tiles
 from .tma import fits_tma, gemm_tma
@@ -40,7 +41,9 @@ def gemm(
         a, b = a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn)
     job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
     m, n, k = job.sizes
-    if not fits_tma(job) or (kernel == "mma" and k % 16):
+    if k % 16 and n % 8 == 0 and (tile.kernel if tile else kernel) != "pointer":  # the copies cost less than they gain
+        job = job._replace(a=pad_columns(job.a), b=pad_columns(job.b))
+    if not fits_tma(job):
         kernel = "pointer"
     spans = (Span(tile, 0, m),) if tile else choose_tiles(a.device, kernel, m, n, k, job.out.element_size())
     for span in spans:

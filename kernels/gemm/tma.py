@@ -77,10 +77,11 @@ def octavo_gemm_tma(
 
 
 def fits_tma(job: Job) -> bool:
-    """Whether N and every row stride are multiples of 16 elements, and every matrix starts on a 16-byte boundary."""
-    matrices = [matrix for matrix in (job.a, job.b, job.out, job.residual) if matrix is not None]
-    is_aligned = all(matrix.stride(0) % 16 == 0 and matrix.data_ptr() % 16 == 0 for matrix in matrices)
-    return len(job.b) % 16 == 0 and is_aligned
+    """Whether N is a multiple of 8, and every row of every matrix starts on a 16-byte boundary."""
+    codes_fit = all(codes.stride(0) % 16 == 0 for codes in (job.a, job.b))
+    floats = [matrix for matrix in (job.out, job.residual) if matrix is not None]
+    floats_fit = all(matrix.stride(0) % 8 == 0 and matrix.data_ptr() % 16 == 0 for matrix in floats)
+    return len(job.b) % 8 == 0 and codes_fit and floats_fit
 
 
 def gemm_tma(job: Job, tile: Tile) -> None:

@@ -117,6 +117,17 @@ def test_each_tile_with_the_whole_epilogue(tile, rank, in_place):
     check_whole_epilogue(triton_ops.gemm, args, rank=rank, in_place=in_place, rounds_twice=rounds_twice, tile=tile)
 
 
+@pytest.mark.parametrize("kernel", KERNELS[:-1])
+@pytest.mark.parametrize("format", [Int8(), MxFp8()], ids=["int8", "mxfp8"])
+def test_widths_that_are_no_multiple_of_16_keep_the_fast_kernels(kernel, format, monkeypatch):
+    if ON_GPU:
+        skip_unless_the_gpu_runs(kernel)
+    monkeypatch.setattr("comfyui_octavo.kernels.gemm.product.gemm_pointer", None)
+    monkeypatch.setattr("comfyui_octavo.kernels.hardware.gpu_of", lambda device: GPU)
+    args = exactly_summed_operands(*((1333, 840, 2520) if ON_GPU else (70, 136, 152)), format)
+    check_whole_epilogue(triton_ops.gemm, args, in_place=False, rounds_twice=kernel == "tma", kernel=kernel)
+
+
 @both_ops
 @every_format
 def test_each_kind_of_scale(ops, format):

@@ -24,6 +24,7 @@ from comfyui_octavo.kernels import triton_ops as ops
 from comfyui_octavo.kernels.attention.hopper import attend_hopper
 from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.gemm.indexed_dot import octavo_indexed_dot
+from comfyui_octavo.kernels.gemm.pad import pad_columns
 from comfyui_octavo.kernels.gguf_types import BLOCK_TYPES
 from comfyui_octavo.kernels.operands import E4M3, NVFP4_HEADER, Epilogue, HeadOps, Prologue, RowOp, WeightScale
 
@@ -95,6 +96,7 @@ def other_calls(gpu):
         return partial(ops.weight_only_gemm, *activations(rows, dtype), *weight, torch.bfloat16)
 
     x, vector = empty(M, K), empty(K)
+    yield None, "pad_columns", partial(pad_columns, empty(M, 2520, dtype=torch.int8))
     yield "float", "weight-only", weight_only(M, torch.float16, INT8_WEIGHT)
     yield "float", "weight-only, few rows", weight_only(8, torch.bfloat16, MX_WEIGHT)
     yield None, "weight-only GEMV", weight_only(1, torch.bfloat16, MX_WEIGHT)
