@@ -6,6 +6,7 @@ the wait longer. Only what gave a wrong result stays off.
 """
 
 import math
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -26,11 +27,6 @@ def current_task() -> int:
     return _tasks
 
 
-def is_wrong_result(error: BaseException) -> bool:
-    """Whether it is how a first-use check says that a kernel ran, and was wrong."""
-    return type(error) is ArithmeticError
-
-
 class Failures(dict[Hashable, str]):
     """What is switched off now, and why."""
 
@@ -49,21 +45,34 @@ class Failures(dict[Hashable, str]):
             self._counts[key] += 1
             _tables[id(self)] = self
 
-    def attempt(self, key: Hashable, fast: Callable[[], T], slow: Callable[[], T], warning: str) -> T:
+    def add_error(self, key: Hashable, error: Exception, prefix: str = "", for_good: bool = False) -> None:
+        """A plain `ArithmeticError` is how a check says that a kernel ran, and was wrong."""
+        self.add(key, prefix + first_line(error), for_good or type(error) is ArithmeticError)
+
+    def attempt(
+        self,
+        key: Hashable,
+        fast: Callable[[], T],
+        slow: Callable[[], T],
+        warning: str,
+        is_fatal: Callable[[Exception], bool] = is_out_of_memory,
+    ) -> T:
         """The result of `fast`, or of `slow` with a warning. `fast` must change nothing when it fails.
 
-        If `slow` fails too, the call was at fault, and nothing is held against `fast`. Nor is a lack of memory.
+        If `slow` fails too, the call was at fault, and nothing is held against `fast`. Nor is a fatal error.
         """
-        reason, for_good = self.get(key), False
-        if reason is None:
+        if key in self:
+            reason, result = self[key], slow()
+        else:
             try:
                 return fast()
             except Exception as error:
-                if is_out_of_memory(error):
+                if is_fatal(error):
                     raise
-                reason, for_good = first_line(error), is_wrong_result(error)
-        result = slow()
-        self.add(key, reason, for_good)
+                traceback.clear_frames(error.__traceback__)  # they hold the temporaries of `fast`
+                result = slow()
+                self.add_error(key, error)
+                reason = self[key]
         warn_once(f"{warning} ({reason}).")
         return result
 

@@ -12,9 +12,31 @@ from .benchmarks import stand_in
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("octavo-bench"), help="folder for linear.json and linear.png")
     parser.add_argument(
-        "--tune", action="store_true", help="instead, measure Octavo's tiles on this GPU and save their speeds"
+        "--tune", action="store_true", help="instead, forget this GPU's races, and time Octavo's tiles again"
     )
     stand_in.add_arguments(parser)
+
+
+def _race_again() -> None:
+    """The tiles race now, even on Hopper. The other races need a model, and run when it next needs them."""
+    import torch
+
+    from ..kernels.gemm import tiles
+    from ..kernels.hardware import gpu_of
+    from ..runtime import autotune, race
+    from ..system.availability import triton_unsupported
+    from .support.diagnosis import race_results
+
+    device = torch.device("cuda", torch.cuda.current_device())
+    gpu = gpu_of(device)
+    if reason := triton_unsupported(gpu):
+        raise OctavoError(f"There is nothing to tune: {reason}. `octavo doctor` gives the remedy.")
+    autotune.forget(gpu)
+    every = {tile: None for kernel in ("hopper", "tma", "mma", "pointer") for tile in tiles.candidates(gpu, kernel)}
+    race.race_tiles(device, torch.int8, list(every))
+    if not autotune.results(gpu):
+        raise OctavoError("No tile could be timed. Close what else uses the GPU's memory, or run `octavo doctor`.")
+    print(*race_results(device), sep="\n")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -24,12 +46,7 @@ def run(args: argparse.Namespace) -> int:
         raise OctavoError("The benchmark needs an NVIDIA or AMD GPU, and torch sees none. `octavo doctor` tells more.")
     stand_in.apply(args)
     if args.tune:
-        from .benchmarks.tune import tune
-
-        stored, speeds = tune(torch.device("cuda", torch.cuda.current_device()))
-        for name, speed in speeds.items():
-            print(f"{name:<44}{speed:>8.0f} TOP/s")
-        print(f"Stored in {stored}")
+        _race_again()
         return 0
 
     from ..host.locate import start_comfyui

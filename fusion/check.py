@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..kernels.ram import copy_to_ram
+from ..system.ram import copy_to_ram
 from .graph import Failed, views_in
 from .run.plan import Plan
 

@@ -8,15 +8,15 @@ import torch
 
 from ..errors import first_line, log
 from ..kernels.hardware import gpu_of
-from ..kernels.windows import setup_problems
 from ..runtime.check import load_reference_kernels
-from ..runtime.rehearsal import rehearse_first_launch
+from ..runtime.precompile import precompile_first_launch
+from ..system.windows import setup_problems
 from .ui.screen import prompt_server
 
 
 def _load_triton(device: torch.device) -> None:
     if not setup_problems(device):
-        rehearse_first_launch(device)
+        precompile_first_launch(device)
 
 
 def _load_cudnn_attention(device: torch.device) -> None:

@@ -1,27 +1,40 @@
-"""Allocate long-lived tensors outside the memory planner of newer ComfyUI releases.
+"""Allocate long-lived tensors outside the allocation planner of newer ComfyUI releases.
 
 The planner expects whatever a block allocates to be freed within that block. Caches, workspaces and other lasting
-tensors must be made while it is paused, which comfy-kitchen offers to its callers.
+tensors must be hidden from it.
 """
 
 import contextlib
-import sys
 import threading
 from collections.abc import Iterator
+
+import torch
 
 _local = threading.local()
 
 
+class Planner:
+    """This thread's planner. This class stands for none, and a host that may have one sets `planner` to its own."""
+
+    def bypassed(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def held_bytes(self, device: torch.device) -> int:
+        return 0
+
+
+planner = Planner()
+
+
 @contextlib.contextmanager
 def lasting_allocations() -> Iterator[None]:
-    """Pause the planner, if there is one. Unlike the planner's own pause, this can be nested."""
-    kitchen = sys.modules.get("comfy_kitchen.allocation")
-    if kitchen is None or getattr(_local, "paused", False):
+    """Inside, the planner sees no allocation. It can be nested."""
+    if getattr(_local, "is_bypassed", False):
         yield
         return
-    _local.paused = True
+    _local.is_bypassed = True
     try:
-        with kitchen.allocation_context():
+        with planner.bypassed():
             yield
     finally:
-        _local.paused = False
+        _local.is_bypassed = False

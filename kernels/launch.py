@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import precompile
 from .convert import INTERPRETED
-from .recording import recording
+from .launch_log import launch_log, unfinished, wait_for
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -75,16 +74,16 @@ def _variant(kernel: Any, device: torch.device, args: tuple, options: dict[str, 
 def launch(kernel: Any, device: torch.device, grid: tuple[int, int], *args: Any, spec: Any, **options: Any) -> None:
     """Run `kernel[grid](*args, spec, **options)` on the device's current stream, and record it if a replay asked to.
 
-    `spec` is a frozen dataclass or a NamedTuple. `options` are Triton's, such as `num_warps`. In a rehearsal the kernel
-    is only queued for compiling.
+    `spec` is a frozen dataclass or a NamedTuple. `options` are Triton's, such as `num_warps`. While precompiling,
+    the kernel is only queued for compiling.
     """
     args = (*args, spec if INTERPRETED else _constants(spec))
-    if precompile.is_rehearsing():
+    if launch_log.compiles is not None:
         compile = functools.partial(_compile, kernel, device, grid, args, options)
-        precompile.queue(_variant(kernel, device, args, options), compile)
+        launch_log.compiles[_variant(kernel, device, args, options)] = compile
         return
-    if precompile.unfinished:
-        precompile.wait_for(_variant(kernel, device, args, options))
+    if unfinished:
+        wait_for(_variant(kernel, device, args, options))
     compiled = _start(kernel, device, grid, args, options)
-    if recording.launches is not None:
-        recording.launches.append((compiled, grid, args))
+    if launch_log.launches is not None:
+        launch_log.launches.append((compiled, grid, args))

@@ -9,21 +9,25 @@ import torch
 from torch import Tensor
 
 from ..kernels.allocation import lasting_allocations
-from ..kernels.availability import quantizer_ops
+from ..kernels.hardware import is_capturing
 from ..kernels.operands import Epilogue, Prologue, RowOp
 from ..quant.formats import Weight
+from ..system.availability import quantizer_ops
+from ..system.device import device_state
+from .accuracy import require_close
 from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS
 from .call import Call
-from .dispatch import FEW_ROWS, dispatcher_for
+from .dispatch import FEW_ROWS, runs_stock_kernel, warn_of_fallback
 from .linear import multiply
 from .lora import Lora
 from .passes import run_pass
 from .products import kitchen_linear
+from .replay import replayed
 
 INPUT_ACTS = (None, "gelu_tanh", "swiglu", "situ", "rms_norm")
 """ComfyUI's names for the activations."""
 
-_KITCHEN_FUSED = "kitchen_fused"  # among the dispatcher's checks and failures
+_KITCHEN_FUSED = "kitchen_fused"  # among the device's checks and failures
 _PROBE_ROWS = 512
 _TOLERANCE = 0.04  # as for any int8 back end
 
@@ -124,9 +128,7 @@ class _KitchenCall(NamedTuple):
         residual, scale = normal(self.residual, size, (*rows, weight.shape[0])), near_one(self.residual_scale)
         probe = probe._replace(bias=normal(self.bias, size), residual=residual, residual_scale=scale)
         truth = probe.truth()
-        error = (probe.run() - truth).norm() / truth.norm()
-        if not error <= _TOLERANCE:
-            raise ArithmeticError(f"its result is {error:.0%} away from the reference")
+        require_close(probe.run(), truth, _TOLERANCE)
 
 
 def _through_kitchen(call: _KitchenCall, residual: Tensor | None, scale: Tensor | None) -> Tensor:
@@ -136,7 +138,8 @@ def _through_kitchen(call: _KitchenCall, residual: Tensor | None, scale: Tensor 
         if residual.shape != (*call.x.shape[:-1], width) or scale.shape[-1:] != (width,) or scale.numel() != width:
             return torch.addcmul(residual, _through_kitchen(call, None, None), scale)
         call = call._replace(residual=residual, residual_scale=scale)
-    dispatcher_for(call.x.device).check_once(_KITCHEN_FUSED, call.variant(), call.check)
+    if not is_capturing(call.x.device):
+        device_state(call.x.device).check_once(_KITCHEN_FUSED, call.variant(), call.check)
     return call.run()
 
 
@@ -157,7 +160,7 @@ def activated_linear(
     x is [..., K], or [..., 2 * K] for "swiglu" and "situ". `act` is one of `INPUT_ACTS`; `gain` [K] and `eps` belong to
     "rms_norm". `residual` and `residual_scale` broadcast with the output, and are ignored unless both are given.
     """
-    shape, dispatcher = (*x.shape[:-1], weight.shape[0]), dispatcher_for(x.device)
+    shape, device = (*x.shape[:-1], weight.shape[0]), x.device
 
     def run() -> Tensor:
         rows, ops = _prologue(x.reshape(-1, x.shape[-1]), act, gain, eps)
@@ -180,12 +183,12 @@ def activated_linear(
     operands = (x, weight.codes, weight.scale, weight.smooth, bias, gain, residual, residual_scale, *(lora or ()))
     key = (weight.format, weight.shape, weight_only, act, eps)
     is_plain = lora is None and weight.smooth is None and x.numel()
-    if not (is_plain and dispatcher.runs_stock_kernel(weight.format, weight_only) and _kitchen_fuses()):
-        return dispatcher.replayed(key, operands, run)
-    dispatcher.warn_of_fallback(weight.format, weight_only)
-    return dispatcher.failures.attempt(
+    if not (is_plain and runs_stock_kernel(device, weight.format, weight_only) and _kitchen_fuses()):
+        return replayed(device, key, operands, run)
+    warn_of_fallback(device, weight.format, weight_only)
+    return device_state(device).failures.attempt(
         _KITCHEN_FUSED,
         lambda: _through_kitchen(_KitchenCall(x, weight, bias, act, gain, eps), residual, residual_scale),
-        lambda: dispatcher.replayed(key, operands, run),
+        lambda: replayed(device, key, operands, run),
         "an activation runs apart from comfy-kitchen's int8 Linear, which failed",
     )

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.availability import quantizer_ops, triton_ops
 from ..kernels.hardware import Gpu
 from ..kernels.reference import torch_ops
 from ..quant.formats import Format
+from ..system.availability import quantizer_ops, triton_ops
 from . import products, rivals
 from .call import Activations, Call
 from .requirements import block_scales, fp8, hopper, kitchen, kitchen_cuda, mma_sync, tma, triton

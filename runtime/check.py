@@ -11,6 +11,7 @@ from ..kernels.gemm.tiles import Tile, choose_tiles, choose_weight_only_tile
 from ..kernels.operands import Epilogue, Prologue, RowOp
 from ..quant.formats import Int8, Weight
 from . import replay
+from .accuracy import require_close
 from .backends import BACKENDS, WEIGHT_ONLY_BACKENDS, Backend
 from .call import Call
 from .lora import Lora
@@ -116,17 +117,9 @@ class _Probe:
 
 
 def _tensors(call: Call) -> Sequence[Tensor | None]:
-    x, weight, _, lora, (ops, head), epilogue = call
-    found = (
-        x,
-        head,
-        weight.codes,
-        weight.scale,
-        weight.smooth,
-        *(op.operand for op in ops),
-        *(lora or ()),
-        *epilogue,
-    )
+    weight, prologue = call.weight, call.prologue
+    inputs = (call.x, prologue.head, *(op.operand for op in prologue.ops))
+    found = (*inputs, weight.codes, weight.scale, weight.smooth, *(call.lora or ()), *call.epilogue)
     return list({id(tensor): tensor for tensor in found}.values())
 
 
@@ -134,7 +127,7 @@ def timing_probe(call: Call, rows: int) -> Callable[[Backend], Callable[[], Tens
     """For any back end, a function that runs it as a layer would, on the same made-up call of `rows` rows."""
     probe = _Probe(call, rows)
     whole = probe.whole(probe.bare(call.weight), 1.0)
-    return lambda backend: partial(replay.Site().run, _tensors(whole), partial(backend.run, whole))
+    return lambda backend: partial(replay.ReplayCache().run, _tensors(whole), partial(backend.run, whole))
 
 
 @lasting_allocations()
@@ -149,12 +142,11 @@ def check(backend: Backend, call: Call) -> None:
         values = torch.randn(weight.shape, generator=probe.generator, device=call.x.device) * weight.shape[1] ** -0.5
         made_up = weight.format.example(values)._replace(smooth=bare.weight.smooth)
         bare, size = bare._replace(weight=made_up), 1.0
-    whole, site = probe.whole(bare, size), replay.Site()
+    whole, replays = probe.whole(bare, size), replay.ReplayCache()
     for _ in range(3):  # launched, recorded, replayed
         truth = probe.truth(whole)
-        error = (site.run(_tensors(whole), lambda: backend.run(whole))[probe.ends] - truth).norm()
-        if not error <= truth.norm() * _TOLERANCE[weight.format.code_dtype]:
-            raise ArithmeticError(f"its result is {error / truth.norm():.0%} away from the reference")
+        result = replays.run(_tensors(whole), lambda: backend.run(whole))
+        require_close(result[probe.ends], truth, _TOLERANCE[weight.format.code_dtype])
 
 
 def load_reference_kernels(device: torch.device) -> None:

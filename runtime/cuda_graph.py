@@ -5,14 +5,12 @@ A graph holds launches and nothing else. It allocates no memory, and it is valid
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 
 import torch
 
-from ..errors import first_line, warn_once
-from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
+from ..system.device import DeviceState, device_state
 
 NativeCall = tuple[Callable[..., None], tuple]
 """A compiled kernel's launch function, and its arguments."""
@@ -23,9 +21,6 @@ _PLAYS_BEFORE_GRAPH = 3  # addresses that have not recurred so often may never r
 _MOST_GRAPHS = 1024  # they are in the driver's memory, which ComfyUI can neither see nor free
 
 _one_at_a_time = threading.Lock()  # torch's asynchronous allocator permits one capture in a process
-_failures = Failures()
-_with_graphs: "weakref.WeakSet[Launches]" = weakref.WeakSet()
-_refused: "weakref.WeakSet[Launches]" = weakref.WeakSet()  # they ask again in the next run
 
 
 @functools.cache
@@ -50,18 +45,19 @@ def _graph_of(device: int, calls_on: CallsOn) -> torch.cuda.CUDAGraph:
 
 def _capture(device: int, calls_on: CallsOn) -> torch.cuda.CUDAGraph | None:
     """A graph of the launches, if one can be made. Nothing runs."""
-    if torch.version.hip or len(_with_graphs) >= _MOST_GRAPHS:
+    state = device_state(torch.device("cuda", device))
+    if torch.version.hip or len(state.graphs) >= _MOST_GRAPHS:
         return None
-    if device not in _failures:
-        try:
-            return _graph_of(device, calls_on)
-        except RuntimeError as error:  # even a lack of memory, since the launches need none
-            _failures.add(device, first_line(error))
-    warn_once(f"kernels are launched one by one, because CUDA graphs could not be made ({_failures[device]}).")
-    return None
+    return state.failures.attempt(
+        "CUDA graphs",
+        lambda: _graph_of(device, calls_on),
+        lambda: None,
+        "kernels are launched one by one, because CUDA graphs could not be made",
+        is_fatal=lambda _: False,  # not even a lack of memory, since the launches need none
+    )
 
 
-class Launches:
+class BoundLaunches:
     """Some launches, for one stream and one set of addresses."""
 
     def __init__(self, calls: Sequence[NativeCall]) -> None:
@@ -80,22 +76,24 @@ class Launches:
             return self.run()
         if self._plays == _PLAYS_BEFORE_GRAPH:
             self._graph = _capture(device, calls_on)
-            (_refused if self._graph is None else _with_graphs).add(self)
+            state = device_state(torch.device("cuda", device))
+            (state.refused_graphs if self._graph is None else state.graphs).add(self)
         self._plays += 1
         if self._graph is None:
             return self.run()
         self._was_replayed = True
         return self._graph.replay()
 
-    def release_if_idle(self) -> None:
+    def release_if_idle(self, state: DeviceState) -> None:
         if not self._was_replayed:
             self._graph, self._plays = None, 0
-            _with_graphs.discard(self)
+            state.graphs.discard(self)
         self._was_replayed = False
 
 
 def release_idle_graphs() -> None:
     """Free the graphs that have not run since the last call: those of an earlier prompt length, LoRA or model."""
-    for launches in [*_with_graphs, *_refused]:
-        launches.release_if_idle()
-    _refused.clear()
+    for state in (device_state(torch.device("cuda", index)) for index in range(torch.cuda.device_count())):
+        for launches in [*state.graphs, *state.refused_graphs]:
+            launches.release_if_idle(state)
+        state.refused_graphs.clear()

@@ -1,13 +1,16 @@
 """A Linear with a quantized weight, on any device."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ..kernels.operands import Epilogue
 from ..quant.formats import Weight
 from .call import Call
-from .dispatch import RUN_AGAIN, dispatcher_for
+from .dispatch import backend_for, fall_back
 from .lora import Lora
+from .replay import replayed
 
 
 def multiply(call: Call, weight_only: bool = False) -> Tensor:
@@ -23,16 +26,12 @@ def multiply(call: Call, weight_only: bool = False) -> Tensor:
         raise ValueError(f"The input is on {x.device}, and the Linear's weight on {weight.codes.device}.")
     if len(x) == 0:
         return x.new_empty((0, weight.shape[0]), dtype=call.dtype)
-    dispatcher, in_place = dispatcher_for(x.device), epilogue.out is not None and epilogue.out is epilogue.residual
-    name, backend = dispatcher.backend_for(call, weight_only, len(x))
+    name, backend = backend_for(call, weight_only, len(x))
     try:
         return backend.run(call)
     except Exception as error:
-        dispatcher.step_down(name, error, in_place)
-    result = multiply(call, weight_only)  # even in place, to learn whether the back end or the call is at fault
-    if in_place:
-        raise RuntimeError(RUN_AGAIN)
-    return result
+        in_place = epilogue.out is not None and epilogue.out is epilogue.residual
+        return fall_back(x.device, name, error, functools.partial(multiply, call, weight_only), in_place)
 
 
 def linear(
@@ -54,7 +53,7 @@ def linear(
 
     format, codes, scale, shape, smooth = weight
     tensors = (x, codes, scale, smooth, bias, *(lora or ()))
-    return dispatcher_for(x.device).replayed((format, shape, weight_only), tensors, run)
+    return replayed(x.device, (format, shape, weight_only), tensors, run)
 
 
 def dense(weight: Weight, lora: Lora | None) -> Tensor:

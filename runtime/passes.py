@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.operands import HeadOps, Prologue
 from ..kernels.reference import torch_ops
-from .dispatch import dispatcher_for
+from ..system.device import device_state
 
 
 def run_pass(ops: ModuleType, kind: Hashable, x: Tensor, work: Prologue | HeadOps, out: Tensor) -> bool:
@@ -21,4 +21,4 @@ def run_pass(ops: ModuleType, kind: Hashable, x: Tensor, work: Prologue | HeadOp
         return module is ops
 
     warning = "a fused pass runs in torch, because its kernel failed"
-    return dispatcher_for(x.device).failures.attempt(kind, lambda: run(ops), lambda: run(torch_ops), warning)
+    return device_state(x.device).failures.attempt(kind, lambda: run(ops), lambda: run(torch_ops), warning)

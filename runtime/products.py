@@ -1,7 +1,7 @@
 """The matrix product of each back end. All take prepared activations [M, K] and a call, and return [M, N]."""
 
-from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.availability import quantizer_ops, triton_ops
 from ..kernels.encoding import MX_BLOCK
 from ..kernels.gemm.scaled_mm import scaled_mm
 from ..kernels.hardware import gpu_of
 from ..kernels.operands import CODE_MAX, E4M3, SMALLEST_AMAX, Epilogue, Prologue, RowOp
 from ..kernels.reference import torch_ops
 from ..quant.formats import Int8, Weight
+from ..system.availability import quantizer_ops, triton_ops
 from .call import Activations, Call
-from .replay import Site
+from .replay import replayed
 from .requirements import kitchen_cuda
 
 _HEADROOM = 256  # a LoRA's `down` has values up to 1, so its product could pass float16's largest
@@ -85,7 +85,9 @@ def reference_weight_only_gemm(activations: Activations, call: Call) -> Tensor:
 # Libraries' GEMMs, which take floats and add only the bias
 
 
-def _around(linear: Callable[[Tensor, Weight, Tensor | None], Tensor], x: Tensor, call: Call) -> Tensor:
+def _library_gemm_with_epilogue(
+    linear: Callable[[Tensor, Weight, Tensor | None], Tensor], x: Tensor, call: Call
+) -> Tensor:
     """A library's `x @ weight.T + bias`, with the smoothing before it and the rest of the epilogue after it."""
     weight, epilogue, out = call.weight, call.epilogue, call.epilogue.out
     smoothed = x if weight.smooth is None else x * weight.smooth.to(x.dtype)
@@ -122,12 +124,6 @@ def _row_scaled(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return scaled_mm(codes, weight_codes, scale, weight_scale, "row", x.dtype, bias, fast_accumulation=True)
 
 
-@lru_cache(maxsize=256)
-def _decoding_site(*kind: Hashable) -> Site:
-    """Torch's GEMM keeps a whole call from being replayed, but the launches that decode its weight can be."""
-    return Site()
-
-
 def _decoded(x: Tensor, weight: Weight, bias: Tensor | None, ops: ModuleType | None = None) -> Tensor:
     format, codes, scale = weight.format, weight.codes, weight.scale
 
@@ -135,8 +131,9 @@ def _decoded(x: Tensor, weight: Weight, bias: Tensor | None, ops: ModuleType | N
         unpacked = format.unpack(weight, ops or quantizer_ops(x.device)) if format.unpacks_exactly else weight
         return unpacked.format.decode(unpacked.codes, unpacked.scale, x.dtype, ops)
 
-    site = _decoding_site(format, codes.shape, codes.stride(), scale.stride(), scale.dtype, x.dtype, x.device, ops)
-    return F.linear(x, _unpadded(site.run((codes, scale), decode), weight), bias)
+    # Torch's GEMM keeps the whole call from being replayed, but the launches that decode its weight can be.
+    values = replayed(x.device, ("decode", format, x.dtype, ops), (codes, scale), decode)
+    return F.linear(x, _unpadded(values, weight), bias)
 
 
 def _kitchen_decoded(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -161,26 +158,26 @@ def kitchen_linear(x: Tensor, weight: Weight, bias: Tensor | None, **fused: Any)
 
 def block_scaled_mm(activations: Activations, call: Call) -> Tensor:
     """MXFP8 on Blackwell's block-scaled tensor cores."""
-    return _around(_block_scaled, activations.values, call)
+    return _library_gemm_with_epilogue(_block_scaled, activations.values, call)
 
 
 def row_scaled_mm(activations: Activations, call: Call) -> Tensor:
     """e4m3 with one scale for the weight or one a row, through torch."""
-    return _around(_row_scaled, activations.values, call)
+    return _library_gemm_with_epilogue(_row_scaled, activations.values, call)
 
 
 def decoded_gemm(activations: Activations, call: Call) -> Tensor:
     """Decode the weight once, and use torch's float GEMM."""
-    return _around(_decoded, activations.values, call)
+    return _library_gemm_with_epilogue(_decoded, activations.values, call)
 
 
 def reference_decoded_gemm(activations: Activations, call: Call) -> Tensor:
     """The same, without Triton. comfy-kitchen decodes int8 in one pass, where torch takes several."""
     if isinstance(call.weight.format, Int8) and kitchen_cuda(gpu_of(call.x.device)) is None:
-        return _around(_kitchen_decoded, activations.values, call)
-    return _around(partial(_decoded, ops=torch_ops), activations.values, call)
+        return _library_gemm_with_epilogue(_kitchen_decoded, activations.values, call)
+    return _library_gemm_with_epilogue(partial(_decoded, ops=torch_ops), activations.values, call)
 
 
 def kitchen_int8_gemm(activations: Activations, call: Call) -> Tensor:
     """comfy-kitchen's int8 Linear, which quantizes and rotates the activations itself."""
-    return _around(kitchen_linear, activations.values, call)
+    return _library_gemm_with_epilogue(kitchen_linear, activations.values, call)

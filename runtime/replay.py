@@ -11,7 +11,7 @@ where torch does any of the work, calls run the ordinary way.
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,15 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import warn_once
 from ..kernels.encoding import round_up
-from ..kernels.recording import LaunchRecord, recording
-from .cuda_graph import Launches, NativeCall
+from ..kernels.launch_log import LaunchRecord, launch_log
+from ..system.device import device_state
+from .cuda_graph import BoundLaunches, NativeCall
 
 Tensors = Sequence[Tensor | None]
 
 _MOST_ADDRESSES = 512  # sets of operand addresses cached for one recording: a model has a few hundred layers
+_MOST_KINDS = 512  # of call on one device: a model has a few dozen
+_REPLAY = "replay"  # among the device's failures
 _ALLOCATIONS = ("empty", "new_empty", "empty_like", "empty_strided")
 
 
@@ -34,7 +37,7 @@ class _Unrecordable(Exception):
     """The call cannot be replayed safely, so it keeps running the ordinary way."""
 
 
-class _Tape(TorchDispatchMode):
+class _Watcher(TorchDispatchMode):
     """The launches and allocations of one call, and whether torch computed anything during it."""
 
     def __init__(self) -> None:
@@ -138,8 +141,10 @@ class _Recording:
     tensors, then one scratch buffer that holds all the temporaries.
     """
 
-    def __init__(self, tape: _Tape, operands: Tensors, result: Tensor | list[Tensor] | None, use_graphs: bool) -> None:
-        if not tape.pure or not tape.launches:
+    def __init__(
+        self, watcher: _Watcher, operands: Tensors, result: Tensor | list[Tensor] | None, use_graphs: bool
+    ) -> None:
+        if not watcher.pure or not watcher.launches:
             raise _Unrecordable
         # The result is None, the operand in slot `_returned`, a new tensor, or a list of new tensors.
         self._returned: int | None = None
@@ -156,7 +161,7 @@ class _Recording:
         scratch_slot = len(operands) + len(new_results)
         allocations: list[_Allocation] = []
         self._scratch_bytes = 0
-        for block in tape.allocations:
+        for block in watcher.allocations:
             if block.data_ptr() in unplaced:
                 slot, new = unplaced.pop(block.data_ptr())
                 allocations.append(_Allocation(block.data_ptr(), new.nbytes, slot, 0))
@@ -180,9 +185,9 @@ class _Recording:
                 raise _Unrecordable
             return found[0]
 
-        self._launches = [_Launch(*launch, place) for launch in tape.launches]
+        self._launches = [_Launch(*launch, place) for launch in watcher.launches]
         self._alignment = [0 if operand is None else operand.data_ptr() & 15 for operand in operands]
-        self._bound: dict[tuple[int, ...], Launches] = {}
+        self._bound: dict[tuple[int, ...], BoundLaunches] = {}
         self._use_graphs = use_graphs
 
     def _calls(self, stream: int, addresses: Sequence[int]) -> list[NativeCall]:
@@ -200,7 +205,7 @@ class _Recording:
                 return False, None
             if len(self._bound) >= _MOST_ADDRESSES:
                 self._bound.clear()
-            bound = self._bound[key] = Launches(self._calls(key[0], addresses))
+            bound = self._bound[key] = BoundLaunches(self._calls(key[0], addresses))
         if self._use_graphs:
             bound.run_as_graph(device, lambda stream: self._calls(stream, addresses))
         else:
@@ -212,20 +217,7 @@ class _Recording:
         return True, None if self._returned is None else operands[self._returned]
 
 
-class _UnknownLauncher:
-    """Takes the place of a recording that this Triton does not permit, so that every run is told."""
-
-    def play(self, x: Tensor, device: int, operands: Tensors) -> tuple[bool, Any]:
-        self.warn()
-        return False, None
-
-    def warn(self) -> None:
-        warn_once(
-            "this Triton launches kernels in a way that Octavo does not know, so each Linear costs more in Python."
-        )
-
-
-class Site:
+class ReplayCache:
     """One call that comes again and again, with operands of the same shapes, strides and dtypes.
 
     The first run compiles and checks kernels, so it is not recorded. The second is, and later runs replay it.
@@ -236,7 +228,7 @@ class Site:
         """`use_graphs` is for a call with many short launches: see `cuda_graph.py`."""
         self._use_graphs = use_graphs
         self._runs = 0
-        self._recording: _Recording | _UnknownLauncher | None = None
+        self._recording: _Recording | None = None
 
     def run(self, operands: Tensors, run: Callable[[], Any]) -> Any:
         """Call `run()` or replay it, and return its result: a new tensor or a list of them, an operand, or None.
@@ -247,35 +239,56 @@ class Site:
         device = x.get_device()
         if not x.is_cuda or device != torch._C._cuda_getDevice():
             return run()
-        if recording.launches is not None:  # an enclosing call is being recorded, and must see these launches
+        if launch_log.launches is not None:  # an enclosing call is being recorded, and must see these launches
             return run()
         if self._recording is not None:
             try:
                 played, result = self._recording.play(x, device, operands)
                 if played:
                     return result
-            except (AttributeError, TypeError):  # raised before anything is launched
-                self._give_up()
+            except (AttributeError, TypeError) as error:  # raised before anything is launched
+                self._give_up(x.device, error)
             return run()
-        result = self._record(operands, run) if self._runs == 1 else run()
+        result = self._record(x.device, operands, run) if self._runs == 1 else run()
         self._runs += 1
         return result
 
-    def _record(self, operands: Tensors, run: Callable[[], Any]) -> Any:
+    def _record(self, device: torch.device, operands: Tensors, run: Callable[[], Any]) -> Any:
         try:
-            with _Tape() as tape:
-                recording.launches = tape.launches
+            with _Watcher() as watcher:
+                launch_log.launches = watcher.launches
                 result = run()
         finally:
-            recording.launches = None
+            launch_log.launches = None
         try:
-            self._recording = _Recording(tape, operands, result, self._use_graphs)
+            self._recording = _Recording(watcher, operands, result, self._use_graphs)
         except _Unrecordable:
             pass
-        except (AttributeError, KeyError, TypeError):
-            self._give_up()
+        except (AttributeError, KeyError, TypeError) as error:
+            self._give_up(device, error)
         return result
 
-    def _give_up(self) -> None:
-        self._recording = _UnknownLauncher()
-        self._recording.warn()
+    def _give_up(self, device: torch.device, error: Exception) -> None:
+        """Only for this call, since another may need no part of Triton that has changed."""
+        self._recording = None
+        device_state(device).failures.add_error(_REPLAY, error, for_good=True)
+        warn_if_not_replayed(device)
+
+
+def warn_if_not_replayed(device: torch.device) -> None:
+    if _REPLAY in device_state(device).failures:
+        warn_once(
+            "this Triton launches kernels in a way that Octavo does not know, so each Linear costs more in Python."
+        )
+
+
+def replayed(device: torch.device, name: Hashable, tensors: Tensors, run: Callable[[], Any]) -> Any:
+    """Call `run`, or replay its launches. Beyond the tensors' layouts, `name` must cover all that it depends on."""
+    key = (name, *[t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors])
+    replays = device_state(device).replays
+    cache = replays.get(key)
+    if cache is None:
+        if len(replays) >= _MOST_KINDS:
+            replays.clear()
+        cache = replays[key] = ReplayCache()
+    return cache.run(tensors, run)

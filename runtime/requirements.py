@@ -4,8 +4,8 @@ They launch nothing, because a kernel that a GPU cannot run may hang it.
 """
 
 from ..errors import first_line
-from ..kernels.availability import triton_unsupported
 from ..kernels.hardware import Gpu
+from ..system.availability import triton_unsupported
 
 
 def triton(gpu: Gpu) -> str | None:

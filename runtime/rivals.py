@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..kernels.availability import triton_ops
 from ..kernels.gemm.scaled_mm import scaled_mm
 from ..kernels.operands import Epilogue
+from ..system.availability import triton_ops
 from .call import Activations, Call
 from .products import gemm_arguments
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..kernels.availability import quantizer_ops
 from ..kernels.hardware import is_capturing
 from ..kernels.operands import SMALLEST_AMAX
+from ..system.availability import quantizer_ops
 from .call import Call
 from .dispatch import FEW_ROWS
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...calibration.error import relative_error
 from ...errors import first_line, warn_once
+from ...runtime.accuracy import relative_error
 from ...units import decibels
 from .contenders import contenders
 from .timing import device_microseconds, host_microseconds

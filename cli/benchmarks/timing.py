@@ -1,22 +1,20 @@
-"""Timing calls on a GPU."""
+"""What `octavo bench` reports of a call. Unlike a race, it takes the median and starts from a cold cache."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import torch
 
-_Name = TypeVar("_Name")
 _FLUSH_BYTES = 256 << 20  # more than any GPU's L2
 
 
 def device_microseconds(
-    calls: Mapping[_Name, Callable[[], object]], rounds: int = 3, repeats: int = 10
-) -> dict[_Name, float]:
+    calls: Mapping[str, Callable[[], object]], rounds: int = 3, repeats: int = 10
+) -> dict[str, float]:
     """Each call's median GPU time with a cold L2. The calls take turns, so that thermal throttling slows all alike."""
     flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-    events: dict[_Name, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             call()

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 import torch
 
 from ... import __version__
-from ...calibration.error import relative_error
 from ...errors import first_line
-from ...kernels import winners
-from ...kernels.availability import quantizer_ops, triton_ops, triton_unsupported
 from ...kernels.hardware import Gpu, gpu_of
-from ...kernels.windows import setup_problems
 from ...quant.formats import PRECISIONS, format_for
-from ...runtime.dispatch import dispatcher_for
+from ...runtime import autotune
+from ...runtime.accuracy import relative_error
+from ...runtime.dispatch import describe
 from ...runtime.linear import linear
+from ...system.availability import quantizer_ops, triton_ops, triton_unsupported
+from ...system.windows import setup_problems
 from ...units import decibels
 
 _LEAST_DECIBELS = 20  # w4a8, the coarsest, has 23
@@ -59,19 +59,19 @@ def trials(device: torch.device) -> Iterator[tuple[str, bool, str]]:
         except Exception as fault:
             yield name, False, first_line(fault)
             continue
-        backend = dispatcher_for(device).describe(weight.format, weight_only)
+        backend = describe(device, weight.format, weight_only)
         yield name, snr > _LEAST_DECIBELS, f"{backend}, {snr:.0f} dB"
 
 
 def race_results(device: torch.device) -> Iterator[str]:
     """Each race that has been run on this GPU: its winner, and every contender's time."""
-    results = winners.results(gpu_of(device))
+    results = autotune.results(gpu_of(device))
     if results:
-        yield f"Races, kept in {winners.path()}. Delete it to run them again."
+        yield f"Races, kept in {autotune.path()}. `octavo bench --tune` runs them again."
     for race, (winner, times) in results.items():
         yield f"  {race}"
         for name, time in sorted(times.items(), key=lambda item: item[1]):
-            shown = "failed" if time >= winners.FAILED else f"{time:.0f} us"
+            shown = "failed" if time >= autotune.FAILED else f"{time:.0f} us"
             yield f"    {name:<44}{shown:>10}{'  won' if name == winner else ''}"
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...runtime.dispatch import dispatcher_for
-from ...runtime.replay import Site
+from ...runtime.replay import ReplayCache
+from ...system.device import device_state
 from ..host import Borrowed
 from .linear_step import FusedLinear, kind_of
 from .steps import Allocate, Fetch, Frame, Pass, Step
@@ -41,7 +41,7 @@ class LaunchGroup(Step):
         """What a replay holds at once, apart from unpacked weights."""
         self._parts = [step.part for step in self.linears]
         self._generation: object = None
-        self._sites: dict[Hashable, Site | None] = {}  # None where a replay would hold too much
+        self._replays: dict[Hashable, ReplayCache | None] = {}  # None where a replay would hold too much
 
     def _run_steps(self, frame: Frame, layers: list[Borrowed]) -> list[Tensor]:
         """The first Linears take `layers`, and each gives its layer back and removes it. The rest borrow their own."""
@@ -55,22 +55,22 @@ class LaunchGroup(Step):
         return [frame.buffers[buffer] for buffer in self.creates]
 
     def _replay(self, frame: Frame, layers: list[Borrowed]) -> None:
-        generation = dispatcher_for(self.linears[0].device).generation
+        generation = device_state(self.linears[0].device).generation
         if generation is not self._generation:
-            self._generation, self._sites = generation, {}
+            self._generation, self._replays = generation, {}
         key = (*map(kind_of, layers), *map(frame.smoothing.get, self._parts))
-        if key not in self._sites:
+        if key not in self._replays:
             unpacked = sum(math.prod(layer.weight.shape) for layer in layers if layer.weight.format.is_packed)
-            self._sites[key] = Site(use_graphs=True) if self.nbytes + unpacked <= _MOST_BYTES else None
-        site = self._sites[key]
-        if site is None:
+            self._replays[key] = ReplayCache(use_graphs=True) if self.nbytes + unpacked <= _MOST_BYTES else None
+        replays = self._replays[key]
+        if replays is None:
             self._run_steps(frame, layers)
             return
         operands = [frame.buffers[buffer] for buffer in self._given]
         for layer in layers:
             weight = layer.weight
             operands += (weight.codes, weight.scale, weight.smooth, layer.bias, *(layer.lora or ()))
-        results = site.run(operands, lambda: self._run_steps(frame, layers))
+        results = replays.run(operands, lambda: self._run_steps(frame, layers))
         for buffer, result in zip(self.creates, results, strict=True):
             frame.buffers[buffer] = result
 

@@ -1,5 +1,6 @@
 """The step that runs a quantized Linear with its prologue and epilogue."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -7,33 +8,34 @@ import torch
 from torch import Tensor
 
 from ...kernels.operands import Epilogue, Prologue
-from ...runtime import rehearsal
+from ...runtime import precompile
 from ...runtime.backends import Backend
 from ...runtime.call import Activations, Call
-from ...runtime.dispatch import RUN_AGAIN, dispatcher_for
-from ...runtime.replay import Site
+from ...runtime.dispatch import backend_for, fall_back
+from ...runtime.replay import ReplayCache
+from ...system.device import device_state
 from ..graph import View
 from ..host import Borrowed
 from .steps import Frame, Step, buffers_in, shape_of
 
 
-class Prepared(NamedTuple):
+class _SharedActivations(NamedTuple):
     """Activations that a Linear leaves for others with the same input."""
 
     form: Hashable  # of the codes: their dtype, rotation and smoothing
     activations: Activations
 
 
-class _Launches(NamedTuple):
+class _Choice(NamedTuple):
     """How the step runs one kind of weight."""
 
-    generation: object  # the dispatcher's, when the back end was chosen
+    generation: object  # the device's, when the back end was chosen
     name: str
     backend: Backend
     code_dtype: torch.dtype | None
     rotation: int
-    whole: Site  # the launches of both stages
-    product: Site  # of the second alone
+    whole: ReplayCache  # the launches of both stages
+    product: ReplayCache  # of the second alone
 
 
 def kind_of(layer: Borrowed) -> Hashable:
@@ -60,10 +62,10 @@ class FusedLinear(Step):
     ) -> None:
         """Without `outputs`, it allocates and fills `result`: the Linear's own output."""
         self.part, self.inputs, self.outputs, self.result = part, inputs, outputs, result
-        self.shared: int | None = None  # the buffer for `Prepared`, if another step has the same input
+        self.shared: int | None = None  # the buffer for `_SharedActivations`, if another step has the same input
         self._like = torch.empty(0, dtype=result.dtype, device=device)
         self.device = device
-        self._choices: dict[Hashable, _Launches] = {}
+        self._choices: dict[Hashable, _Choice] = {}
         self._operands = buffers_in([work for _, work in (*inputs, *outputs)])
         self.creates = [] if outputs else [result.buffer]
         self.uses = [*self._operands, *self.creates]
@@ -91,31 +93,34 @@ class FusedLinear(Step):
         pairs = [(source, epilogues[0]) for _, source in self.inputs] + [(self.inputs[0][1], e) for e in epilogues[1:]]
         return [self._call(frame, layer, *pair) for pair in pairs]
 
-    def rehearse(self, frame: Frame) -> None:
+    def precompile(self, frame: Frame) -> None:
         """Queue the compiles of this step and of the Linear unfused, for a frame of placeholders."""
         layer = self.borrow(frame)
         layer.give_back()
         for call in self._segment_calls(frame, layer):
-            rehearsal.rehearse_call(call, layer.weight_only, self.result.rows)
-        unfused = rehearsal.plain_call(layer.weight, layer.bias, self.result.rows, self.result.dtype, self.device)
-        rehearsal.rehearse_call(unfused._replace(lora=layer.lora), layer.weight_only, self.result.rows, remember=False)
+            precompile.precompile_call(call, layer.weight_only, self.result.rows)
+        unfused = precompile.plain_call(layer.weight, layer.bias, self.result.rows, self.result.dtype, self.device)
+        precompile.precompile_call(
+            unfused._replace(lora=layer.lora), layer.weight_only, self.result.rows, remember=False
+        )
 
-    def _choose(self, frame: Frame, layer: Borrowed) -> _Launches:
+    def _choose(self, frame: Frame, layer: Borrowed) -> _Choice:
         """The best back end that passes its check for every segment."""
         calls = self._segment_calls(frame, layer)
-        dispatcher, backends = dispatcher_for(self.device), set[tuple[str, Backend]]()
+        backends = set[tuple[str, Backend]]()
         while len(backends) != 1:  # they differ if one was given up on the way
-            backends = {dispatcher.backend_for(call, layer.weight_only, self.result.rows) for call in calls}
+            backends = {backend_for(call, layer.weight_only, self.result.rows) for call in calls}
         name, backend = backends.pop()
         code_dtype, rotation = backend.code_dtype(layer.weight.format), backend.rotation(layer.weight.format)
-        return _Launches(dispatcher.generation, name, backend, code_dtype, rotation, Site(), Site())
+        generation = device_state(self.device).generation
+        return _Choice(generation, name, backend, code_dtype, rotation, ReplayCache(), ReplayCache())
 
-    def _empty(self, choice: _Launches, width: int) -> Activations:
+    def _empty(self, choice: _Choice, width: int) -> Activations:
         rows = self.result.rows
         values = self._like.new_empty((rows, width), dtype=choice.code_dtype)
         return Activations(values, None if choice.code_dtype is None else values.new_empty(rows, dtype=torch.float32))
 
-    def _launch(self, frame: Frame, layer: Borrowed, choice: _Launches, given: Activations | None, filled: bool) -> Any:
+    def _launch(self, frame: Frame, layer: Borrowed, choice: _Choice, given: Activations | None, filled: bool) -> Any:
         """Quantize the input, into `given` if there is one and it is not `filled` already, and then multiply."""
         calls = [self._call(frame, layer, source, Epilogue()) for _, source in self.inputs]
         if given is None and len(calls) == 1:
@@ -134,7 +139,7 @@ class FusedLinear(Step):
         """The Linear's output, or None if epilogues have written it. A back end that fails gives way to the next."""
         (_, codes, scale, shape, smooth), key = layer.weight, kind_of(layer)
         choice = self._choices.get(key)
-        if choice is None or choice.generation is not dispatcher_for(self.device).generation:
+        if choice is None or choice.generation is not device_state(self.device).generation:
             choice = self._choices[key] = self._choose(frame, layer)
         given, filled = None, False
         if self.shared is not None:
@@ -142,22 +147,18 @@ class FusedLinear(Step):
             prepared = frame.buffers[self.shared]
             filled = prepared is not None and prepared.form == form
             if not filled:
-                prepared = frame.buffers[self.shared] = Prepared(form, self._empty(choice, shape[1]))
+                prepared = frame.buffers[self.shared] = _SharedActivations(form, self._empty(choice, shape[1]))
             given = prepared.activations
         operands = [codes, scale, smooth, layer.bias, *(layer.lora or ()), *(given or ())]
         operands += [frame.buffers[buffer] for buffer in self._operands]
-        site = choice.product if filled else choice.whole
+        replays = choice.product if filled else choice.whole
         try:
-            return site.run(operands, lambda: self._launch(frame, layer, choice, given, filled))
+            return replays.run(operands, lambda: self._launch(frame, layer, choice, given, filled))
         except Exception as error:
+            if self.shared is not None:
+                frame.buffers[self.shared] = None
             in_place = any(epilogue.out == epilogue.residual for _, epilogue in self.outputs)
-            dispatcher_for(self.device).step_down(choice.name, error, in_place)
-        if self.shared is not None:
-            frame.buffers[self.shared] = None
-        result = self._run(frame, layer)  # even in place, to learn whether the back end or the call is at fault
-        if in_place:
-            raise RuntimeError(RUN_AGAIN)
-        return result
+            return fall_back(self.device, choice.name, error, functools.partial(self._run, frame, layer), in_place)
 
     def borrow(self, frame: Frame) -> Borrowed:
         return frame.host.borrow(frame.modules[self.part], self._like)

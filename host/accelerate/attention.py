@@ -1,6 +1,6 @@
 """The fastest exact attention on this GPU, for one model."""
 
-import time
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +9,14 @@ import torch
 from comfy.cli_args import args as comfy_args
 from torch import Tensor
 
-from ...errors import first_line, log, warn_once
-from ...fallback import Failures, current_task
-from ...kernels import winners
+from ...fallback import current_task
 from ...kernels.allocation import lasting_allocations
 from ...kernels.hardware import gpu_of, is_capturing
+from ...runtime import autotune
+from ...runtime.accuracy import require_close
+from ...system.device import device_state
 from .. import compat
+from ..compat import attention_choice
 
 OVERRIDE = "optimized_attention_override"
 """The entry of `transformer_options` through which ComfyUI lets a node replace attention."""
@@ -85,17 +87,6 @@ def _cudnn_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return torch.backends.cuda.can_use_cudnn_attention(call)
 
 
-def _seconds(run: Callable[[], Tensor], device: torch.device) -> float:
-    times = []
-    for _ in range(3):
-        torch.cuda.synchronize(device)
-        start = time.perf_counter()
-        run()
-        torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def _size_class(queries: int, keys: int) -> int:
     """The power of 16 at or below a call's number of scores. A race at a preview's size says nothing of a video's."""
     return ((queries * keys).bit_length() - 1) // 4
@@ -121,18 +112,45 @@ class _Kind(NamedTuple):
         return f"cuDNN against {self.host}: {call}"
 
 
-def _remembered(kind: _Kind) -> winners.Result | None:
-    result = winners.results(gpu_of(kind.device)).get(kind.race)
-    return result if result and result.microseconds.keys() == {_CUDNN, _HOST} else None
+_NAME = _Kind._fields.index("name")
 
 
-def _race(kind: _Kind, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> winners.Result:
-    """It is run once on a machine. Near the margin another could go the other way, and change a seed's picture."""
-    times = {name: _seconds(run, kind.device) * 1e6 for name, run in ((_CUDNN, ours), (_HOST, hosts))}
-    winner, gpu = _CUDNN if times[_CUDNN] < _WORTH_IT * times[_HOST] else _HOST, gpu_of(kind.device)
-    winners.remember(gpu, kind.race, winner, times)
-    log.info("Octavo: %s won the race of %s.", winner, kind.race)
-    return winners.results(gpu)[kind.race]
+def _is_torchs_lack_of_memory(error: Exception) -> bool:
+    """Where cuDNN cannot allocate, the host's attention still may."""
+    return isinstance(error, torch.OutOfMemoryError)
+
+
+def _require_agreement(ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> None:
+    """A piece at a time, because a video's result may not fit in VRAM as float32."""
+    expected = hosts()
+    if not expected.norm(dtype=torch.float32).isfinite():
+        raise RuntimeError("ComfyUI's own result is not finite, so cuDNN's cannot be checked")
+    for result, truth in zip(ours().chunk(16, -2), expected.chunk(16, -2), strict=True):
+        require_close(result, truth, _TOLERANCE)
+
+
+def chosen_function(options: dict[str, Any]) -> Callable[..., Tensor] | None:
+    """The attention that the model file or a LoRA names for the module that makes this call."""
+    choice = options.get(compat.PREFERRED_ATTENTION)
+    return None if choice is None else choice.function
+
+
+def _run_chosen(chosen: Callable[..., Tensor], qkv: list[Tensor], options: dict[str, Any], repeat: int) -> Tensor:
+    """As ComfyUI does where there is no override. In containers, q, k and v can be freed early."""
+    dim = qkv[0].shape[-1] if options.get("skip_reshape") else qkv[0].shape[-1] // options["heads"]
+    qkv[1:] = [repeat_heads(x, repeat, dim) for x in qkv[1:]]
+    if container := compat.attention_container():
+        qkv[:] = map(container, qkv)
+    rest = {name: value for name, value in options.items() if name != compat.PREFERRED_ATTENTION}
+    return chosen(*qkv, **{**rest, compat.INSIDE_WRAPPER: True})
+
+
+def choices_rule_out_ours(choices: Sequence[bool], is_compiled: bool) -> bool:
+    """`choices` says of each of a model's attention modules whether it names its own attention.
+
+    Our overrides hand those modules' calls to their choice, which they cannot read in a compiled model.
+    """
+    return any(choices) and (all(choices) or is_compiled or not attention_choice.is_readable())
 
 
 class Override:
@@ -152,21 +170,24 @@ class Override:
         return self
 
     def __call__(self, host: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = self.attempt(host, [q, k, v], attention_options(args, kwargs))
+        options = attention_options(args, kwargs)
+        if not torch.compiler.is_compiling() and (choice := attention_choice.in_frame(sys._getframe(1))) is not None:
+            options[compat.PREFERRED_ATTENTION] = choice
+        result = self.attempt(host, [q, k, v], options)
         return host(q, k, v, *args, **kwargs) if result is None else result
 
 
 class FastestAttention(Override):
     """It races cuDNN against the host's back end once for each kind and size of call, and keeps the winner on disk.
 
-    A call with a mask goes to the host, whose own order of back ends gives those to cuDNN.
+    A call with a mask goes to the host, whose own order of back ends gives those to cuDNN. A module that names its own
+    attention gets that.
     """
 
     def __init__(self) -> None:
         self._verdicts: dict[tuple, tuple[bool, str]] = {}  # for the kinds of call in this run
         self._task = current_task()
         self._agreed: set[_Kind] = set()
-        self._failures = Failures()
         self._passed_over: str | None = None
 
     def status(self) -> list[str]:
@@ -192,47 +213,42 @@ class FastestAttention(Override):
             self._passed_over = None
         return self._passed_over is None and (not self._verdicts or any(use for use, _ in self._verdicts.values()))
 
-    def _do_without(self, kind: _Kind, reason: str, for_good: bool = False) -> None:
-        self._failures.add(kind, reason, for_good)
-        self._verdicts[kind] = False, f"{kind.name}: ComfyUI's, because {reason}"
-        warn_once(f"{kind.name} runs without cuDNN, because {reason}.")
-
     @lasting_allocations()
     def _decide(self, kind: _Kind, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> None:
         """Give a kind of call its verdict for this run. Even a remembered winner must first agree with the host."""
-        if kind in self._failures:
-            return self._do_without(kind, self._failures[kind])
-        result = _remembered(kind)
-        if kind not in self._agreed and (result is None or result.winner == _CUDNN):
-            expected = hosts()
-            size = expected.norm(dtype=torch.float32)
-            if not size.isfinite():
-                return self._do_without(kind, "ComfyUI's own result is not finite, so cuDNN's cannot be checked")
-            if not ours().sub_(expected).norm(dtype=torch.float32) <= _TOLERANCE * size:
-                return self._do_without(kind, "cuDNN's result differed from ComfyUI's", for_good=True)
-            del expected
+        gpu, entrants = gpu_of(kind.device), {_HOST: lambda: hosts, _CUDNN: lambda: ours}
+        results = autotune.results(gpu)
+        has_lost = not autotune.untimed(gpu, kind.race, list(entrants)) and results[kind.race].winner == _HOST
+        if kind not in self._agreed and not has_lost:
+            _require_agreement(ours, hosts)
             self._agreed.add(kind)
-        winner, times = result or _race(kind, ours, hosts)
+        winner, _ = autotune.race(kind.device, kind.race, entrants, 1 / _WORTH_IT)
         choice = "cuDNN's, which" if winner == _CUDNN else "ComfyUI's, because cuDNN"
-        share = times[_CUDNN] / times[_HOST]
+        share = results[kind.race].microseconds[_CUDNN] / results[kind.race].microseconds[_HOST]
         self._verdicts[kind] = winner == _CUDNN, f"{kind.name}: {choice} takes {share:.0%} of ComfyUI's time here"
-        return None
 
     def _run(self, key: tuple, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> Tensor | None:
         """cuDNN's result, unless it lost or fails. `key` has the fields of a `_Kind`, and is quicker to make."""
-        try:
+        failures = device_state(key[0]).failures
+
+        def if_it_wins() -> Tensor | None:
             if key not in self._verdicts and not is_capturing(key[0]):
                 self._decide(_Kind(*key), ours, hosts)
             return ours() if self._verdicts.get(key, (False,))[0] else None
-        except torch.OutOfMemoryError:  # only torch's own: where cuDNN cannot allocate, the host's attention still may
-            raise
-        except RuntimeError as error:
-            self._do_without(_Kind(*key), f"cuDNN failed ({first_line(error)})")
-            return None
+
+        name = key[_NAME]
+        result = failures.attempt(
+            key, if_it_wins, lambda: None, f"{name} runs without cuDNN", _is_torchs_lack_of_memory
+        )
+        if result is None and key in failures:
+            self._verdicts[key] = False, f"{name}: ComfyUI's, because cuDNN failed ({failures[key]})"
+        return result
 
     def attempt(
         self, host: Callable[..., Tensor], qkv: list[Tensor], options: dict[str, Any], repeat: int = 1
     ) -> Tensor | None:
+        if chosen := chosen_function(options):
+            return _run_chosen(chosen, qkv, options, repeat)
         q, k, v = qkv
         if unknown_options(options) or torch.compiler.is_compiling():
             return None

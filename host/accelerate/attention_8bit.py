@@ -4,6 +4,7 @@ The verdicts last for one sampling run and come from that run's own tensors, so 
 """
 
 import contextlib
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -13,13 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...errors import first_line, is_out_of_memory, warn_once
+from ...fallback import Failures
 from ...kernels.attention.codes import HEAD_SIZES
 from ...kernels.hardware import gpu_of, is_capturing
 from ...runtime.attention import backends, race
 from ...runtime.attention.check import Accuracy, sampled_accuracy
 from ...units import counted
-from .attention import FEWEST_TOKENS, FastestAttention, Override, as_asked, by_heads, is_host_default, unknown_options
+from .attention import (
+    FEWEST_TOKENS,
+    FastestAttention,
+    Override,
+    as_asked,
+    by_heads,
+    chosen_function,
+    is_host_default,
+    unknown_options,
+)
 from .schedule import CheckSchedule
 
 _MOST_HEADS = 65535  # of all batches: the limit of a grid's second axis
@@ -30,27 +40,27 @@ class _StaysExact(Exception):
     """The reason, which follows "because" in the report."""
 
 
-class _Position(threading.local):
+class _CurrentBlock(threading.local):
     """Where a thread is in the model's forward."""
 
-    block = _NO_BLOCK
+    name = _NO_BLOCK
     calls = 0  # of attention, in that block so far
 
 
 class _Marker:
     """A block's runner that notes which block is running."""
 
-    def __init__(self, position: _Position, name: str) -> None:
-        self._position, self._name = position, name
+    def __init__(self, current: _CurrentBlock, name: str) -> None:
+        self._current, self._name = current, name
 
     def run(self, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
-        position = self._position
-        outside = position.block, position.calls
-        position.block, position.calls = self._name, 0
+        current = self._current
+        outside = current.name, current.calls
+        current.name, current.calls = self._name, 0
         try:
             return patch(*args, **kwargs) if patch else type(module).forward(module, *args, **kwargs)
         finally:
-            position.block, position.calls = outside
+            current.name, current.calls = outside
 
 
 def _key_bias(mask: Tensor | None, batch: int, keys: int) -> Tensor | None:
@@ -66,6 +76,8 @@ def _key_bias(mask: Tensor | None, batch: int, keys: int) -> Tensor | None:
 
 
 def _check_request(host: Callable[..., Tensor], options: dict[str, Any]) -> None:
+    if chosen_function(options):
+        raise _StaysExact("the model file or a LoRA chose another attention for them")
     if not is_host_default(host) or options.get("low_precision_attention") is False:
         raise _StaysExact("the model asks for its own attention")
     if unknown := unknown_options(options) - {"mask"}:
@@ -90,7 +102,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
 
 @dataclass
 class _Accepted(Override):
-    """Runs a call that has earned 8 bits, or some of its heads."""
+    """Runs a call that may have 8 bits, or some of its heads."""
 
     attend: backends.Attend
     scale: float
@@ -108,11 +120,12 @@ class EightBitAttention(Override):
     """What does not run in 8 bits gets the fastest exact attention."""
 
     def __init__(self) -> None:
-        self._exact, self._position = FastestAttention(), _Position()
+        self._exact, self._current = FastestAttention(), _CurrentBlock()
         self.start_sampling()
 
     def start_sampling(self) -> None:
         self._schedule = CheckSchedule()
+        self._failures = Failures()  # not the device's, which outlast the run
         self._off: str | None = None  # why no call runs in 8 bits
         self._verdicts: dict[Hashable, bool] = {}  # for each attention of each block, at each size
         self._served: Counter[str] = Counter()  # calls by back end
@@ -134,7 +147,7 @@ class EightBitAttention(Override):
     def forward(self, sigmas: Any, is_compiled: bool) -> Iterator[None]:
         """Around one run of the model."""
         self._schedule.advance(sigmas)
-        self._position.calls = 0
+        self._current.calls = 0
         yield
         if is_compiled:
             self._off = "the model is compiled"
@@ -142,7 +155,7 @@ class EightBitAttention(Override):
             self._off = "this model lets no node replace its attention"
 
     def marker(self, block: str) -> _Marker:
-        return _Marker(self._position, block)
+        return _Marker(self._current, block)
 
     def status(self) -> list[str]:
         """Lines for the report."""
@@ -157,18 +170,25 @@ class EightBitAttention(Override):
             lines.append(f"Too far from exact in 8 bits: {', '.join(blocks)}")
         return lines
 
-    def _has_earned(self, backend: backends.Backend, qkv: list[Tensor], scale: float, bias: Tensor | None) -> bool:
-        """Whether this block's attention has passed every check so far."""
+    def _check_accuracy_if_due(
+        self, backend: backends.AttentionBackend, qkv: list[Tensor], scale: float, bias: Tensor | None
+    ) -> None:
+        """Raises `_StaysExact` unless this block's attention has passed every check so far."""
         q, k, _ = qkv
-        block = self._position.block
-        site = (block, self._position.calls, q.shape[1:], k.shape[1:], bias is None, q.device)
-        verdict = self._verdicts.get(site)
+        kind = (q.shape[1:], k.shape[1:], bias is None, q.device)
+        key = (self._current.name, self._current.calls, kind)
+        verdict = self._verdicts.get(key)
         if verdict is None or (verdict and self._schedule.is_due):
-            accuracy = sampled_accuracy(backend.attend, qkv, scale, bias)
-            verdict = self._verdicts[site] = accuracy.is_enough
+            check = functools.partial(sampled_accuracy, backend.attend, qkv, scale, bias)  # on the call's own kernels
+            warning = f"some attention runs exact, because {backend.name} failed"
+            accuracy: Accuracy | None = self._failures.attempt(kind, check, lambda: None, warning)
+            if accuracy is None:
+                raise _StaysExact("the 8-bit kernel failed")
+            verdict = self._verdicts[key] = accuracy.is_enough
             if not verdict:
-                self._too_far.setdefault(block, accuracy)
-        return verdict
+                self._too_far.setdefault(self._current.name, accuracy)
+        if not verdict:
+            raise _StaysExact("their block is too far from exact in 8 bits")
 
     def _eight_bit(self, qkv: list[Tensor], options: dict[str, Any]) -> _Accepted:
         """The 8-bit attention for q, k and v [batch, heads, tokens, dim]. Raises `_StaysExact` if there is none."""
@@ -181,20 +201,12 @@ class EightBitAttention(Override):
         backend = race.winner(q.device, q.dtype, q.shape[3], k.shape[2])
         if backend is None:
             raise _StaysExact("no working 8-bit kernel is quicker at their size")
-        try:
-            has_earned = self._has_earned(backend, qkv, scale, bias)
-        except Exception as error:  # a check runs the same kernels as the call, and has changed nothing
-            if is_out_of_memory(error):
-                raise
-            warn_once(f"some attention runs exact, because {backend.name} failed ({first_line(error)}).")
-            raise _StaysExact("the 8-bit kernel failed") from error
-        if not has_earned:
-            raise _StaysExact("their block is too far from exact in 8 bits")
+        self._check_accuracy_if_due(backend, qkv, scale, bias)
         self._served[backend.name] += 1
         return _Accepted(backend.attend, scale, bias)
 
     def for_call(self, host: Callable[..., Tensor], qkv: list[Tensor], options: dict[str, Any]) -> Override:
-        self._position.calls += 1
+        self._current.calls += 1
         try:
             _check_request(host, options)
             return self._eight_bit(by_heads(qkv, options), options)

@@ -4,18 +4,17 @@ Ampere and Ada use the mma.sync kernel, sm_90 the Hopper one, Blackwell the TMA 
 pointer kernel.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from .. import hardware, winners
+from .. import hardware
 from ..encoding import round_up
 from ..hardware import Gpu
-from ..operands import E4M3
-from . import tuning
 
-RACES = {torch.int8: "int8 tiles", E4M3: "fp8 tiles"}
-"""The names under which `winners` keeps each tile's time for the same product."""
+speed_sources: list[Callable[[Gpu], dict[str, float]]] = []
+"""Each gives the speeds that were measured on a GPU, by tile name. `runtime/race.py` fills it, best source first."""
 
 _SPLIT_FROM_K = 4096
 _SPLIT_UP_TO_ROWS = 128
@@ -38,7 +37,7 @@ class Tile(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The tile's key in saved tuning files, so it must not change."""
+        """The tile's key in saved files, so it must not change."""
         return f"{self.kernel} {self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
 
     def count_in(self, m: int, n: int) -> int:
@@ -84,18 +83,10 @@ _AMD = {
 }
 
 
-def _raced_speeds(gpu: Gpu, race: str) -> dict[str, float]:
-    """By tile name. One race's speeds serve both kinds of code, so a tile that failed in either counts as failed."""
-    results = winners.results(gpu)
-    raced = [results[name].microseconds for name in RACES.values() if name in results]
-    failed = {name: time for times in raced for name, time in times.items() if time >= winners.FAILED}
-    return {name: 1 / time for name, time in (results[race].microseconds | failed).items()} if race in results else {}
-
-
 def candidates(gpu: Gpu, kernel: str, out_bytes: int = 2) -> dict[Tile, float]:
     """The tiles that fit this GPU, each with its relative speed, for `kernel` or else the next kernel that it can run.
 
-    The speeds come from the first of these to have measured all the tiles: `octavo bench --tune`, a race, the table.
+    The speeds come from the first of `speed_sources` to have measured all the tiles, or else from the table.
     """
     if kernel == "hopper" and gpu.sm == 90 and out_bytes == 2:
         table = _HOPPER
@@ -110,7 +101,7 @@ def candidates(gpu: Gpu, kernel: str, out_bytes: int = 2) -> dict[Tile, float]:
     fitting = [tile for tile in table if tile.shared_bytes(out_bytes) * tile.resident <= gpu.shared_bytes]
     if gpu.sm // 10 == 10:  # reading the accumulator out of Blackwell's tensor memory takes 16 KiB more
         fitting = [tile for tile in fitting if tile.shared_bytes(out_bytes) + 16384 <= gpu.shared_bytes]
-    for measured in (tuning.speeds(gpu), *(_raced_speeds(gpu, race) for race in RACES.values())):
+    for measured in (source(gpu) for source in speed_sources):
         if all(tile.name in measured for tile in fitting):
             best = max(measured[tile.name] for tile in fitting)
             return {tile: measured[tile.name] / best for tile in fitting}

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.availability import triton_ops
 from ...kernels.hardware import Gpu
+from ...system.availability import triton_ops
 from .. import requirements
 
 Attend = Callable[[list[Tensor], float, Tensor | None], Tensor]
@@ -18,7 +18,7 @@ Returns [B, H, T, D]. An 8-bit back end empties the list, so that what the calle
 """
 
 
-class Backend(NamedTuple):
+class AttentionBackend(NamedTuple):
     name: str  # as the report and the remembered races have it
     attend: Attend
     needs: tuple[Callable[[Gpu], str | None], ...] = ()
@@ -76,11 +76,11 @@ def _kitchen(qkv: list[Tensor], scale: float, bias: Tensor | None) -> Tensor:
     return comfy_kitchen.int8_attention_from_prequantized(quantized)
 
 
-HOPPER = Backend("Octavo's Hopper kernel", _hopper, (requirements.triton, requirements.hopper))
-PORTABLE = Backend("Octavo's Triton kernel", _portable, (requirements.triton,))
-KITCHEN = Backend("comfy-kitchen's kernel", _kitchen, (_kitchen_attention,))
+HOPPER = AttentionBackend("Octavo's Hopper kernel", _hopper, (requirements.triton, requirements.hopper))
+PORTABLE = AttentionBackend("Octavo's Triton kernel", _portable, (requirements.triton,))
+KITCHEN = AttentionBackend("comfy-kitchen's kernel", _kitchen, (_kitchen_attention,))
 
 
-def supported(gpu: Gpu) -> list[Backend]:
+def supported(gpu: Gpu) -> list[AttentionBackend]:
     """The 8-bit back ends that this GPU and these libraries can run."""
     return [backend for backend in (HOPPER, PORTABLE, KITCHEN) if not any(need(gpu) for need in backend.needs)]

@@ -5,18 +5,18 @@ The inputs are not the user's, so the winner does not depend on which workflow h
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...errors import first_line, is_out_of_memory, warn_once
-from ...fallback import Failures
-from ...kernels import hardware, winners
-from ...kernels.allocation import lasting_allocations
-from ..race import best_times
-from .backends import Backend, exact, supported
+from ...errors import is_out_of_memory, warn_once
+from ...kernels import hardware
+from ...system.device import device_state
+from .. import autotune
+from .backends import AttentionBackend, exact, supported
 from .check import accuracy_of, sampled_rows
 
 EXACT = "exact attention"
@@ -42,82 +42,66 @@ _KINDS = (
 )
 
 
-def _exact_times(qkv: list[Tensor], scale: float) -> dict[str, float]:
-    """The time of torch's quickest fused attention, if it has any here. Unfused, the scores alone would fill a GPU."""
-    times, calls = [], {EXACT: functools.partial(exact, qkv, scale, None)}
-    for kernel in _FUSED_KERNELS:
+def _quickest_exact(qkv: list[Tensor], scale: float) -> Callable[[], Tensor] | None:
+    """torch's quickest fused attention, if it has any here. Unfused, the scores alone would fill a GPU."""
+
+    def run(kernel: SDPBackend) -> Tensor:
         with sdpa_kernel(kernel), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch explains why it cannot use a kernel, and then raises
-            try:
-                times.append(best_times(qkv[0].device, calls)[EXACT])
-            except RuntimeError as error:
-                if is_out_of_memory(error):  # a race without that kernel would be remembered
-                    raise
-    return {EXACT: min(times)} if times else {}
+            return exact(qkv, scale, None)
+
+    calls = {}
+    for kernel in _FUSED_KERNELS:
+        try:
+            run(kernel)
+            calls[kernel.name] = functools.partial(run, kernel)
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # a race without that kernel would be remembered
+                raise
+    times = autotune.best_times(qkv[0].device, calls)
+    return calls[min(times, key=times.__getitem__)] if times else None
 
 
-def _why_unfit(backend: Backend, qkv: list[Tensor], scale: float) -> str | None:
+def _checked(backend: AttentionBackend, qkv: list[Tensor], scale: float) -> Callable[[], Tensor]:
     q, k, v = qkv
     rows = sampled_rows(q.shape[2], q.device)
     truth = exact([q.index_select(2, rows), k, v], scale, None)
-    try:
-        result = backend.attend(list(qkv), scale, None)
-    except Exception as failure:  # compilers raise all kinds
-        if is_out_of_memory(failure):
-            raise
-        return f"it failed ({first_line(failure)})"
-    return None if accuracy_of(result.index_select(2, rows), truth).is_enough else "it gave a wrong result"
+    if not accuracy_of(backend.attend(list(qkv), scale, None).index_select(2, rows), truth).is_enough:
+        raise ArithmeticError("it gave a wrong result")
+    return lambda: backend.attend(list(qkv), scale, None)
 
 
-@lasting_allocations()
-def _race(device: torch.device, dtype: torch.dtype, dim: int, kind: Kind) -> tuple[dict[str, float], list[str]]:
-    """The times of exact attention and of the back ends that give the right result, and a warning for each other."""
-    generator = torch.Generator(device).manual_seed(0)
-    shapes = [(1, tokens, _WIDTH // dim, dim) for tokens in (kind.queries, kind.keys, kind.keys)]
-    qkv = [torch.randn(shape, generator=generator, device=device, dtype=dtype).transpose(1, 2) for shape in shapes]
-    scale, calls, problems = dim**-0.5, {}, []
+def _race(device: torch.device, dtype: torch.dtype, dim: int, kind: Kind) -> tuple[AttentionBackend | None, list[str]]:
+    """The winner, and a warning for each contender that failed."""
 
-    def run(backend: Backend) -> Tensor:
-        return backend.attend(list(qkv), scale, None)
+    @functools.cache
+    def qkv() -> list[Tensor]:
+        generator = torch.Generator(device).manual_seed(0)
+        shapes = [(1, tokens, _WIDTH // dim, dim) for tokens in (kind.queries, kind.keys, kind.keys)]
+        return [torch.randn(shape, generator=generator, device=device, dtype=dtype).transpose(1, 2) for shape in shapes]
 
-    with torch.cuda.device(device):
-        for backend in supported(hardware.gpu_of(device)):
-            if problem := _why_unfit(backend, qkv, scale):
-                problems.append(f"8-bit attention does without {backend.name}, because {problem}.")
-            else:
-                calls[backend.name] = functools.partial(run, backend)
-        return best_times(device, calls) | _exact_times(qkv, scale), problems
+    def enter(name: str) -> Callable[[], Tensor] | None:
+        return _quickest_exact(qkv(), dim**-0.5) if name == EXACT else _checked(backends[name], qkv(), dim**-0.5)
 
-
-@functools.cache
-def _outcome(device: torch.device, dtype: torch.dtype, dim: int, kind: Kind) -> tuple[Backend | None, list[str]]:
-    """A back end that was left out of the remembered race is tried again, since it may have been repaired.
-
-    If it fails again the remembered winner stands, unlike in a GEMM's race: another winner would change the picture.
-    """
-    gpu = hardware.gpu_of(device)
     race = f"8-bit attention: {str(dtype).removeprefix('torch.')}, heads of {dim}, {kind.name}"
-    backends = {backend.name: backend for backend in supported(gpu)}
-    remembered = winners.results(gpu).get(race)
-    if remembered and remembered.microseconds.keys() - {EXACT} == backends.keys():
-        return backends.get(remembered.winner), []
-    times, problems = _race(device, dtype, dim, kind)
-    if remembered and remembered.microseconds.keys() == times.keys():
-        return backends.get(remembered.winner), problems
-    if not times:
-        return None, problems
-    name = min(times, key=lambda each: times[each] * (_WORTH_IT if each == EXACT else 1))
-    winners.remember(gpu, race, name, times)
-    return backends.get(name), problems
+    backends = {backend.name: backend for backend in supported(hardware.gpu_of(device))}
+    entrants = {name: functools.partial(enter, name) for name in (EXACT, *backends)}
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        fastest, errors = autotune.race(device, race, entrants, 1 / _WORTH_IT)
+    if errors:  # so that it is run again in a later run
+        device_state(device).failures.add(race, "a contender failed")
+    return backends.get(fastest), [f"8-bit attention does without {name} ({why})." for name, why in errors.items()]
 
 
-_failures = Failures(_outcome.cache_clear)
-
-
-def winner(device: torch.device, dtype: torch.dtype, dim: int, keys: int) -> Backend | None:
+def winner(device: torch.device, dtype: torch.dtype, dim: int, keys: int) -> AttentionBackend | None:
     """The back end for calls with this head size and so many keys, or None if none is a tenth quicker than exact."""
-    backend, problems = _outcome(device, dtype, dim, next(kind for kind in _KINDS if keys <= kind.most_keys))
+    key, outcomes = (
+        (dtype, dim, next(kind for kind in _KINDS if keys <= kind.most_keys)),
+        device_state(device).attentions,
+    )
+    if key not in outcomes:
+        outcomes[key] = _race(device, *key)
+    backend, problems = outcomes[key]
     for problem in problems:
-        _failures.add(problem, problem)
         warn_once(problem)
     return backend

@@ -9,6 +9,7 @@ import comfy.ldm.modules.attention as host_attention
 from comfy.patcher_extension import WrappersMP
 
 from comfyui_octavo.host.accelerate import accelerate, attention, status
+from support.backends import own_device_state  # noqa: F401  (every test uses it)
 
 CALLS = {  # query tokens, key tokens, key heads, split into heads, further arguments
     "joined": (2500, 2500, 8, False, ()),
@@ -34,7 +35,9 @@ def test_the_fastest_attention_is_exact(queries, keys, key_heads, split, more, b
     result = host_attention.attention_pytorch(
         *qkv, 8, *more, **options, transformer_options={attention.OVERRIDE: choice}
     )
-    assert snr(result, truth) > 48 and ("differed" if broken else "of ComfyUI's time") in choice.status()[0]
+    assert (
+        snr(result, truth) > 48 and ("away from the reference" if broken else "of ComfyUI's time") in choice.status()[0]
+    )
 
 
 @pytest.mark.gpu

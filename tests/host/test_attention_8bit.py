@@ -28,7 +28,7 @@ def _reference(qkv, scale, bias):
     return attention_torch.attention(q, k, v, scale, backends.for_heads(bias)).to(q.dtype)
 
 
-OURS = backends.PORTABLE if DEVICE.type == "cuda" else backends.Backend("the reference", _reference)
+OURS = backends.PORTABLE if DEVICE.type == "cuda" else backends.AttentionBackend("the reference", _reference)
 CHECKED_QUERIES = 192
 
 

@@ -7,19 +7,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import DEVICE  # isort: skip  (starts ComfyUI)
+from support import DEVICE, comfy  # noqa: F401  # isort: skip  (starts ComfyUI)
 
 import comfy.ldm.modules.attention as host_attention
 
 from comfyui_octavo.errors import collect_warnings
 from comfyui_octavo.host.accelerate import attention
-from comfyui_octavo.kernels import hardware, winners
+from comfyui_octavo.kernels import hardware
+from comfyui_octavo.runtime import autotune
+from comfyui_octavo.system.device import device_state
+from support.backends import own_device_state  # noqa: F401  (every test uses it)
 
 KIND = attention._Kind(DEVICE, torch.bfloat16, 128, False, True, "attention_pytorch", "self-attention", 5)
 
 
 def restarted():
-    winners._known.cache_clear()
+    autotune._known.cache_clear()
+    device_state.cache_clear()
     return attention.FastestAttention()
 
 
@@ -28,8 +32,7 @@ def takes(monkeypatch):
     """Makes cuDNN take this share of ComfyUI's time in the next race."""
 
     def takes(share):
-        times = [share / 1000, 1 / 1000]
-        monkeypatch.setattr(attention, "_seconds", lambda *_: times.pop(0))
+        monkeypatch.setattr(autotune, "best_times", lambda *_: {"cuDNN": share * 1000, "ComfyUI": 1000.0})
 
     return takes
 
@@ -38,7 +41,7 @@ def uses_cudnn(choice, kind=KIND, ours=1.0, hosts=1.0):
     """In a new sampling run."""
     with collect_warnings():
         choice.is_wanted(DEVICE, False)
-        choice._decide(kind, lambda: torch.full((4,), ours), lambda: torch.full((4,), hosts))
+        choice._run(kind, lambda: torch.full((20, 4), ours), lambda: torch.full((20, 4), hosts))
     return choice._verdicts[kind][0]
 
 
@@ -59,7 +62,7 @@ def test_a_remembered_winner_must_still_agree(takes):
 
 def test_a_call_that_is_not_finite_settles_nothing(takes):
     takes(0.5)
-    assert not uses_cudnn(choice := restarted(), ours=torch.nan, hosts=torch.nan) and not winners.path().exists()
+    assert not uses_cudnn(choice := restarted(), ours=torch.nan, hosts=torch.nan) and not autotune.path().exists()
     assert uses_cudnn(choice)
 
 
@@ -73,11 +76,11 @@ def test_a_race_that_cudnn_lost_does_not_keep_it_from_a_later_runs_other_calls(t
 
 def test_a_released_race_file_keeps_its_results(takes):
     released = Path(__file__).parents[1] / "fixtures" / "winners_v1.json"
-    winners.path().parent.mkdir()
-    shutil.copy(released, winners.path())
+    autotune.path().parent.mkdir()
+    shutil.copy(released, autotune.path())
     takes(0.5)
-    assert uses_cudnn(restarted()) and winners.winner(hardware.gpu_of(DEVICE), KIND.race) == "cuDNN"
-    before, after = (json.loads(file.read_bytes())["setups"] for file in (released, winners.path()))
+    assert uses_cudnn(restarted()) and autotune.results(hardware.gpu_of(DEVICE))[KIND.race].winner == "cuDNN"
+    before, after = (json.loads(file.read_bytes())["setups"] for file in (released, autotune.path()))
     assert before.items() < after.items()
 
 
@@ -126,16 +129,16 @@ def test_only_torchs_own_lack_of_memory_ends_the_run(takes):
         def ours():
             if error:
                 raise error
-            return torch.ones(4)
+            return torch.ones(20, 4)
 
         with collect_warnings() as warnings:
             choice.is_wanted(DEVICE, False)
-            return choice._run(KIND, ours, lambda: torch.ones(4)), " ".join(warnings)
+            return choice._run(KIND, ours, lambda: torch.ones(20, 4)), " ".join(warnings)
 
     choice = restarted()
     takes(0.5)
     result, said = run(RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"))
     assert result is None and "ALLOC_FAILED" in said
-    assert torch.equal(run()[0], torch.ones(4))
+    assert torch.equal(run()[0], torch.ones(20, 4))
     with pytest.raises(torch.OutOfMemoryError):
         run(torch.OutOfMemoryError("CUDA out of memory"))

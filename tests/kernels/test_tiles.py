@@ -1,4 +1,4 @@
-"""The choice of a GEMM's tiles, and the tuning file that can change it."""
+"""The choice of a GEMM's tiles, and the measurements that can change it."""
 
 import shutil
 from pathlib import Path
@@ -8,16 +8,12 @@ import torch
 
 from comfyui_octavo.cli import main
 from comfyui_octavo.kernels import hardware
-from comfyui_octavo.kernels.gemm import tiles, tuning
+from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.quant.formats import Int8
+from comfyui_octavo.runtime import autotune
 from comfyui_octavo.runtime.linear import linear
 
 H100 = hardware.Gpu("sm_90", "NVIDIA H100 80GB HBM3", 132, 227 * 1024)
-
-
-@pytest.fixture(autouse=True)
-def _own_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
 @pytest.fixture
@@ -42,25 +38,35 @@ def test_the_last_wave_and_few_rows_decide(choose):
     assert choose(512, k=12288)[0].tile.split == 1
 
 
-def test_a_version_1_file_changes_the_choice_and_survives_another_gpu(choose):
-    tuning.path().parent.mkdir()
-    shutil.copy(Path(__file__).parents[1] / "fixtures" / "tiles_v1.json", tuning.path())
-    tuning.store(hardware.Gpu("sm_89", "another"), {"tile": 1.0})
+@pytest.fixture
+def tuning_file():
+    autotune.path().parent.mkdir()
+    return autotune.path().with_name("tiles.json")
+
+
+def test_a_version_1_tuning_file_changes_the_choice_until_a_race_times_the_same_tiles(choose, tuning_file):
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / "tiles_v1.json", tuning_file)
+    autotune.remember(hardware.Gpu("sm_89", "another"), "int8 tiles", "tile", {"tile": 1.0})
     assert choose(4096)[0].tile.n == 128
+    wide, narrow = (tile.name for tile in tiles.candidates(H100, "hopper"))
+    autotune.remember(H100, "int8 tiles", wide, {wide: 100.0, narrow: 130.0})
+    assert choose(4096)[0].tile.n == 256
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "cards": {"x": {"y": 0}}}'])
-def test_a_damaged_file_is_reported_and_ignored(choose, caplog, text):
-    tuning.path().parent.mkdir()
-    tuning.path().write_text(text)
+def test_a_damaged_tuning_file_is_reported_and_ignored(choose, tuning_file, caplog, text):
+    tuning_file.write_text(text)
     assert choose(4096)[0].tile.n == 256 and "--tune" in caplog.text
 
 
 @pytest.mark.gpu
-def test_tuning_stores_a_speed_for_every_tile(capsys):
+def test_tuning_forgets_the_old_races_and_times_every_tile(capsys):
     gpu = hardware.gpu_of(torch.device("cuda", 0))
+    autotune.remember(gpu, "an old race", "one", {"one": 1.0})
     assert main(["bench", "--tune"]) == 0
-    assert {tile.name for tile in tiles.candidates(gpu, "hopper")} <= tuning.speeds(gpu).keys()
+    names, printed = [tile.name for tile in tiles.candidates(gpu, "hopper")], capsys.readouterr().out
+    assert list(autotune.results(gpu)) == ["int8 tiles"] and not autotune.untimed(gpu, "int8 tiles", names)
+    assert all(name in printed for name in names)
 
 
 @pytest.mark.gpu

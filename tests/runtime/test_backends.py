@@ -3,17 +3,18 @@
 import pytest
 import torch
 
-from comfyui_octavo.kernels import availability, hardware, launch
+from comfyui_octavo.kernels import hardware, launch
 from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.operands import Epilogue, Prologue, RowOp
 from comfyui_octavo.quant.formats import W4A8, W6A8, Fp8, Int8, MxFp8
 from comfyui_octavo.runtime import backends, replay
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense
+from comfyui_octavo.system import availability
 from support import DEVICE, snr
 from support.backends import (
     FOLDED,
-    own_dispatcher,  # noqa: F401  (every test uses it)
+    own_device_state,  # noqa: F401  (every test uses it)
     random_layer,
 )
 
@@ -44,7 +45,7 @@ def launched(monkeypatch):
 def test_unpacking_leaves_torch_no_work_that_would_stop_a_replay(format, monkeypatch):
     weight = format.quantize(torch.randn(24, 256, device=DEVICE))
     monkeypatch.setattr(launch, "_start", lambda *_: None)  # the interpreter copies its operands with torch
-    with replay._Tape() as tape:
+    with replay._Watcher() as tape:
         unpacked = format.unpack(weight, availability.triton_ops())
     assert tape.pure and [block.data_ptr() for block in tape.allocations] == [unpacked.codes.data_ptr()]
 

@@ -16,7 +16,7 @@ from support.backends import (
     chosen,
     correct_product,
     failures,
-    own_dispatcher,  # noqa: F401  (every test uses it)
+    own_device_state,  # noqa: F401  (every test uses it)
     random_layer,
 )
 

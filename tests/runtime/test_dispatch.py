@@ -10,7 +10,7 @@ import torch
 from comfyui_octavo.cli import main
 from comfyui_octavo.cli.support import diagnosis
 from comfyui_octavo.errors import OctavoError, forget_warnings
-from comfyui_octavo.kernels import availability, hardware
+from comfyui_octavo.kernels import hardware
 from comfyui_octavo.kernels.operands import Epilogue
 from comfyui_octavo.kernels.reference import torch_ops
 from comfyui_octavo.quant.formats import W4A8, Fp8, Int8, MxFp8, mxfp8
@@ -18,6 +18,7 @@ from comfyui_octavo.runtime import activated, backends, dispatch
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense, linear, multiply
 from comfyui_octavo.runtime.lora import Lora
+from comfyui_octavo.system import availability
 from support import DEVICE, snr
 from support.backends import (
     FOLDED,
@@ -25,7 +26,7 @@ from support.backends import (
     chosen,
     correct_product,
     failures,
-    own_dispatcher,  # noqa: F401  (every test uses it)
+    own_device_state,  # noqa: F401  (every test uses it)
     raises,
     random_layer,
 )
@@ -86,10 +87,9 @@ def test_a_missing_triton_is_looked_for_once_and_not_at_every_call(monkeypatch, 
     weight = format.example(torch.randn(96, 320))
     pretend_gpu(monkeypatch, arch, kitchen=True)
     monkeypatch.setattr(dispatch, "check", lambda *_: None)
-    dispatcher = dispatch.dispatcher_for(torch.device("cpu"))
     for _ in range(3):
-        dispatcher.backend_for(Call(torch.randn(40, 320), weight, torch.float32), False, 40)
-        assert "Triton cannot be imported" in dispatcher.describe(format, True)
+        dispatch.backend_for(Call(torch.randn(40, 320), weight, torch.float32), False, 40)
+        assert "Triton cannot be imported" in dispatch.describe(torch.device("cpu"), format, True)
     assert len(failed_imports) == 1
 
 
@@ -235,6 +235,6 @@ def test_fp8_on_a_gpu_without_it_says_once_that_int8_would_be_faster(monkeypatch
     monkeypatch.setattr(dispatch.race, "is_raced", lambda _: False)
     call = Call(torch.randn(40, 320, device=DEVICE), random_layer(format)[0]._replace(format=format), torch.float32)
     for _ in range(2):
-        dispatch.dispatcher_for(DEVICE).backend_for(call, False, 40)
+        dispatch.backend_for(call, False, 40)
         forget_warnings()  # as each sampling run does
     assert caplog.text.count("precision to int8") == times

@@ -1,7 +1,9 @@
 """An error switches a kernel off for one run, a wrong result for good, and every run that goes without it is told."""
 
+import contextlib
 import errno
 import types
+import weakref
 
 import pytest
 import torch
@@ -9,19 +11,21 @@ import torch.nn.functional as F
 
 from comfyui_octavo.errors import collect_warnings, is_out_of_memory
 from comfyui_octavo.fallback import Failures
-from comfyui_octavo.kernels import availability, hardware, launch, winners
+from comfyui_octavo.kernels import hardware, launch
 from comfyui_octavo.quant.formats import Int8
-from comfyui_octavo.runtime import activated, backends, dispatch, products, race, replay
+from comfyui_octavo.runtime import accuracy, activated, autotune, backends, dispatch, products, race, replay
 from comfyui_octavo.runtime.attention import backends as attention_backends
 from comfyui_octavo.runtime.attention import race as attention_race
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import linear
+from comfyui_octavo.system import availability
+from comfyui_octavo.system.device import device_state
 from support import DEVICE, snr
 from support.backends import (
     break_backend,
     correct_product,
     failures,
-    own_dispatcher,  # noqa: F401  (every test uses it)
+    own_device_state,  # noqa: F401  (every test uses it)
     raises,
 )
 
@@ -124,15 +128,19 @@ def raced(monkeypatch):
     monkeypatch.setattr(dispatch, "check", lambda *_: None)
     monkeypatch.setattr(race, "is_raced", lambda _: True)
     monkeypatch.setattr(race, "race_tiles", lambda *_: None)
-    winners.remember(hardware.Gpu("sm_89"), "int8 tiles", "mma", {"mma": 1.0})
+    autotune.remember(hardware.Gpu("sm_89"), "int8 tiles", "mma", {"mma": 1.0})
     x = torch.zeros(4096, 16, device=DEVICE)
     call = Call(x, Int8().quantize(torch.randn(16, 16, device=DEVICE)), x.dtype)
-    return lambda: dispatch.dispatcher_for(DEVICE).backend_for(call, False, 4096)[0]
+    return lambda: dispatch.backend_for(call, False, 4096)[0]
 
 
 def test_a_race_that_ran_out_of_memory_is_run_in_the_next_run(monkeypatch, raced):
-    results = ["triton_int8_mma", "cublas_int8"]
-    monkeypatch.setattr(race, "race_backends", lambda *_: results.pop(0))
+    def times(_, calls):
+        return {name: 1.0 if name == "cublas_int8" else 2.0 for name in calls}
+
+    monkeypatch.setattr(race, "check", lambda *_: None)
+    monkeypatch.setattr(race, "timing_probe", lambda *_: lambda _: lambda: None)
+    monkeypatch.setattr(autotune, "best_times", failing([torch.OutOfMemoryError()], times))
     assert raced() == raced() == "triton_int8_mma"
     with collect_warnings():
         assert raced() == "cublas_int8"
@@ -142,7 +150,8 @@ def test_a_race_that_ran_out_of_memory_is_run_in_the_next_run(monkeypatch, raced
 def test_a_library_that_gave_way_is_named_and_comes_back_unless_it_cost_the_run(monkeypatch, raced, in_place, later):
     monkeypatch.setattr(race, "race_backends", lambda _race, _call, names: names[-1])
     monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "kitchen_int8")
-    dispatch.dispatcher_for(DEVICE).step_down(raced(), torch.OutOfMemoryError(), in_place)
+    with pytest.raises(RuntimeError, match="Run again") if in_place else contextlib.nullcontext():
+        dispatch.fall_back(DEVICE, raced(), torch.OutOfMemoryError(), raced, in_place)
     assert raced() == "triton_int8_mma"
     with collect_warnings() as warnings:
         assert raced() == later
@@ -156,7 +165,7 @@ def test_comfy_kitchens_decoder_is_checked(monkeypatch, x, weight, decode):
     monkeypatch.setattr(products, "kitchen_cuda", lambda _: None)
     x, truth = x.bfloat16(), x @ weight.dequantize().T
     assert snr(linear(x, weight, weight_only=True), truth) > 40 and not failures()
-    dispatch.dispatcher_for.cache_clear()
+    device_state.cache_clear()
     monkeypatch.setattr(products, "_kitchen_decoded", decode)
     for _ in range(2):
         with collect_warnings() as warnings:
@@ -225,33 +234,57 @@ def test_tritons_trial_launch_is_repeated_in_the_run_after_it_failed(monkeypatch
     kernels = types.SimpleNamespace(quantize_rows=failing(errors, availability.torch_ops.quantize_rows))
     monkeypatch.setattr(availability, "triton_unsupported", lambda _: None)
     monkeypatch.setattr(availability, "triton_ops", lambda: kernels)
-    availability.quantizer_ops.cache_clear()
-    try:
-        with pytest.raises(MemoryError):
-            availability.quantizer_ops(DEVICE)
-        assert availability.quantizer_ops(DEVICE) is availability.torch_ops
-        with collect_warnings():
-            assert availability.quantizer_ops(DEVICE) is kernels
-    finally:
-        availability.quantizer_ops.cache_clear()
+    with pytest.raises(MemoryError):
+        availability.quantizer_ops(DEVICE)
+    assert availability.quantizer_ops(DEVICE) is availability.torch_ops
+    with collect_warnings():
+        assert availability.quantizer_ops(DEVICE) is kernels
 
 
 def test_an_attention_that_failed_in_its_race_is_raced_in_the_next_run(monkeypatch):
-    one = attention_backends.Backend("one", attention_backends.exact)
-    outcomes = [({attention_race.EXACT: 2.0}, ["one failed."]), ({attention_race.EXACT: 2.0, "one": 1.0}, [])]
+    one = attention_backends.AttentionBackend("one", attention_backends.exact)
     monkeypatch.setattr(attention_race, "supported", lambda _: [one])
-    monkeypatch.setattr(attention_race, "_race", lambda *_: outcomes.pop(0))
-    attention_race._outcome.cache_clear()
+    monkeypatch.setattr(attention_race, "_WIDTH", 128)
+    monkeypatch.setattr(attention_race, "_quickest_exact", lambda *_: lambda: 2.0)
+    monkeypatch.setattr(attention_race, "_checked", failing([OSError("the cache is locked")], lambda *_: lambda: 1.0))
+    monkeypatch.setattr(autotune, "best_times", lambda _, calls: {name: call() for name, call in calls.items()})
     for expected in (None, one):
-        with collect_warnings():
+        with collect_warnings() as warnings:
             assert all(attention_race.winner(DEVICE, torch.bfloat16, 128, 4096) is expected for _ in range(2))
-    attention_race._outcome.cache_clear()
+        assert len(warnings) == (expected is None)
 
 
 def test_exact_attention_does_not_lose_a_race_for_lack_of_memory(monkeypatch, x):
-    monkeypatch.setattr(attention_race, "best_times", failing([torch.OutOfMemoryError()], raises))
+    monkeypatch.setattr(attention_race, "exact", failing([torch.OutOfMemoryError()], raises))
     with pytest.raises(torch.OutOfMemoryError):
-        attention_race._exact_times([x], 1.0)
+        attention_race._quickest_exact([x], 1.0)
+
+
+@pytest.mark.parametrize("is_backend", [False, True])
+def test_the_temporaries_of_what_failed_are_freed_before_the_fallback_runs(is_backend):
+    def fast():
+        temporary = torch.ones(4)
+        made.append(weakref.ref(temporary))
+        raises()
+
+    made = []
+    if is_backend:
+        try:
+            fast()
+        except RuntimeError as error:
+            assert dispatch.fall_back(DEVICE, BEST, error, lambda: made[0]() is None)
+    else:
+        assert Failures().attempt("key", fast, lambda: made[0]() is None, "slow")
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("spoiled", [0, 1], ids=["result", "truth"])
+def test_a_value_that_is_not_finite_is_an_infinite_error(spoiled, value):
+    pair = torch.ones(2, 8)
+    pair[spoiled, 3] = value
+    assert accuracy.relative_error(*pair) == torch.inf
+    with pytest.raises(ArithmeticError, match="not finite"):
+        accuracy.require_close(*pair, 1e9)
 
 
 @pytest.mark.gpu
@@ -259,15 +292,15 @@ def test_exact_attention_does_not_lose_a_race_for_lack_of_memory(monkeypatch, x)
 def test_a_call_is_replayed_although_an_early_run_of_it_failed(monkeypatch, x, failing_run):
     from comfyui_octavo.kernels import triton_ops
 
-    site, launched, start = replay.Site(), [], launch._start
+    cache, launched, start = replay.ReplayCache(), [], launch._start
     monkeypatch.setattr(launch, "_start", lambda *args: launched.append(1) or start(*args))
     for run in range(4):
         launched.clear()
         if run == failing_run:
             with pytest.raises(RuntimeError):
-                site.run((x,), raises)
+                cache.run((x,), raises)
         else:
-            site.run((x,), lambda: triton_ops.quantize_rows(x, torch.float16)[0])
+            cache.run((x,), lambda: triton_ops.quantize_rows(x, torch.float16)[0])
     assert not launched
 
 

@@ -8,14 +8,15 @@ import pytest
 import torch
 
 from comfyui_octavo.cli import main
-from comfyui_octavo.kernels import hardware, winners
+from comfyui_octavo.kernels import hardware
 from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.operands import Epilogue
 from comfyui_octavo.quant.formats import Fp8, Int8, MxFp8
-from comfyui_octavo.runtime import backends, dispatch, race
+from comfyui_octavo.runtime import autotune, backends, dispatch, race
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense, linear, multiply
 from comfyui_octavo.runtime.lora import Lora
+from comfyui_octavo.system.device import device_state
 from support import DEVICE, snr
 
 _SLOW = 0.01  # seconds: far beyond any contender's real time
@@ -23,12 +24,12 @@ _SLOW = 0.01  # seconds: far beyond any contender's real time
 
 def restart():
     """Forget all that a new process would not know."""
-    winners._known.cache_clear()
-    dispatch.dispatcher_for.cache_clear()
+    autotune._known.cache_clear()
+    device_state.cache_clear()
 
 
 @pytest.fixture(autouse=True)
-def _own_dispatcher():
+def _own_device_state():
     restart()
     yield
     restart()
@@ -38,7 +39,7 @@ def _own_dispatcher():
 def _stated_times(request, monkeypatch):
     """Without a GPU to time, a contender returns its own microseconds."""
     if "gpu" not in request.keywords:
-        monkeypatch.setattr(race, "best_times", lambda _, calls: {name: call() for name, call in calls.items()})
+        monkeypatch.setattr(autotune, "best_times", lambda _, calls: {name: call() for name, call in calls.items()})
 
 
 def quick():
@@ -98,10 +99,20 @@ def test_a_tile_that_failed_in_fp8_is_not_chosen_for_its_speed_in_int8(monkeypat
     monkeypatch.setattr(hardware, "gpu_of", lambda _: gpu)
     best, second, *others = (tile.name for tile in tiles.candidates(gpu, "mma"))
     times = {best: 100.0, second: 200.0, "": 300.0, **dict.fromkeys(others, 300.0)}
-    winners.remember(gpu, "int8 tiles", best, times)
-    winners.remember(gpu, "fp8 tiles", second, times | {best: winners.FAILED})
+    autotune.remember(gpu, "int8 tiles", best, times)
+    autotune.remember(gpu, "fp8 tiles", second, times | {best: autotune.FAILED})
     assert tiles.choose_tiles(DEVICE, "mma", 8192, 8192, 4096, 2)[0].tile.name == second
     assert sorted(race.in_order(gpu, Fp8())) == sorted(Fp8().backends)
+
+
+def test_a_forgotten_race_is_run_again_and_other_gpus_keep_theirs():
+    gpu, other = hardware.gpu_of(DEVICE), hardware.Gpu("sm_89", "another")
+    autotune.remember(other, "a test", "slow", {"slow": 1.0})
+    assert race.winner_of(DEVICE, "a test", {"one": quick, "other": slow}) == "one"
+    autotune.forget(gpu)
+    restart()
+    assert race.winner_of(DEVICE, "a test", {"one": slow, "other": quick}) == "other"
+    assert autotune.results(other)["a test"].winner == "slow"
 
 
 def test_a_library_that_runs_out_of_memory_gives_way_to_our_kernel(monkeypatch):
@@ -112,17 +123,17 @@ def test_a_library_that_runs_out_of_memory_gives_way_to_our_kernel(monkeypatch):
     monkeypatch.setattr(race, "race_tiles", lambda *_: None)
     monkeypatch.setattr(race, "race_backends", lambda _race, _call, names: names[-1])
     monkeypatch.setenv("OCTAVO_SKIP_ROUTES", "kitchen_int8")  # which covers kitchen_gemm
-    x, dispatcher = torch.zeros(4096, 16, device=DEVICE), dispatch.dispatcher_for(DEVICE)
+    x = torch.zeros(4096, 16, device=DEVICE)
     call = Call(x, Int8().quantize(torch.randn(16, 16, device=DEVICE)), x.dtype)
-    assert dispatcher.backend_for(call, False, 4096)[0] == "cublas_int8"
-    dispatcher.step_down("cublas_int8", torch.OutOfMemoryError())
-    assert dispatcher.backend_for(call, False, 4096)[0] == "triton_int8_mma"
+    assert dispatch.backend_for(call, False, 4096)[0] == "cublas_int8"
+    dispatch.fall_back(DEVICE, "cublas_int8", torch.OutOfMemoryError(), lambda: None)
+    assert dispatch.backend_for(call, False, 4096)[0] == "triton_int8_mma"
 
 
 def test_a_race_that_runs_out_of_memory_or_that_none_finishes_is_not_remembered():
     assert race.winner_of(DEVICE, "a test", {"first": failing(KeyError()), "second": failing(KeyError())}) == "first"
     assert race.winner_of(DEVICE, "a test", {"slow": slow, "large": failing(torch.OutOfMemoryError())}) == "slow"
-    assert not winners.path().exists()
+    assert not autotune.path().exists()
 
 
 @pytest.mark.parametrize(
@@ -138,8 +149,8 @@ def test_a_race_that_runs_out_of_memory_or_that_none_finishes_is_not_remembered(
     ],
 )
 def test_a_damaged_or_foreign_file_is_ignored_with_one_line_and_replaced(caplog, text):
-    winners.path().parent.mkdir()
-    winners.path().write_text(text)
+    autotune.path().parent.mkdir()
+    autotune.path().write_text(text)
     assert race.winner_of(DEVICE, "a test", {"quick": quick}) == "quick"
     restart()
     assert race.winner_of(DEVICE, "a test", {"quick": never}) == "quick"
@@ -147,19 +158,19 @@ def test_a_damaged_or_foreign_file_is_ignored_with_one_line_and_replaced(caplog,
 
 
 def test_a_folder_that_cannot_be_written_costs_a_warning_and_no_second_race(caplog):
-    winners.path().parent.touch()
+    autotune.path().parent.touch()
     assert race.winner_of(DEVICE, "a test", {"quick": quick}) == race.winner_of(DEVICE, "a test", {"quick": never})
     assert len(caplog.records) == 1 and "cannot write" in caplog.text
 
 
 def test_a_version_1_file_picks_the_kernel_and_the_tile_for_its_own_gpu_only(monkeypatch):
     pytest.importorskip("triton")
-    winners.path().parent.mkdir()
-    shutil.copy(Path(__file__).parents[1] / "fixtures" / "winners_v1.json", winners.path())
-    monkeypatch.setattr(winners, "_setup", lambda gpu: f"{gpu.name}, torch 2.11.0+cu130, triton 3.6.0")
+    autotune.path().parent.mkdir()
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / "winners_v1.json", autotune.path())
+    monkeypatch.setattr(autotune, "_setup", lambda gpu: f"{gpu.name}, torch 2.11.0+cu130, triton 3.6.0")
     for name, backend, tile_rows in (("A made-up GPU", "triton_int8_mma", 64), ("Another", "triton_int8_tma", 128)):
         monkeypatch.setattr(hardware, "gpu_of", lambda _, name=name: hardware.Gpu("sm_120", name, 170))
-        assert dispatch.dispatcher_for(DEVICE).first_choice(Int8(), False) == backend
+        assert dispatch._pick(DEVICE, Int8(), False).name == backend
         assert tiles.choose_tiles(DEVICE, "mma", 8192, 8192, 4096, 2)[0].tile.m == tile_rows
 
 
@@ -191,10 +202,10 @@ def test_a_tile_made_slow_loses_and_is_never_launched(as_rtx, monkeypatch):
 
     monkeypatch.setattr(mma, "gemm_mma", slowed)
     linear(x, weight)
-    assert favourite in launched and winners.winner(as_rtx, "int8 tiles") != favourite.name
+    assert favourite in launched and autotune.results(as_rtx)["int8 tiles"].winner != favourite.name
     restart()
     launched.clear()
-    monkeypatch.setattr(race, "best_times", lambda *_: never())
+    monkeypatch.setattr(autotune, "best_times", lambda *_: never())
     assert snr(linear(x, weight), x.float() @ weight.dequantize().T) > 38
     assert snr(linear(x[:5001], weight), x[:5001].float() @ weight.dequantize().T) > 38
     assert favourite not in launched
@@ -229,9 +240,9 @@ def _slow_down_all_but(monkeypatch, kept):
 def test_a_library_that_wins_runs_the_layer_and_agrees_with_our_kernel(as_rtx, monkeypatch, format, rival, fused):
     if reason := backends.BACKENDS[rival].unsupported_reason(as_rtx):
         pytest.skip(reason)
-    (m, n, k), dispatcher = (4200, 528 if format != MxFp8() else 544, 512), dispatch.dispatcher_for(DEVICE)
+    m, n, k = 4200, 528 if format != MxFp8() else 544, 512
     weight = format.quantize(torch.randn(n, k, device=DEVICE) / k**0.5)
-    ours = backends.BACKENDS[dispatcher.first_choice(weight.format, False)]
+    ours = backends.BACKENDS[dispatch._pick(DEVICE, weight.format, False).name]
     _slow_down_all_but(monkeypatch, rival)
     lora = (
         Lora.beside(weight, torch.randn(n, 8, device=DEVICE), torch.randn(8, k, device=DEVICE) / 64) if fused else None
@@ -243,9 +254,9 @@ def test_a_library_that_wins_runs_the_layer_and_agrees_with_our_kernel(as_rtx, m
         call = Call(x, weight, x.dtype, lora, epilogue=epilogue)
         result = multiply(call) if fused else linear(x, weight, bias)
         assert snr(result, ours.run(call)) > 48
-    assert dispatcher.backend_for(call, False, m)[0] == rival and not dispatcher.failures
-    assert dispatcher.describe(weight.format, False).endswith("where faster")
-    assert dispatcher.backend_for(call._replace(x=x[:100]), False, 100)[0] != rival
+    assert dispatch.backend_for(call, False, m)[0] == rival and not device_state(DEVICE).failures
+    assert dispatch.describe(DEVICE, weight.format, False).endswith("where faster")
+    assert dispatch.backend_for(call._replace(x=x[:100]), False, 100)[0] != rival
 
 
 @pytest.mark.gpu
@@ -266,4 +277,4 @@ def test_hopper_runs_no_race():
     if hardware.gpu_of(DEVICE).sm != 90:
         pytest.skip("needs a Hopper GPU")
     linear(torch.randn(2048, 512, device=DEVICE).bfloat16(), Int8(256).quantize(torch.randn(512, 512, device=DEVICE)))
-    assert not winners.path().exists()
+    assert not autotune.path().exists()

@@ -6,9 +6,9 @@ import torch
 from comfyui_octavo.kernels import launch
 from comfyui_octavo.quant.formats import W4A8, W6A8, Int8, MxFp8
 from comfyui_octavo.runtime import replay
-from comfyui_octavo.runtime.dispatch import dispatcher_for
 from comfyui_octavo.runtime.linear import linear
 from comfyui_octavo.runtime.lora import Lora
+from comfyui_octavo.system.device import device_state
 from support.kernels import randn, triton_ops
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 def launches(monkeypatch):
     """The kernels that were launched through Triton, and not replayed."""
     seen, start = [], launch._start
-    dispatcher_for.cache_clear()
+    device_state.cache_clear()
     monkeypatch.setattr(launch, "_start", lambda *args: seen.append(args[0]) or start(*args))
     return seen
 
@@ -35,7 +35,7 @@ def test_other_layers_and_inputs_replay_exactly(launches, mode, format, rows, wi
     with mode():
         calls, ordinary = [operands() for _ in range(5)], []
         for call in calls:
-            dispatcher_for.cache_clear()
+            device_state.cache_clear()
             ordinary.append(linear(*call))
         linear(*calls[0])
         launches.clear()
@@ -45,9 +45,7 @@ def test_other_layers_and_inputs_replay_exactly(launches, mode, format, rows, wi
 
 def test_work_that_torch_does_is_never_left_out(launches):
     def run(x):
-        return dispatcher_for(x.device).replayed(
-            "test", (x,), lambda: triton_ops.quantize_rows(x, torch.float16)[0].neg_()
-        )
+        return replay.replayed(x.device, "test", (x,), lambda: triton_ops.quantize_rows(x, torch.float16)[0].neg_())
 
     for _ in range(4):
         x = randn(8, 256)

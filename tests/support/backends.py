@@ -1,4 +1,4 @@
-"""Layers, broken back ends and a fresh dispatcher, for the tests of `runtime/`."""
+"""Layers, broken back ends and a fresh device state, for the tests of `runtime/`."""
 
 import pytest
 import torch
@@ -6,24 +6,25 @@ import torch
 from comfyui_octavo.quant.formats import MxFp8, quantize_smoothed
 from comfyui_octavo.runtime import backends, dispatch
 from comfyui_octavo.runtime.lora import Lora
+from comfyui_octavo.system.device import device_state
 from support import DEVICE
 
 FOLDED = MxFp8(folded=True)
 
 
 @pytest.fixture(autouse=True)
-def own_dispatcher():
-    dispatch.dispatcher_for.cache_clear()
+def own_device_state():
+    device_state.cache_clear()
     yield
-    dispatch.dispatcher_for.cache_clear()
+    device_state.cache_clear()
 
 
 def failures():
-    return dispatch.dispatcher_for(DEVICE).failures
+    return device_state(DEVICE).failures
 
 
 def chosen(format):
-    return dispatch.dispatcher_for(DEVICE).describe(format, False)
+    return dispatch.describe(DEVICE, format, False)
 
 
 def random_layer(format, shape=(96, 320)):

@@ -1,7 +1,6 @@
 """A model's kernels are compiled on other threads, and its result does not depend on that."""
 
 import threading
-from collections import defaultdict
 
 import pytest
 import torch
@@ -15,16 +14,17 @@ from comfyui_octavo.host import warm_up
 from comfyui_octavo.host.accelerate import accelerate, blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.quantize import quantize_model
-from comfyui_octavo.kernels import launch, precompile
+from comfyui_octavo.kernels import launch
 from comfyui_octavo.quant.plan import Options
-from comfyui_octavo.runtime import rehearsal
+from comfyui_octavo.runtime import compile_queue
+from comfyui_octavo.system.device import device_state
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["klein", "h3"])
-def test_every_kernel_of_a_fused_model_and_of_its_lora_is_rehearsed(name, monkeypatch):
+def test_every_kernel_of_a_fused_model_and_of_its_lora_is_precompiled(name, monkeypatch):
     def start(kernel, device, grid, args, options):
-        if launch._variant(kernel, device, args, options) not in precompile._queued:
+        if launch._variant(kernel, device, args, options) not in compile_queue._queued:
             missed.append((kernel.fn.__name__, args[-1]))
         return real_start(kernel, device, grid, args, options)
 
@@ -34,8 +34,8 @@ def test_every_kernel_of_a_fused_model_and_of_its_lora_is_rehearsed(name, monkey
 
     missed, threads, real_start, real_compile = [], set(), launch._start, launch._compile
     monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
-    monkeypatch.setattr(precompile, "_queued", set())
-    monkeypatch.setattr(rehearsal, "_repeated_with_lora", defaultdict(set))
+    monkeypatch.setattr(compile_queue, "_queued", set())
+    device_state.cache_clear()
     monkeypatch.setattr(launch, "_compile", compile)
     fused = accelerate(quantize_model(families.load(name, torch.bfloat16), Options()))
     monkeypatch.setattr(launch, "_start", start)

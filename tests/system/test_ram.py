@@ -5,8 +5,8 @@ import safetensors.torch
 import torch
 
 from comfyui_octavo.kernels.encoding import round_up
-from comfyui_octavo.kernels.ram import STAGING_BYTES, copy_to_ram, copy_with_room, whole_buffer
 from comfyui_octavo.quant.formats import Int8
+from comfyui_octavo.system.ram import STAGING_BYTES, copy_to_ram, copy_with_room, whole_buffer
 from support import DEVICE
 
 SHAPES = [(), (0, 3), (5, 7), (1031, 1033), (3, STAGING_BYTES // 2 + 1)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from .. import install
-from .hardware import gpu_of
+from ..kernels.hardware import gpu_of
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """Compile kernels on other threads, before their first launch.
 
-A rehearsal calls the usual launchers on placeholder tensors. Each launch is then queued for compiling instead of being
-run. A real launch waits for its own kernel, so it runs the same code whether or not a compile had finished.
+To precompile is to call the usual launchers on placeholder tensors. Each launch is then queued for compiling instead of
+being run. A real launch waits for its own kernel, so it runs the same code whether or not a compile had finished.
 """
 
 import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, overload
 
@@ -16,42 +16,36 @@ import torch
 from torch import Tensor
 
 from ..errors import first_line, log
+from ..kernels.launch_log import Compiles, launch_log, unfinished
 
 _MOST_THREADS = 12  # Triton's front end holds the GIL, and is about a fifth of a compile
 
 
-class _State(threading.local):
-    wanted: dict[Hashable, Callable[[], None]] | None = None  # during a rehearsal: its compiles, by variant
-
-
-_state = _State()
 _queued: set[Hashable] = set()
-_postponed: list[dict[Hashable, Callable[[], None]]] = []
+_postponed: list[Compiles] = []
 _starting = threading.RLock()
-unfinished: dict[Hashable, Future[None]] = {}
-"""The compiles that are queued or running, by variant."""
 
 
-def is_rehearsing() -> bool:
+def is_precompiling() -> bool:
     """Whether this thread's tensors are placeholders, so that nothing may be timed, checked or remembered of them."""
-    return _state.wanted is not None
+    return launch_log.compiles is not None
 
 
 @contextlib.contextmanager
-def rehearsal(postpone: bool = False) -> Iterator[None]:
+def precompiling(postpone: bool = False) -> Iterator[None]:
     """Inside, this thread's launches only queue compiles. An error ends it quietly: the real call will meet it too.
 
-    The compiles start when the outermost rehearsal ends. Started earlier, they would keep the GIL from it. With
+    The compiles start when the outermost block ends. Started earlier, they would keep the GIL from it. With
     `postpone` they wait for `start_postponed`.
     """
-    outer = _state.wanted
-    wanted = _state.wanted = {} if outer is None else outer
+    outer = launch_log.compiles
+    wanted = launch_log.compiles = {} if outer is None else outer
     try:
         yield
     except Exception as error:
         log.debug("Octavo: a kernel will be compiled at its first launch (%s).", first_line(error))
     finally:
-        _state.wanted = outer
+        launch_log.compiles = outer
     if outer is None and postpone:
         _postponed.append(wanted)
     elif outer is None:
@@ -93,7 +87,7 @@ def _pool() -> ThreadPoolExecutor:
     return pool
 
 
-def _start(compiles: dict[Hashable, Callable[[], None]]) -> None:
+def _start(compiles: Compiles) -> None:
     with _starting:
         for variant, compile in compiles.items():
             if variant not in _queued:
@@ -111,16 +105,3 @@ def start_postponed() -> None:
     with _starting:
         while _postponed:
             _start(_postponed.pop(0))
-
-
-def queue(variant: Hashable, compile: Callable[[], None]) -> None:
-    """In a rehearsal: run `compile` on another thread, unless this variant has been queued before."""
-    assert _state.wanted is not None, "only a rehearsal queues compiles"
-    _state.wanted[variant] = compile
-
-
-def wait_for(variant: Hashable) -> None:
-    """Wait for a compile that has started, or drop one that has not. The caller's launch repeats a failed one."""
-    future = unfinished.get(variant)
-    if future is not None and not future.cancel():
-        future.exception()

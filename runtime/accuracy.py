@@ -1,24 +1,32 @@
-"""How far a quantized output is from the float one."""
+"""How far a result is from the true one."""
 
-import functools
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..kernels.availability import quantizer_ops
 from ..kernels.reference import indexed_dot_torch, torch_ops
+from ..system.availability import quantizer_ops
 
 _SAMPLES = 8192
 _CHUNK = 1 << 24  # values in a float32 temporary
 
 
 def relative_error(result: Tensor, truth: Tensor) -> float:
+    """The error's power over the truth's. It is infinite if either holds a NaN, so that no comparison lets that by."""
     error = float((result.float() - truth.float()).square().sum())
-    return error and error / max(float(truth.float().square().sum()), 1e-30)
+    ratio = error and error / max(float(truth.float().square().sum()), 1e-30)
+    return math.inf if math.isnan(ratio) else ratio
 
 
-@functools.cache
+def require_close(result: Tensor, truth: Tensor, tolerance: float) -> None:
+    """Raise what `Failures` takes for a wrong result, if the error's norm is over this share of the truth's."""
+    if (error := math.sqrt(relative_error(result, truth))) > tolerance:
+        distance = f"{error:.0%} away from" if math.isfinite(error) else "not finite, and so far away from"
+        raise ArithmeticError(f"its result is {distance} the reference")
+
+
 def _indexed_dot(device: torch.device) -> Callable[..., Tensor]:
     if quantizer_ops(device) is torch_ops:
         return indexed_dot_torch.indexed_dot

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .encoding import round_up
+from ..kernels.encoding import round_up
 
 STAGING_BYTES = 16 << 20
 """The size of the pinned buffer through which a large tensor goes to or from a GPU."""
