@@ -5,6 +5,7 @@ then multiplies them by the weight.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -69,18 +70,22 @@ class Backend(NamedTuple):
         return self.product(self.prepare(call), call)
 
 
+def _triton_gemm(description: str, needs: tuple[Callable[[Gpu], str | None], ...], kernel: str) -> Backend:
+    return Backend(description, needs, "8-bit", partial(products.triton_gemm, kernel), kernel)
+
+
 # The names are public: OCTAVO_SKIP_ROUTES takes them. Each format lists those that run it, best first.
 # Those from `rivals` are in no list: they run only where they win a race.
 # fmt: off
 BACKENDS = {
-    "triton_int8_hopper": Backend("Triton int8 GEMM for Hopper", (hopper, triton), "8-bit", products.hopper_gemm, "hopper"),
-    "triton_int8_tma":    Backend("Triton int8 GEMM with TMA", (tma, triton), "8-bit", products.tma_gemm, "tma"),
-    "triton_int8_mma":    Backend("Triton int8 GEMM with mma.sync", (mma_sync, triton), "8-bit", products.mma_gemm, "mma"),
-    "triton_int8":        Backend("Triton int8 GEMM", (triton,), "8-bit", products.pointer_gemm, "pointer"),
-    "triton_fp8_hopper":  Backend("Triton fp8 GEMM for Hopper", (hopper, triton), "8-bit", products.hopper_gemm, "hopper"),
-    "triton_fp8_tma":     Backend("Triton fp8 GEMM with TMA", (tma, triton), "8-bit", products.tma_gemm, "tma"),
-    "triton_fp8_mma":     Backend("Triton fp8 GEMM with mma.sync", (mma_sync, fp8, triton), "8-bit", products.mma_gemm, "mma"),
-    "triton_fp8":         Backend("Triton fp8 GEMM", (fp8, triton), "8-bit", products.pointer_gemm, "pointer"),
+    "triton_int8_hopper": _triton_gemm("Triton int8 GEMM for Hopper", (hopper, triton), "hopper"),
+    "triton_int8_tma":    _triton_gemm("Triton int8 GEMM with TMA", (tma, triton), "tma"),
+    "triton_int8_mma":    _triton_gemm("Triton int8 GEMM with mma.sync", (mma_sync, triton), "mma"),
+    "triton_int8":        _triton_gemm("Triton int8 GEMM", (triton,), "pointer"),
+    "triton_fp8_hopper":  _triton_gemm("Triton fp8 GEMM for Hopper", (hopper, triton), "hopper"),
+    "triton_fp8_tma":     _triton_gemm("Triton fp8 GEMM with TMA", (tma, triton), "tma"),
+    "triton_fp8_mma":     _triton_gemm("Triton fp8 GEMM with mma.sync", (mma_sync, fp8, triton), "mma"),
+    "triton_fp8":         _triton_gemm("Triton fp8 GEMM", (fp8, triton), "pointer"),
     "kitchen_gemm":       Backend("comfy-kitchen's CUDA int8 GEMM", (kitchen_cuda, triton), "8-bit", rivals.kitchen_gemm),
     "cublas_int8":        Backend("torch's int8 GEMM", (triton,), "8-bit", rivals.cublas_gemm),
     "scaled_mm_codes":    Backend("torch's fp8 GEMM", (fp8, triton), "8-bit", rivals.scaled_mm_gemm),

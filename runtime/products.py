@@ -54,20 +54,8 @@ def _weight_only_arguments(ops: ModuleType, activations: Activations, call: Call
     return (*activations, *format.weight_only_operands(call.weight, ops), call.dtype, _with_lora(ops, for_lora, call))
 
 
-def hopper_gemm(activations: Activations, call: Call) -> Tensor:
-    return triton_ops().gemm(*gemm_arguments(triton_ops(), activations, call), "hopper")
-
-
-def tma_gemm(activations: Activations, call: Call) -> Tensor:
-    return triton_ops().gemm(*gemm_arguments(triton_ops(), activations, call), "tma")
-
-
-def mma_gemm(activations: Activations, call: Call) -> Tensor:
-    return triton_ops().gemm(*gemm_arguments(triton_ops(), activations, call), "mma")
-
-
-def pointer_gemm(activations: Activations, call: Call) -> Tensor:
-    return triton_ops().gemm(*gemm_arguments(triton_ops(), activations, call), "pointer")
+def triton_gemm(kernel: str, activations: Activations, call: Call) -> Tensor:
+    return triton_ops().gemm(*gemm_arguments(triton_ops(), activations, call), kernel)
 
 
 def weight_only_gemm(activations: Activations, call: Call) -> Tensor:
