@@ -21,11 +21,11 @@ from torch import Tensor
 
 from comfyui_octavo import demo
 from comfyui_octavo.calibration import Run, Settings, SizeLimit, Subject, calibrate
-from comfyui_octavo.calibration.error import relative_error, sampled_powers
 from comfyui_octavo.checkpoint.layer import Layer
 from comfyui_octavo.host.locate import start_comfyui
 from comfyui_octavo.quant.formats import AS_SAVED, PRECISIONS, Int8, format_for
 from comfyui_octavo.quant.plan import Options, plan_layers
+from comfyui_octavo.runtime.accuracy import relative_error, sampled_powers
 from comfyui_octavo.units import decibels
 
 STOCK = "stock int8 ConvRot"

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
-from comfyui_octavo.calibration.error import relative_error
 from comfyui_octavo.cli.benchmarks import stand_in
 from comfyui_octavo.kernels.hardware import gpu_of
+from comfyui_octavo.runtime.accuracy import relative_error
 from comfyui_octavo.runtime.attention import backends
 from comfyui_octavo.units import decibels
 
@@ -31,7 +31,7 @@ def exact(kernel: SDPBackend, qkv: list[Tensor], scale: float) -> Tensor:
 
 
 def contenders(qkv: list[Tensor], scale: float) -> dict[str, Callable[[], Tensor]]:
-    def eight_bit(backend: backends.Backend) -> Tensor:
+    def eight_bit(backend: backends.AttentionBackend) -> Tensor:
         return backend.attend(list(qkv), scale, None)
 
     found = {name: partial(exact, kernel, qkv, scale) for name, kernel in EXACT.items()}

@@ -25,11 +25,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from comfyui_octavo.calibration import Subject
-from comfyui_octavo.calibration.error import relative_error
 from comfyui_octavo.host.locate import start_comfyui
 from comfyui_octavo.kernels.hardware import gpu_of
 from comfyui_octavo.kernels.reference import attention_torch
 from comfyui_octavo.quant.plan import Options, plan_layers
+from comfyui_octavo.runtime.accuracy import relative_error
 from comfyui_octavo.runtime.attention import backends
 from comfyui_octavo.runtime.attention.check import accuracy_of
 from comfyui_octavo.units import decibels

@@ -19,9 +19,9 @@ from accuracy import TRANSFORMERS, Case, Forward, demo_model, outputs, plain, tr
 from torch import Tensor
 
 from comfyui_octavo.calibration import Settings
-from comfyui_octavo.calibration.error import relative_error
 from comfyui_octavo.quant.formats import Int8
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.runtime.accuracy import relative_error
 from comfyui_octavo.units import decibels
 
 GGUF_TYPES = ("Q4_0", "Q5_0", "Q8_0")

@@ -33,8 +33,8 @@ import comfy.model_management  # noqa: E402
 from families import FAMILIES  # noqa: E402
 from small_gpu_files import STEPS, file_name, true_latent, write_files  # noqa: E402
 
-from comfyui_octavo.calibration.error import relative_error  # noqa: E402
 from comfyui_octavo.cli.support.server import Server, serve  # noqa: E402
+from comfyui_octavo.runtime.accuracy import relative_error  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 
 HERE = Path(__file__).absolute().parent

@@ -41,16 +41,16 @@ from families import FAMILIES, Family  # noqa: E402
 from held_out import HELD_OUT  # noqa: E402
 from published_files import KINDS, as_published  # noqa: E402
 
-from comfyui_octavo.calibration.error import relative_error  # noqa: E402
 from comfyui_octavo.cli.benchmarks import stand_in  # noqa: E402
 from comfyui_octavo.cli.support.diagnosis import versions  # noqa: E402
 from comfyui_octavo.host import accelerate  # noqa: E402
 from comfyui_octavo.host.accelerate.blocks import find_blocks  # noqa: E402
-from comfyui_octavo.kernels import precompile  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
 from comfyui_octavo.nodes.quantize import OctavoQuantizeModel  # noqa: E402
 from comfyui_octavo.report.chart import draw_chart  # noqa: E402
+from comfyui_octavo.runtime import compile_queue  # noqa: E402
+from comfyui_octavo.runtime.accuracy import relative_error  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 
 WARM_STEPS = 2
@@ -179,7 +179,7 @@ def measure(make: Callable[[], Any], sample: Callable[..., torch.Tensor], steps:
 
     patcher, make_seconds = timed(make)
     output, first_seconds = timed(partial(sample, patcher, steps=1))
-    concurrent.futures.wait(list(precompile.unfinished.values()))  # kernels for other prompt lengths
+    concurrent.futures.wait(list(compile_queue.unfinished.values()))  # kernels for other prompt lengths
     marks: list[torch.cuda.Event] = []
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()

@@ -13,9 +13,9 @@ from ..checkpoint.layer import Layer
 from ..errors import OctavoError, quoted
 from ..quant.formats import Format, Weight, quantize_smoothed
 from ..quant.plan import Choice
+from ..runtime.accuracy import relative_error, sampled_powers
 from ..units import decibels
 from . import promotion
-from .error import relative_error, sampled_powers
 from .groups import input_groups
 from .mixing import SizeLimit
 from .rounding import compensate

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, quoted
-from ..kernels.ram import STAGING_BYTES, empty_in_ram
+from ..system.ram import STAGING_BYTES, empty_in_ram
 from .header import AGAIN, LARGEST_HEADER, Entry, LimitError, check_tensor_count, read_header
 from .shards import index_of, parse_index, with_other_shards
 

@@ -199,7 +199,7 @@ class Fuser:
                 raise Failed(_SHARES_MEMORY)
             try:
                 with lasting_allocations(), self._host.without_side_effects(modules, values):
-                    plan.rehearse(self._host, modules)
+                    plan.precompile(self._host, modules)
                     self._verdicts[key] = rewriting in self._agreed or agrees(
                         plan,
                         values,

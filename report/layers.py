@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..calibration import Calibration
-from ..calibration.error import relative_error
 from ..errors import OctavoError, quoted
 from ..host.model.linear import OctavoLinear
 from ..host.model.quantize import linears, short_name
@@ -19,6 +18,7 @@ from ..host.ui.monitor import acceleration, warnings_of
 from ..host.ui.progress import tracked
 from ..quant.formats import Narrow, Weight
 from ..quant.plan import why_not_packed
+from ..runtime.accuracy import relative_error
 from ..units import byte_size, counted, decibels
 
 ACTIVATIONS, WEIGHTS, ESTIMATE = "activations", "weights", "estimate"

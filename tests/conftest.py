@@ -73,9 +73,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh_start(monkeypatch, tmp_path_factory):
     from comfyui_octavo.errors import forget_warnings
-    from comfyui_octavo.kernels import winners
+    from comfyui_octavo.runtime import autotune
 
     races = tmp_path_factory.getbasetemp() / uuid.uuid4().hex / "winners.json"  # and not the user's own
-    monkeypatch.setattr(winners, "path", lambda: races)
+    monkeypatch.setattr(autotune, "path", lambda: races)
     torch.manual_seed(0)
     forget_warnings()

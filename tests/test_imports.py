@@ -8,7 +8,19 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["kernels", "quant", "runtime", "checkpoint", "calibration", "fusion", "host", "report", "cli", "nodes"]
+LAYERS = [
+    "kernels",
+    "system",
+    "quant",
+    "runtime",
+    "checkpoint",
+    "calibration",
+    "fusion",
+    "host",
+    "report",
+    "cli",
+    "nodes",
+]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "folder_paths", "nodes", "execution", "latent_preview"}
 
 

@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 
 from comfyui_octavo import install
 from comfyui_octavo.cli.support import diagnosis
-from comfyui_octavo.kernels import windows
 from comfyui_octavo.kernels.hardware import Gpu
+from comfyui_octavo.system import windows
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...system.vram import vram
 from ..graph import View
 from .attention_by_heads import lean_attention
 from .kept_layers import Keep, KeptLinear
@@ -29,10 +30,7 @@ def is_long(rows: int | None) -> bool:
 
 def is_short_of_memory(device: torch.device, needed: int) -> bool:
     """Whether `needed` bytes of activations would not fit, or would push weights out of VRAM."""
-    if device.type != "cuda":
-        return False
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return _HEADROOM * needed > torch.cuda.mem_get_info(device)[0] + cached
+    return device.type == "cuda" and _HEADROOM * needed > vram(device).free
 
 
 def _written(step: Step) -> set[int]:

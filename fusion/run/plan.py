@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...fallback import Failures
-from ...kernels.availability import runs_triton, triton_ops
 from ...kernels.operands import HeadOps
-from ...kernels.precompile import placeholder, rehearsal
+from ...runtime.compile_queue import placeholder, precompiling
 from ...runtime.dispatch import FEW_ROWS
+from ...system.availability import runs_triton, triton_ops
 from ...units import counted
 from ..graph import Attention, Graph, Linear, Parameter, views_in
 from ..host import Host
@@ -182,17 +182,17 @@ class Plan:
         """It follows the memory that is free now. That changes no bit, except in layers that a library's GEMM runs."""
         return self.tokens is not None and chunking.is_short_of_memory(self.graph.device, self.whole.peak_bytes)
 
-    def rehearse(self, host: Host, modules: Sequence[nn.Module]) -> None:
+    def precompile(self, host: Host, modules: Sequence[nn.Module]) -> None:
         """Start compiling the plan's kernels, all at once, so that its first run does not wait for each in turn."""
         device = self.graph.device
         if not runs_triton(device):
             return
         buffers = [view and placeholder(view.shape, view.stride, view.dtype, device) for view in self.whole.buffers]
         frame = Frame(host, modules, {}, (), buffers)
-        with rehearsal():
+        with precompiling():
             for step in self._steps:
                 if isinstance(step, FusedLinear):
-                    step.rehearse(frame)
+                    step.precompile(frame)
                 for x, work, out in map(frame.bind, step.segments if isinstance(step, Pass) else ()):
                     (triton_ops().norm_rope if isinstance(work, HeadOps) else triton_ops().transform_rows)(x, work, out)
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.operands import HeadOps, Prologue
 from ...runtime.passes import run_pass
-from ...runtime.replay import Site
+from ...runtime.replay import ReplayCache
+from ...system.availability import quantizer_ops
 from ..graph import Attention, Collection, Given, Linear, Op, Parameter, Part, View, views_in
 from ..host import Host
 
@@ -176,7 +176,7 @@ class Pass(Step):
     def __init__(self, segments: Sequence[tuple[View, Prologue | HeadOps, View]]) -> None:
         """Each segment is the kernel's arguments: its input, its work and its output."""
         self.segments, self.uses, self.label = segments, buffers_in(segments), shape_of(segments)
-        self._site = Site()
+        self._site = ReplayCache()
         self.original = self
         """The step of the whole plan that it is, or is a chunk of."""
         self.fell_back = False
@@ -189,7 +189,7 @@ class Pass(Step):
             fell_back |= not run_pass(quantizer_ops(x.device), (self.label, x.shape[1:]), x, work, out)
         self.original.fell_back = fell_back
         if fell_back:
-            self._site = Site()  # so that the kernel is recorded once it works again
+            self._site = ReplayCache()  # so that the kernel is recorded once it works again
 
     def __call__(self, frame: Frame) -> None:
         self._site.run([frame.buffers[buffer] for buffer in self.uses], lambda: self._launch(frame))

@@ -11,12 +11,12 @@ from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ...errors import collect_warnings, warn_once
-from ...kernels.availability import runs_triton
 from ...quant.formats import AS_SAVED
 from ...runtime.cuda_graph import release_idle_graphs
+from ...system.availability import runs_triton
 from ..model.takeover import take_over
 from ..protocols import Executor, Patcher
-from .attention import OVERRIDE, FastestAttention, is_host_default
+from .attention import OVERRIDE, FastestAttention, choices_rule_out_ours, is_host_default
 from .attention_8bit import EightBitAttention
 from .blocks import Runner, fusing
 from .model_blocks import ModelBlocks, submodules
@@ -64,13 +64,14 @@ class _Accelerator:
             self._latest.append(found)
         by_position = len(args) > _OPTIONS_ARGUMENT  # as ComfyUI passes them; another node's wrapper may name them
         options = args[_OPTIONS_ARGUMENT] if by_position else kwargs.get("transformer_options", {})
-        options = self._with_attention(found.has_chosen_attention(root), device, options)
+        is_compiled = _is_compiled(root, options)
+        chosen = choices_rule_out_ours(found.attention_choices(root), is_compiled)
+        options = self._with_attention(chosen, device, options)
         if by_position:
             args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])
         else:
             kwargs["transformer_options"] = options
 
-        is_compiled = _is_compiled(root, options)
         if self._fuse_blocks:
             found.unfused = _why_not_fused(model, device, is_compiled) if found.blocks else _NO_BLOCKS
             if found.unfused and found.blocks:

@@ -35,9 +35,9 @@ class ModelBlocks:
         modules = diffusion_model.named_modules()
         self._choosers = [path for path, module in modules if compat.can_choose_attention(module)]
 
-    def has_chosen_attention(self, diffusion_model: nn.Module) -> bool:
-        """Whether the model's file, or a LoRA, names an attention for any of its modules."""
-        return any(compat.has_chosen_attention(module) for _, module in submodules(diffusion_model, self._choosers))
+    def attention_choices(self, diffusion_model: nn.Module) -> list[bool]:
+        """For each module that can have one, whether the model's file or a LoRA names an attention for it."""
+        return [compat.has_chosen_attention(module) for _, module in submodules(diffusion_model, self._choosers)]
 
     def status(self) -> list[str]:
         """Lines for the report."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ...kernels.availability import runs_triton
 from ...kernels.hardware import gpu_of
+from ...system.availability import runs_triton
 from ...units import counted
 from ..model import gguf_extension
 from ..model.int8_layers import becomes_int8, keeps_floats, planned_layers, runs_natively

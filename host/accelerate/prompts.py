@@ -6,8 +6,8 @@ from typing import Any
 
 from comfy.conds import CONDCrossAttn, CONDRegular
 
-from ...runtime.rehearsal import rehearse_other_lengths
-from ..model.rehearsal import for_later_prompts
+from ...runtime.precompile import precompile_other_lengths
+from ..model.precompile import for_later_prompts
 from ..protocols import Executor
 
 _TEXT = "c_crossattn"
@@ -36,5 +36,5 @@ def sample_with_prompts(executor: Executor, guider: Any, *args: Any, **kwargs: A
     with _on_the_device(guider):
         samples = executor(guider, *args, **kwargs)
     with for_later_prompts():
-        rehearse_other_lengths()
+        precompile_other_lengths(guider.model_patcher.load_device)
     return samples

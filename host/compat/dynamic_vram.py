@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...kernels.ram import whole_buffer
+from ...system.ram import whole_buffer
 
 
 def is_streamed(module: nn.Module) -> bool:

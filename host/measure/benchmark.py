@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from ... import __version__
-from ...calibration.error import relative_error
 from ...errors import OctavoError, collect_warnings
+from ...runtime.accuracy import relative_error
+from ...system.vram import vram
 from ...units import byte_size, decibels, duration
 from .. import compat
 from ..model.copying import foreign_weights
@@ -113,7 +114,7 @@ class _VramMeter:
     def peak(self) -> int | None:
         if not self.on_gpu:
             return None
-        return max(0, torch.cuda.max_memory_allocated(self.device) - self.idle) + compat.dynamic_vram_bytes(self.device)
+        return max(0, vram(self.device).peak - self.idle) + compat.dynamic_vram_bytes(self.device)
 
 
 def _empty_the_gpu() -> None:

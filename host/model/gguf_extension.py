@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.gguf_types import BLOCK_TYPES
 from ...quant.formats import Weight
 from ...quant.formats.gguf import Gguf
+from ...system.availability import quantizer_ops
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

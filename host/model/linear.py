@@ -12,7 +12,7 @@ from ...checkpoint.narrow import CORRECTION
 from ...errors import OctavoError, quoted
 from ...quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Fp8, Narrow, Weight
 from ...quant.formats.narrow import CODEBOOK_PART, GROUP_SCALES, ROW_SCALES
-from ...runtime.dispatch import dispatcher_for
+from ...runtime.dispatch import describe
 from .. import compat
 from .dense_view import DenseView
 from .layouts import LoraSlot, apply_linear, is_ours, unwrap, wrap
@@ -54,7 +54,7 @@ class OctavoLinear(_StockLinear):
     def path(self, device: torch.device) -> str:
         """The back end that it takes on a device, and why if that is a fallback."""
         weight, weight_only = self.layer()
-        return dispatcher_for(device).describe(weight.format, weight_only)
+        return describe(device, weight.format, weight_only)
 
     def state_dict(self, *args: Any, destination: Any = None, prefix: str = "", **kwargs: Any) -> Any:
         """The entries of a float Linear that does the same. Files get theirs from `Layer.tensors`."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...errors import OctavoError, collect_warnings, log, quoted
 from ...quant.formats import Fp8
-from ...runtime.dispatch import dispatcher_for
+from ...runtime.dispatch import warn_of_fallback
 from .. import compat
 from ..lora.adapters import Adapters, check_finite, merge, rounded_again
 from ..protocols import Executor, Patcher
@@ -22,7 +22,7 @@ from ..ui.screen import show_warning
 from .folded import has_control_lora, is_patched, warn_if_folded
 from .layouts import wrap
 from .linear import Layer, is_quantized
-from .rehearsal import rehearse_loras, rehearse_next_prompt
+from .precompile import precompile_loras, precompile_next_prompt
 from .state import layers_of
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class _OctavoPatcher(_Base):
         staying = [module for name, module in adapters.layers.items() if name + ".bias" not in self.patches]
         if adapters.applied != self.patches_uuid:
             patches = self._ours(self.patches)
-            rehearse_loras((adapters.layers[name] for name in patches), self.load_device)
+            precompile_loras((adapters.layers[name] for name in patches), self.load_device)
             state, budget = self.model.octavo_state, self._lora_budget()
             prepared = adapters.prepare(self.patches_uuid, patches, state, self.load_device, budget)
             if adapters.replaces_weights or adapters.will_replace_weights:
@@ -247,8 +247,8 @@ def _sample(executor: Executor, *args: Any, **kwargs: Any) -> Any:
         result = executor(*args, **kwargs)
         layers = [module.layer() for module in patcher.model.octavo_adapters.layers.values()]
         for format, weight_only in {(layer.weight.format, layer.weight_only) for layer in layers}:
-            dispatcher_for(patcher.load_device).warn_of_fallback(format, weight_only)
-        rehearse_next_prompt(patcher.model.octavo_adapters.layers.values(), patcher.load_device)
+            warn_of_fallback(patcher.load_device, format, weight_only)
+        precompile_next_prompt(patcher.model.octavo_adapters.layers.values(), patcher.load_device)
         return result
 
 

@@ -15,7 +15,7 @@ from .copying import copy_model, foreign_weights, unload, with_patches_of
 from .folded import is_patched, warn_if_folded
 from .linear import Layer, OctavoLinear, compute_dtype
 from .patcher import adopt, adopt_model
-from .rehearsal import rehearse_layers
+from .precompile import precompile_layers
 from .state import ModelState, layers_of, source_bytes, source_metadata, state_of
 
 _OWN_WARNINGS = "octavo_warnings"
@@ -99,7 +99,7 @@ def new_base(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Ba
     state.warnings = list(dict.fromkeys([*inherited, *collected_warnings()]))
     base.model.octavo_state, base.cached_patcher_init = state, None
     adopt_model(base)
-    rehearse_layers(layers_of(base).values(), base.load_device)
+    precompile_layers(layers_of(base).values(), base.load_device)
     log.info("Octavo: %s.", _summary(base))
     return Base(base, copies)
 

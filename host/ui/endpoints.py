@@ -6,9 +6,9 @@ import comfy.model_management
 from aiohttp import web
 
 from ...errors import log
-from ...kernels.availability import triton_unsupported
 from ...kernels.hardware import Gpu, gpu_of
-from ...kernels.windows import setup_problems
+from ...system.availability import triton_unsupported
+from ...system.windows import setup_problems
 from .screen import prompt_server
 
 

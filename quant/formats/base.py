@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import decode, rotate
 from ...kernels.operands import ScaleKind, WeightScale
-from ...kernels.ram import copy_with_room
+from ...system.availability import quantizer_ops
+from ...system.ram import copy_with_room
 
 NEEDS_OCTAVO = "octavo_"
 """Starts the format name of a layer that stock ComfyUI would misread, so that it refuses the file instead."""

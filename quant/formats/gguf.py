@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.gguf_types import BLOCK_TYPES, IQ4_LEVELS
 from ...kernels.reference import torch_ops
 from ...kernels.reference.gguf_torch import steps_and_offsets
+from ...system.availability import quantizer_ops
 from .base import Format, Weight
 from .int8 import Int8
 from .packed import Packed

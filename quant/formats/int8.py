@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import rotate
 from ...kernels.operands import SMALLEST_AMAX, ScaleKind
+from ...system.availability import quantizer_ops
 from .base import Format, Weight, round_randomly
 
 LARGEST_GROUP = 256

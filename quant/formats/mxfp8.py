@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import MX_BLOCK, decode, e8m0_value, encode_e4m3, swizzle, unswizzle
 from ...kernels.hardware import gpu_of
 from ...kernels.operands import E4M3, ScaleKind
+from ...system.availability import quantizer_ops
 from .base import Format, Weight
 from .fp8 import TRITON_BACKENDS, round_to_e4m3
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import decode, rotate
 from ...kernels.operands import SMALLEST_AMAX
 from ...kernels.reference.unpack_narrow import pack_codes
+from ...system.availability import quantizer_ops
 from .base import Format, Weight
 from .int8 import LARGEST_GROUP, Int8
 from .narrow_rounding import CODEBOOK, round_by_chance, round_to_nearest

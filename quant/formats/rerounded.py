@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...kernels.availability import quantizer_ops
 from ...kernels.encoding import decode, encode_e4m3, unswizzle
 from ...kernels.operands import E4M3, NVFP4_BLOCK, NVFP4_HEADER, ScaleKind, WeightScale
+from ...system.availability import quantizer_ops
 from .base import Format, Weight
 from .fp8 import Fp8
 from .int8 import Int8

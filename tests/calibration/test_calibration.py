@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from comfyui_octavo.calibration import Settings, SizeLimit, Subject, calibrate, promotion
-from comfyui_octavo.calibration.error import sampled_powers
 from comfyui_octavo.calibration.rounding import compensate
 from comfyui_octavo.calibration.statistics import MEMORY, Statistics, passes
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.quant.formats import PRECISIONS, Int8, format_for, quantize_smoothed
 from comfyui_octavo.quant.plan import Options, plan_layers
+from comfyui_octavo.runtime.accuracy import sampled_powers
 from comfyui_octavo.runtime.linear import linear
 from comfyui_octavo.units import decibels
 from support import DEVICE, snr, with_outliers

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support import snr
-from support.backends import correct_product, failures, own_dispatcher, raises  # noqa: F401  (every test uses it)
+from support.backends import correct_product, failures, own_device_state, raises  # noqa: F401  (every test uses it)
 
 from support.fusion import make_arguments, make_block  # isort: skip  (starts ComfyUI)
 

@@ -9,14 +9,13 @@ from support.fusion import make_arguments, make_block  # isort: skip  (starts Co
 
 import comfy.model_management
 
-from comfyui_octavo.fallback import Failures
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.run import launch_group
 from comfyui_octavo.host.accelerate import accelerate, blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
-from comfyui_octavo.runtime import cuda_graph
+from comfyui_octavo.system.device import device_state
 
 STEPS = 10  # enough for launches to be recorded, replayed, and then run as graphs
 
@@ -96,7 +95,7 @@ def test_only_the_graphs_of_the_latest_run_are_kept():
     earlier = set()
     for tokens in (24, 48):
         families.sample("sdxl", fused, steps=STEPS, tokens=tokens)
-        kept = set(cuda_graph._with_graphs)
+        kept = set(device_state(DEVICE).graphs)
         assert kept and not kept & earlier
         earlier = kept
 
@@ -109,7 +108,7 @@ def test_a_graph_that_cannot_be_made_costs_only_one_runs_time(graph_replays, mon
     fused = accelerate(quantize_model(families.load("sdxl", torch.bfloat16), Options()))
     expected = _without_groups(monkeypatch, lambda: families.sample("sdxl", fused, steps=STEPS))
     monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
-    monkeypatch.setattr(cuda_graph, "_failures", Failures())
+    device_state.cache_clear()
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda.CUDAGraph, "capture_begin", refuse)
         assert torch.equal(families.sample("sdxl", fused, steps=STEPS), expected) and not graph_replays

@@ -27,6 +27,7 @@ from comfyui_octavo.kernels import allocation
 from comfyui_octavo.quant.formats import Int8
 from comfyui_octavo.runtime import dispatch
 from comfyui_octavo.runtime.backends import BACKENDS, Backend
+from comfyui_octavo.system.device import device_state
 
 
 @pytest.fixture
@@ -237,11 +238,11 @@ def test_a_kernel_that_fails_after_the_check_is_stepped_down_from(run, monkeypat
     best = Int8().backends[0]
     monkeypatch.setitem(BACKENDS, best, BACKENDS["torch_int8"]._replace(product=failing))
     monkeypatch.setattr(steps, "quantizer_ops", lambda _: types.SimpleNamespace(transform_rows=failing))
-    dispatch.dispatcher_for.cache_clear()
+    device_state.cache_clear()
     try:
         assert snr(run(block, make_arguments(tokens=30)), block(*make_arguments(tokens=30))) > 35
     finally:
-        dispatch.dispatcher_for.cache_clear()
+        device_state.cache_clear()
     assert caplog.text.count("no such tile") == 2
 
 

@@ -28,6 +28,7 @@ from comfyui_octavo.host.model.state import ModelState, layers_of
 from comfyui_octavo.host.model.swap import swap_layers
 from comfyui_octavo.quant.formats import quantize_smoothed
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.system.device import device_state
 
 SAME = 35  # dB between two sound runs that round differently
 BLOCK = "diffusion_model.single_blocks.0"
@@ -121,7 +122,7 @@ def test_video_from_a_first_frame(name):
 def test_the_triton_kernels_inside_a_block_in_the_interpreter(own_fuser, monkeypatch):
     from comfyui_octavo.fusion.run import steps
     from comfyui_octavo.kernels import launch, triton_ops
-    from comfyui_octavo.runtime import dispatch, requirements
+    from comfyui_octavo.runtime import requirements
 
     family, launched, start = families.FAMILIES["krea2"], set(), launch._start
     model = families.load("krea2", torch.float16)
@@ -135,10 +136,10 @@ def test_the_triton_kernels_inside_a_block_in_the_interpreter(own_fuser, monkeyp
     monkeypatch.setattr(requirements, "triton_unsupported", lambda _: None)
     monkeypatch.setattr(steps, "quantizer_ops", lambda _: triton_ops)
     monkeypatch.setattr(launch, "_start", lambda kernel, *args: launched.add(kernel.__name__) or start(kernel, *args))
-    dispatch.dispatcher_for.cache_clear()
+    device_state.cache_clear()
     assert snr(models.random_models.sample(fused, *inputs, 1), expected) > 35 and not unfused(fused)
     assert launched == {"octavo_rows", "octavo_gemm_pointer", "octavo_norm_rope"}
-    dispatch.dispatcher_for.cache_clear()
+    device_state.cache_clear()
 
 
 def test_lora_smoothing_weight_only_and_float_layers_together():
@@ -321,7 +322,7 @@ def test_an_earlier_wrapper_may_pass_the_options_by_name(quantized):
 
 def test_a_block_that_agreed_in_one_format_is_only_compiled_for_another(own_fuser, monkeypatch):
     model, events = families.load("flux"), []
-    monkeypatch.setattr(Plan, "rehearse", lambda *_: events.append("compiled"))
+    monkeypatch.setattr(Plan, "precompile", lambda *_: events.append("compiled"))
     monkeypatch.setattr(fuser, "agrees", lambda *_: events.append("checked") or precision != "mxfp8")
     for tokens, precision, expected in [
         (20, "mxfp8", {"compiled", "checked"}),

@@ -5,8 +5,8 @@ import pytest
 import support.comfy  # noqa: F401  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.host.ui.endpoints import obstacle
-from comfyui_octavo.kernels import availability
 from comfyui_octavo.kernels.hardware import Gpu
+from comfyui_octavo.system import availability
 
 RTX_3060 = Gpu("sm_86", "RTX 3060")
 

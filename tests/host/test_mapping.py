@@ -24,9 +24,9 @@ from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.loading import load_checkpoint, load_diffusion_model
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
-from comfyui_octavo.kernels import precompile
 from comfyui_octavo.quant.formats import MxFp8
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.runtime import compile_queue
 from support.dialects import DIALECTS, INT8, MX, PREFIX, Dialect, scaled, write
 from support.gguf_files import write_gguf
 from support.maps import is_mapped, maps_of, needs_proc
@@ -131,7 +131,7 @@ def test_a_model_that_is_not_mapped_gives_its_ram_back(path, source, monkeypatch
     codes = [module.layer().weight.codes for module in layers_of(model).values()]
     assert {tensor.data_ptr() % mmap.PAGESIZE for tensor in codes} == {0}  # a heap may or may not shrink
     size = sum(tensor.nbytes for tensor in codes)
-    wait(list(precompile.unfinished.values()))  # compiling takes RAM too
+    wait(list(compile_queue.unfinished.values()))  # compiling takes RAM too
     gc.collect()
     held = psutil.Process().memory_info().rss
     del model, codes

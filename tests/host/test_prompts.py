@@ -13,8 +13,9 @@ from comfy.patcher_extension import WrappersMP
 
 from comfyui_octavo.host.accelerate import accelerate, prompts
 from comfyui_octavo.host.model.quantize import quantize_model
-from comfyui_octavo.kernels import launch, precompile
+from comfyui_octavo.kernels import launch
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.runtime import compile_queue
 
 
 class OwnCond(CONDRegular):
@@ -83,7 +84,7 @@ def test_a_prompt_that_needs_other_tiles_finds_them_compiled(monkeypatch):
     fused = accelerate(quantize_model(model, Options()))
     monkeypatch.setattr(launch, "_start", note)
     first = sample(40)
-    wait(list(precompile.unfinished.values()))
-    compiled = set(precompile._queued)
+    wait(list(compile_queue.unfinished.values()))
+    compiled = set(compile_queue._queued)
     new = sample(601) - first
     assert new and new <= compiled

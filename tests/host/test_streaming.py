@@ -11,9 +11,9 @@ import comfy.pinned_memory
 from comfyui_octavo.host import compat
 from comfyui_octavo.host.model.layouts import unwrap
 from comfyui_octavo.host.model.linear import Layer, OctavoLinear
-from comfyui_octavo.kernels.ram import copy_with_room
 from comfyui_octavo.quant.formats import Fp8, Int8, quantize_smoothed
 from comfyui_octavo.quant.formats.rerounded import Rerounded
+from comfyui_octavo.system.ram import copy_with_room
 
 N, K = 300, 320
 

@@ -7,6 +7,7 @@ from comfyui_octavo.host.accelerate import accelerate
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import state_of
 from comfyui_octavo.quant.plan import Options
+from comfyui_octavo.system.device import device_state
 
 
 def test_blocks_nest_and_the_log_has_each_warning_once_for_the_outermost(caplog):
@@ -48,12 +49,10 @@ def test_each_run_is_told_once(caplog):
 def test_a_kernel_fallback_is_told_for_each_model_that_runs_on_it(monkeypatch):
     from comfyui_octavo.runtime import dispatch
 
-    best = dispatch.Dispatcher._pick
-    monkeypatch.setattr(dispatch.dispatcher_for(DEVICE), "_picks", {})
-    monkeypatch.setattr(dispatch.dispatcher_for(DEVICE), "generation", object())
-    monkeypatch.setattr(
-        dispatch.Dispatcher, "_pick", lambda *args: best(*args)._replace(fallback_reason="the best kernel failed")
-    )
+    best = dispatch._pick
+    monkeypatch.setattr(device_state(DEVICE), "picks", {})
+    monkeypatch.setattr(device_state(DEVICE), "generation", object())
+    monkeypatch.setattr(dispatch, "_pick", lambda *args: best(*args)._replace(fallback_reason="the best kernel failed"))
     for _ in range(2):  # the second model's calls are replayed, and ask for no back end
         fused = accelerate(quantize_model(models.load("wan"), Options()))
         models.sample(fused, steps=1)
