@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from ..quant.blocks import position
+
 _BANDS = 16
 _MOST_ALONE = 40  # layers that get a run of their own
 _SHORTLIST = 3  # stop once the layers measured alone would fill the budget this often
@@ -45,7 +47,7 @@ def _groups(names: Sequence[str]) -> list[list[str]]:
     kinds, blocks = defaultdict(list), defaultdict(list)
     for name in names:
         kinds[re.sub(r"\.\d+\.", ".", name, count=1)].append(name)
-        blocks[re.sub(r"(\.\d+\.).*", r"\1", name)].append(name)
+        blocks[position(name) or name].append(name)
     bands: dict[int, list[str]] = defaultdict(list)
     for position, members in enumerate(blocks.values()):
         bands[position * _BANDS // len(blocks)] += members

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OctavoError, quoted, warn_once
+from ..quant.blocks import stack_of
 from .header import AGAIN, LARGEST_HEADER, LimitError, check_tensor_count, json_object
 
 _SHARD = re.compile(r"(.+)-(\d{5,6})(-of-(\d{5,6}).*\.safetensors)", re.IGNORECASE)
 _INDEX = re.compile(r"(.*)\.safetensors\.index(.*)\.json", re.IGNORECASE)  # a variant's is named `.index.fp16.json`
-_STACK = re.compile(r"(.+?)\.\d+\.")
 
 
 def _folded(name: str) -> str:
@@ -115,7 +115,7 @@ def with_other_shards(path: Path) -> list[Path]:
 
 
 def _stacks(tensors: Iterable[str]) -> set[str]:
-    return {block[1] for block in map(_STACK.match, tensors) if block}
+    return set(filter(None, map(stack_of, tensors)))
 
 
 def _check_absent(index: Path, shards: dict[str, str], present: dict[str, Path]) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..errors import OctavoError, quoted, warn_once
 from ..units import counted
+from .blocks import stack_of
 from .formats import AS_SAVED, Format, Int8, format_for
 
 ACTIVATIONS = ("quantized", "float")
@@ -17,7 +18,6 @@ LEFT_IN_FLOAT = "left in float by whoever quantized the model"
 
 _SMALLEST_SIDE = 128  # below it the scales eat into the saving, and the layer is too cheap to matter
 _SIDE_STACK_SHARE = 1 / 8  # of the largest stack's weights; refiners and guidance networks come to 3-7%
-_BLOCK = re.compile(r"(.+?)\.\d+\.(?:\d+\.)*[^\d.]")  # a numbered child with named parts: no plain Sequential
 _NOT_A_PROJECTION = re.compile(r"embed|(^|[._])(emb|router|relative_attention_bias)$")
 # ComfyUI tells U-Nets, LTX, CogVideoX, Stable Cascade and Stable Audio by the width of these weights in the file.
 _WIDTH_IS_READ = re.compile(
@@ -63,11 +63,6 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
 
 
-def _stack(name: str) -> str | None:
-    match = _BLOCK.match(name)
-    return match[1] if match else None
-
-
 def why_not_packed(name: str, in_features: int, precision: str) -> str | None:
     """Why a layer gets int8 in place of a packed precision. None if it does not."""
     if not format_for(precision, 0).is_packed:
@@ -91,17 +86,17 @@ def plan_layers(shapes: Mapping[str, tuple[int, int]], options: Options) -> dict
     """
     stacks: Counter[str | None] = Counter()
     for name, (rows, columns) in shapes.items():
-        stacks[_stack(name)] += rows * columns
+        stacks[stack_of(name)] += rows * columns
     largest = max((size for stack, size in stacks.items() if stack), default=0)
     patterns = options.patterns
     for pattern in patterns:
         if not any(_matches(name, pattern) for name in shapes):
-            example = quoted(max(shapes, key=lambda name: _stack(name) is not None, default=""))
+            example = quoted(max(shapes, key=lambda name: stack_of(name) is not None, default=""))
             warn_once(f"keep_float pattern {quoted(pattern)} matches no layer. Names look like {example}.")
 
     def choose(name: str, shape: tuple[int, int]) -> Choice:
         format = layer_format(name, shape[1], "int8" if options.precision == AS_SAVED else options.precision)
-        stack = _stack(name)
+        stack = stack_of(name)
         if any(_matches(name, pattern) for pattern in patterns):
             return Choice(None, reason=KEEP_FLOAT)
         if stack is None or stacks[stack] < largest * _SIDE_STACK_SHARE:

@@ -12,33 +12,27 @@ from torch import nn
 
 from ...checkpoint.reader import TensorFile
 from ...errors import quoted, warn_once
+from ...quant.blocks import position
 from ..model.linear import is_stock_linear
 from .fit import modules_around
 
-_BLOCK = re.compile(r"(.+?)\.(\d+)\.")
 _OPTIONAL = re.compile(r"(^|\.)(logit_scale|text_projection\.weight)$")  # ComfyUI expects files without these
 _TABLE = re.compile(r"\.(embed_tokens|shared)\.weight$")
 _REMEDY = "Check the type, or get a complete file of the text encoder."
 
 
-def _last_blocks(filled: set[str]) -> dict[str, int]:
-    """The number of the last block that the file has of each stack."""
-    last: dict[str, int] = {}
-    for block in filter(None, map(_BLOCK.match, filled)):
-        last[block[1]] = max(last.get(block[1], 0), int(block[2]))
-    return last
-
-
-def _after_the_last_block(filled: set[str], missing: set[str]) -> set[str]:
-    last, blocks = _last_blocks(filled), filter(None, map(_BLOCK.match, missing))
-    return {block.string for block in blocks if block[1] in last and int(block[2]) > last[block[1]]}
+def _in_blocks(filled: set[str], missing: set[str]) -> tuple[set[str], set[str]]:
+    """The missing parameters of each stack that the file has: those up to its last block, and those after it."""
+    last = dict(sorted(filter(None, map(position, filled))))
+    blocks = {name: block for name in missing if (block := position(name)) and block.stack in last}
+    after = {name for name, block in blocks.items() if block.number > last[block.stack]}
+    return blocks.keys() - after, after
 
 
 def holes(filled: set[str], missing: set[str]) -> set[str]:
     """The missing parameters that no good file lacks: a token table, and those of a block or layer that is there."""
-    last, modules = _last_blocks(filled), {name.rpartition(".")[0] for name in filled}
-    blocks = filter(None, map(_BLOCK.match, missing))
-    found = {block.string for block in blocks if int(block[2]) <= last.get(block[1], -1)}
+    found, _ = _in_blocks(filled, missing)
+    modules = {name.rpartition(".")[0] for name in filled}
     present = modules_around(filled)
     found |= {name for name in missing if name.rpartition(".")[0] in modules}
     found |= {name for name in missing if _TABLE.search(name) and name.rsplit(".", 2)[0] in present}
@@ -65,8 +59,8 @@ def refuse_to_run(module: nn.Module, error: Exception) -> None:
 
 def close_gaps(encoder: nn.Module, filled: set[str], missing: set[str], file: TensorFile) -> None:
     """Warn of what is missing. Blocks cut from the end pass their input on, and other layers refuse to run."""
-    optional, cut_off = set(filter(_OPTIONAL.search, missing)), _after_the_last_block(filled, missing)
-    present = modules_around(filled)
+    _, cut_off = _in_blocks(filled, missing)
+    optional, present = set(filter(_OPTIONAL.search, missing)), modules_around(filled)
     for parameter in sorted(missing):
         name, _, part = parameter.rpartition(".")
         module = encoder.get_submodule(name)

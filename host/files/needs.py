@@ -1,6 +1,5 @@
 """Which of the tensors that a file lacks its diffusion model needs, may need, or computes for itself."""
 
-import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -9,9 +8,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...errors import is_out_of_memory
+from ...quant.blocks import position
 from .fit import modules_around
 
-_IN_A_BLOCK = re.compile(r"\.\d+\.")
 _TRAINED = ("weight", "bias")
 _STATISTICS = ("running_mean", "running_var")
 _MAKERS_OF_NOISE = (torch.empty, torch.rand, torch.randn)
@@ -80,7 +79,7 @@ def needs(missing: set[str], places: Collection[str], skeleton: nn.Module, build
     parameters, present = missing - buffers, modules_around(set(places) - missing) | {""}
     trained = {name for name in parameters if _part(name) in _TRAINED}
     certain = {name for name in trained if name.rpartition(".")[0] in present}  # the file has part of the module
-    certain |= set(filter(_IN_A_BLOCK.search, parameters)) | {name for name in buffers if _part(name) in _STATISTICS}
+    certain |= set(filter(position, parameters)) | {name for name in buffers if _part(name) in _STATISTICS}
     if certain or missing == trained:  # which spares building the model again
         return Needs(certain, trained - certain, set())
     found = _by_first_values(parameters - trained, buffers, build)
