@@ -19,6 +19,9 @@ _NO_MEMORY = re.compile(
 _collectors: list[list[str]] = []
 _logged: set[str] = set()
 
+warning_listeners: set[Callable[[str], None]] = set()
+"""Called with each warning that is logged."""
+
 before_each_task: list[Callable[[], None]] = []
 """Called when an outermost `collect_warnings` block opens: at the start of one of our nodes, or of a sampling run."""
 
@@ -58,6 +61,8 @@ def warn_once(message: str) -> None:
     if message not in _logged:
         _logged.add(message)
         log.warning("Octavo: %s", message)
+        for listener in warning_listeners:
+            listener(message)
 
 
 @contextlib.contextmanager

@@ -49,8 +49,8 @@ def _groups(names: Sequence[str]) -> list[list[str]]:
         kinds[re.sub(r"\.\d+\.", ".", name, count=1)].append(name)
         blocks[position(name) or name].append(name)
     bands: dict[int, list[str]] = defaultdict(list)
-    for position, members in enumerate(blocks.values()):
-        bands[position * _BANDS // len(blocks)] += members
+    for index, members in enumerate(blocks.values()):
+        bands[index * _BANDS // len(blocks)] += members
     merged: dict[str, list[str]] = defaultdict(list)  # a U-Net has a hundred kinds: like endings share a run
     for kind, members in kinds.items():
         merged[kind if len(kinds) <= 2 * _BANDS else ".".join(kind.split(".")[-2:])] += members

@@ -21,7 +21,7 @@ from .kinds import is_recognized
 from .layer_metadata import METADATA_PART
 from .model import ModelFile, stamped
 from .overlap import in_order
-from .pipeline import Action, LayerJob, Target, on_disk, plan_steps
+from .pipeline import Action, Destination, LayerJob, on_disk, plan_steps
 from .writer import checked_target, write_file
 
 _BYTES_AHEAD = 512 << 20  # of the source, in jobs whose results are not written yet
@@ -91,7 +91,7 @@ def _plan(model: ModelFile, options: Options, recipe: Recipe | None, stock: bool
             "renames them. Open it with OctavoLoadDiffusionModel and write it with OctavoSaveModel."
         )
     linears = {name: (layer.shape[0], layer.shape[1]) for name, layer in model.layers.items() if len(layer.shape) == 2}
-    steps = plan_steps(model.layers, linears, options, recipe, Target.STOCK_FILE if stock else Target.FILE)
+    steps = plan_steps(model.layers, linears, options, recipe, Destination.STOCK_FILE if stock else Destination.FILE)
     if options.precision != AS_SAVED and not any(step.format for step in steps.values()):
         why = count_reasons(steps[name].reason for name in linears) or "it has no Linear layers"
         raise OctavoError(

@@ -30,7 +30,7 @@ class Action(Enum):
     QUANTIZE = auto()
 
 
-class Target(Enum):
+class Destination(Enum):
     """What the layers are for."""
 
     MEMORY = auto()  # where a packed layer is never widened
@@ -88,7 +88,7 @@ def _as_float(stored: Stored, reason: str) -> LayerJob:
 
 
 def _step(
-    stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None, options: Options, target: Target
+    stored: Stored, choice: Choice, as_saved: bool, smooth: Tensor | None, options: Options, destination: Destination
 ) -> LayerJob:
     if isinstance(stored, Foreign) or (choice.format is None and (stored.plain or stored.padded)):
         return _as_float(stored, choice.reason)
@@ -96,9 +96,9 @@ def _step(
         return _as_float(stored, "saved as float")
     held = stored.format
     unchanged = as_saved or choice.format is None
-    if held and target is not Target.MEMORY:
+    if held and destination is not Destination.MEMORY:
         is_widened = held.is_packed and choice.format and not unchanged and held.bits < choice.format.bits
-        misread = target is Target.STOCK_FILE and (stored.smooth_part or not held.stock)
+        misread = destination is Destination.STOCK_FILE and (stored.smooth_part or not held.stock)
         held = None if held.is_read_only or is_widened or misread else held
     if held and (unchanged or (choice.format and can_stay(held, choice.format) and smooth is None)):
         return LayerJob(stored, Action.KEEP, held, stored.weight_only or choice.weight_only or options.weight_only)
@@ -116,7 +116,7 @@ def plan_steps(
     linears: Mapping[str, tuple[int, int]],
     options: Options,
     recipe: Recipe | None = None,
-    target: Target = Target.MEMORY,
+    destination: Destination = Destination.MEMORY,
 ) -> dict[str, LayerJob]:
     """A step for each layer. `linears` are those that may be quantized."""
     choices = recipe.plan(linears, options) if recipe else plan_layers(linears, options)
@@ -125,7 +125,7 @@ def plan_steps(
     if options.precision != AS_SAVED:
         rounded = {name for name, stored in layers.items() if stored.rounded}
         choices = leave_floats(choices, rounded, entries, calibrated)
-    if target is Target.STOCK_FILE and smoothing:
+    if destination is Destination.STOCK_FILE and smoothing:
         warn_once("the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
         smoothing = {}
     steps = {}
@@ -137,7 +137,7 @@ def plan_steps(
             steps[name] = replace(_as_float(stored, choice.reason), float_by_request=wants_float)
         else:
             as_saved = options.precision == AS_SAVED and name not in entries
-            steps[name] = _step(stored, choice, as_saved, smoothing.get(name), options, target)
+            steps[name] = _step(stored, choice, as_saved, smoothing.get(name), options, destination)
     _say_what_changes(steps, options, calibrated)
     return steps
 
@@ -161,4 +161,4 @@ def _say_what_changes(steps: Mapping[str, LayerJob], options: Options, calibrate
     if handed := changes_by(Action.HAND_OVER):
         log.info("Octavo: leaving %s untouched, for ComfyUI's own kernels.", handed)
     for stored in (step.stored for step in steps.values() if isinstance(step.stored, Foreign)):
-        warn_once(f"Octavo cannot run this file's {stored.label} layers, so they are left to ComfyUI.")
+        warn_once(f"Octavo does not convert this file's {stored.label} layers, so they are left to ComfyUI.")

@@ -7,9 +7,9 @@ import folder_paths
 from comfy_api.latest import ComfyExtension, io
 
 from .. import demo
-from ..errors import log
+from ..errors import log, warning_listeners
 from ..host.ui.endpoints import add_routes
-from ..host.ui.screen import forward_warnings
+from ..host.ui.screen import show_warning
 from ..host.warm_up import warm_up_with_the_server
 
 _MODULE_NAMES = ("load", "load_clip", "quantize", "save", "calibrate", "report", "compare", "accelerate", "benchmark")
@@ -44,7 +44,7 @@ class OctavoExtension(ComfyExtension):
     async def on_load(self) -> None:
         folder_paths.add_model_folder_path("diffusion_models", str(demo.MODEL.parent))
         add_routes()
-        forward_warnings()
+        warning_listeners.add(show_warning)
         warm_up_with_the_server()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

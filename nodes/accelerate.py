@@ -2,8 +2,8 @@
 
 from comfy_api.latest import io
 
+from ..host.measure.monitor import accelerate_and_monitor
 from ..host.protocols import Patcher
-from ..host.ui.monitor import accelerate_and_monitor
 from ..host.ui.screen import current_node
 from ..quant.formats import AS_SAVED
 from .inputs import CATEGORY, required

@@ -11,11 +11,13 @@ import torch
 from ..calibration import Calibration
 from ..calibration.error import relative_error
 from ..errors import OctavoError, quoted
+from ..host.measure.monitor import acceleration
 from ..host.model.linear import OctavoLinear
-from ..host.model.quantize import linears, short_name
+from ..host.model.outline import linears
 from ..host.model.state import ModelState, layers_of, source_bytes, state_of
+from ..host.model.warnings import warnings_of
 from ..host.protocols import Patcher
-from ..host.ui.monitor import acceleration, warnings_of
+from ..host.targets import short_name
 from ..host.ui.progress import tracked
 from ..quant.formats import Narrow, Weight
 from ..quant.plan import why_not_packed

@@ -14,8 +14,11 @@ from ...errors import collect_warnings, warn_once
 from ...kernels.availability import runs_triton
 from ...quant.formats import AS_SAVED
 from ...runtime.cuda_graph import release_idle_graphs
+from ..model.companions import companions
 from ..model.takeover import take_over
+from ..model.warnings import keep_warnings
 from ..protocols import Executor, Patcher
+from ..targets import DIFFUSION
 from .attention import OVERRIDE, FastestAttention, is_host_default
 from .attention_8bit import EightBitAttention
 from .blocks import Runner, fusing
@@ -42,14 +45,15 @@ class _Accelerator:
         self._trials = Trials()
         self.attention = _ATTENTIONS[attention]() if attention != "unchanged" else None
         self._known: weakref.WeakKeyDictionary[nn.Module, ModelBlocks] = weakref.WeakKeyDictionary()
-        self._own = self._blocks_of(model.diffusion_model)
+        self._own = self._blocks_of(DIFFUSION.network(model))
         self._latest: list[ModelBlocks] = []  # of the models in the latest sampling run, as they first ran
+        self._companions: list[str] = []  # of that run
 
-    def _blocks_of(self, diffusion_model: nn.Module) -> ModelBlocks:
-        if diffusion_model not in self._known:
-            found = self._known[diffusion_model] = ModelBlocks(diffusion_model)
+    def _blocks_of(self, network: nn.Module) -> ModelBlocks:
+        if network not in self._known:
+            found = self._known[network] = ModelBlocks(network)
             found.unfused = None if self._fuse_blocks else "fuse_blocks is off"
-        return self._known[diffusion_model]
+        return self._known[network]
 
     def _with_attention(self, chosen: bool, device: torch.device, options: dict[str, Any]) -> dict[str, Any]:
         """`chosen` says that the model names an attention of its own."""
@@ -59,7 +63,8 @@ class _Accelerator:
 
     def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         model, device = executor.class_obj, args[0].device
-        root, found = model.diffusion_model, self._blocks_of(model.diffusion_model)
+        root = DIFFUSION.network(model)
+        found = self._blocks_of(root)
         if found not in self._latest:
             self._latest.append(found)
         by_position = len(args) > _OPTIONS_ARGUMENT  # as ComfyUI passes them; another node's wrapper may name them
@@ -91,6 +96,7 @@ class _Accelerator:
     def sample(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `outer_sample` wrapper."""
         self._latest, self._trials = [], Trials()
+        self._companions = companions(executor.class_obj.model_patcher, executor.class_obj.conds)
         self._known.clear()  # the patchers that share this wrapper may have other object patches
         if isinstance(self.attention, EightBitAttention):
             self.attention.start_sampling()
@@ -106,7 +112,10 @@ class _Accelerator:
         return [*attention, *first, *second]
 
     def layer_status(self, patcher: Patcher) -> list[str]:
-        return [*precision_lines(patcher, self._is_as_saved), *self._trials.status()]
+        lines = [*precision_lines(patcher, self._is_as_saved), *self._trials.status()]
+        if self._companions:
+            lines.append(f"Other nodes' models, neither quantized nor fused: {', '.join(self._companions)}")
+        return lines
 
 
 def _why_not_fused(model: nn.Module, device: torch.device, is_compiled: bool) -> str | None:
@@ -117,10 +126,10 @@ def _why_not_fused(model: nn.Module, device: torch.device, is_compiled: bool) ->
     return "the model is compiled" if is_compiled else None
 
 
-def _is_compiled(diffusion_model: nn.Module, options: dict[str, Any]) -> bool:
+def _is_compiled(network: nn.Module, options: dict[str, Any]) -> bool:
     """By ComfyUI's TorchCompileModel, or by an object patch with what `torch.compile` returns."""
     wrappers = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
-    return bool(wrappers.get("torch.compile")) or "_orig_mod" in diffusion_model._modules
+    return bool(wrappers.get("torch.compile")) or "_orig_mod" in network._modules
 
 
 def _has_kernels(device: torch.device) -> bool:
@@ -152,7 +161,7 @@ def accelerate(
     for kind, wrapper in wrappers.items():
         patcher.remove_wrappers_with_key(kind, _KEY)
         patcher.add_wrapper_with_key(kind, _KEY, wrapper)
-    return patcher
+    return keep_warnings(patcher)
 
 
 def status(patcher: Patcher) -> list[str]:
@@ -161,6 +170,6 @@ def status(patcher: Patcher) -> list[str]:
 
 
 def layer_status(patcher: Patcher) -> list[str]:
-    """More such lines: what the blocks' Linears run in."""
+    """More such lines: what the blocks' Linears run in, and which models ran beside them as they were."""
     wrappers = patcher.get_wrappers(WrappersMP.APPLY_MODEL, _KEY)
     return [line for wrapper in wrappers for line in wrapper.layer_status(patcher)]

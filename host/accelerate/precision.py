@@ -1,19 +1,21 @@
 """What an accelerated model's block Linears run in, and whether `int8` would be faster on this GPU."""
 
+import weakref
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ...kernels.availability import runs_triton
 from ...kernels.hardware import gpu_of
 from ...units import counted
 from ..model import gguf_extension
-from ..model.int8_layers import becomes_int8, keeps_floats, planned_layers, runs_natively
+from ..model.int8_layers import becomes_int8, has_int8, runs_natively, why_left
 from ..model.linear import OctavoLinear, is_quantized
+from ..model.outline import linears
 from ..model.quantize import is_calibrated_model
 from ..model.state import ModelState, state_of
-from ..model.takeover import all_linears
 from ..protocols import Patcher
 
 
@@ -40,15 +42,29 @@ def _would_gain(module: Any, floats_stay: bool, is_calibrated: bool, device: tor
     return not floats_stay
 
 
+class _Planned(NamedTuple):
+    linears: list[str]  # all that the model had, which an object patch may change
+    in_blocks: list[str]
+    is_calibrated: bool
+
+
+_planned: weakref.WeakKeyDictionary[nn.Module, _Planned] = weakref.WeakKeyDictionary()
+"""By model: the lines are made after every run, and planning reads each name and the file's header."""
+
+
 def precision_lines(patcher: Patcher, is_as_saved: bool) -> list[str]:
     """Lines for the report."""
-    device, state, modules = patcher.load_device, state_of(patcher) or ModelState(), all_linears(patcher)
-    planned = {name: modules[name] for name in planned_layers(modules, state)}
-    formats = Counter(_format(module, name in state.on_trial, device) for name, module in planned.items())
+    device, state, modules = patcher.load_device, state_of(patcher) or ModelState(), linears(patcher, with_gguf=True)
+    if patcher.model not in _planned or _planned[patcher.model].linears != list(modules):
+        left = why_left(modules, state)
+        in_blocks = [name for name in modules if name not in left]
+        _planned[patcher.model] = _Planned(list(modules), in_blocks, is_calibrated_model(patcher))
+    _, in_blocks, is_calibrated = _planned[patcher.model]
+    formats = Counter(_format(modules[name], name in state.on_trial, device) for name in in_blocks)
     lines = [f"Block layers: {'; '.join(f'{count} in {name}' for name, count in formats.items())}"] if formats else []
     if is_as_saved and runs_triton(device):
-        floats_stay = keeps_floats(patcher, (m.layer() for m in planned.values() if isinstance(m, OctavoLinear)))
-        is_calibrated = is_calibrated_model(patcher)
-        if slower := sum(_would_gain(module, floats_stay, is_calibrated, device) for module in planned.values()):
+        ours = (modules[name].layer() for name in in_blocks if isinstance(modules[name], OctavoLinear))
+        floats_stay = is_calibrated or has_int8(ours)
+        if slower := sum(_would_gain(modules[name], floats_stay, is_calibrated, device) for name in in_blocks):
             lines.append(f"Set precision to int8: on this GPU, {counted(slower, 'layer')} would run faster in it")
     return lines

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...runtime.trial import Trial
 from ...units import counted
-from ..model.quantize import short_name
+from ..targets import short_name
 from .schedule import CheckSchedule
 
 

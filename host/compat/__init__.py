@@ -5,13 +5,11 @@ oldest that Octavo supports, and "after 0.33" is known only from reading later s
 until it is asked for, so that this module loads with any release.
 """
 
-import ast
 import copy
 import functools
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -82,48 +80,18 @@ _LOAD_STATE_PREFIXES = (
     # after 0.33, Linears joined into one product
     "_combined_linear",
 )
-_TORCH_STATE = frozenset(vars(nn.Module()))
-_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
-
-
-def _is_plain(value: object) -> bool:
-    """Whether a value is only settings: no tensor, handle or other object, however deep in containers."""
-    if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
-    if isinstance(value, list | tuple | set | frozenset):
-        return all(map(_is_plain, value))
-    return isinstance(value, _PLAIN_TYPES)
-
-
-@functools.cache
-def _assigned_from_outside(pattern: str) -> frozenset[str]:
-    """The attributes that these files of the `comfy` package set on other objects, and never on `self`."""
-    folder = Path(importlib.import_module("comfy.model_patcher").__file__ or "").parent
-    nodes = (node for path in folder.glob(pattern) for node in ast.walk(ast.parse(path.read_bytes())))
-    stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
-    on_self = {node.attr for node in stores if getattr(node.value, "id", None) == "self"}
-    return frozenset(node.attr for node in stores) - on_self
-
-
-@functools.cache
-def _named_in_constructors(kind: type) -> frozenset[str]:
-    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
-    return frozenset(name for code in codes if code for name in code.co_names)
+_FUNCTION_LISTS = ("weight_function", "bias_function")  # 0.30; a layer's class has empty ones
 
 
 def is_load_state(module: nn.Module, name: str) -> bool:
     """Whether a module's attribute belongs to one loading of it, so that a copy of the module must not have it.
 
-    A release may add such state under any name. It would hold the original's streamed weights or captured graphs, and
-    the copy would run those. So it is also true of an attribute that model_patcher.py assigns on other objects, and of
-    a private one that any of comfy/*.py does, unless it is a plain value or the module's constructors name it.
+    It would hold the original's streamed weights, patches or captured graphs, and the copy would run those.
+    tests/host/test_compat.py reads ComfyUI's source for names that are missing here.
     """
-    if name == "_v" or name.startswith(_LOAD_STATE_PREFIXES):
-        return True
-    kind: type = type(module)
-    if name in _TORCH_STATE or name in _named_in_constructors(kind) or _is_plain(vars(module)[name]):
-        return False
-    return name in _assigned_from_outside("*.py" if name.startswith("_") else "model_patcher.py")
+    if name in _FUNCTION_LISTS:
+        return bool(vars(module)[name]) and hasattr(type(module), name)
+    return name == "_v" or name.startswith(_LOAD_STATE_PREFIXES)
 
 
 def unjoined_groups(modules: Iterable[nn.Module], rebind: Callable[[Any], Any]) -> dict[int, object]:
@@ -142,6 +110,9 @@ def unjoined_groups(modules: Iterable[nn.Module], rebind: Callable[[Any], Any]) 
 
 
 # Linears
+
+CAST_WEIGHTS = {"comfy_cast_weights": True}
+"""Attributes with which one of ComfyUI's layers casts its weight and bias, and runs their patches (0.30)."""
 
 FORCE_FORWARD = {"comfy_force_forward": True}
 """Attributes without which ComfyUI may take a Linear's weight and go around its `forward` (after 0.33)."""
@@ -167,6 +138,16 @@ def is_weight_only(module: nn.Module) -> bool:
     return getattr(module, "_full_precision_mm_config", False)
 
 
+def codes_of(weight: Any) -> torch.Tensor:
+    """The stored values of one of comfy-kitchen's quantized tensors (0.30)."""
+    return weight._qdata
+
+
+def quantization_of(weight: Any) -> dict[str, Any]:
+    """Its scales and settings, which have the names that a file's metadata has (0.30)."""
+    return vars(weight._params)
+
+
 def declared_dtype(module: nn.Module, parameter: str) -> torch.dtype | None:
     """The dtype that a parameter was built with. Under dynamic VRAM the parameter itself has the file's (0.30)."""
     return getattr(module, f"{parameter}_comfy_model_dtype", None)
@@ -179,7 +160,7 @@ def declare_dtype(module: nn.Module, parameter: str, dtype: torch.dtype) -> None
 
 def cast_at_each_call(module: nn.Module) -> None:
     """Have one of ComfyUI's layers cast its weight and bias to its input's dtype (0.30)."""
-    vars(module)["comfy_cast_weights"] = True
+    vars(module).update(CAST_WEIGHTS)
 
 
 # Patchers and LoRAs
@@ -245,6 +226,11 @@ def attention_call(frame: FrameType) -> tuple[Callable[..., Any], tuple, dict[st
     variables = frame.f_locals
     function = variables.get("wrapper") or _wrapped(variables["func"])
     return function, variables["args"], variables["kwargs"]
+
+
+def is_setting(module: nn.Module) -> bool:
+    """Whether it only holds a setting that a file or a LoRA can give, such as a choice of attention (after 0.33)."""
+    return hasattr(module, "with_config")
 
 
 def can_choose_attention(module: nn.Module) -> bool:

@@ -7,9 +7,9 @@ from ...checkpoint.kinds import is_large_text_encoder
 from ...checkpoint.model import ModelFile
 from ...errors import OctavoError, first_line, quoted, warn_once
 from .encoder_gaps import holes
-from .encoder_loading import OctavoHostError, building, stock_reads
+from .encoder_loading import building, stock_reads
 from .encoder_outline import EncoderOutline, outline_encoder
-from .outline import OctavoUnknownModelError, outline
+from .outline import OctavoHostError, OctavoUnknownModelError, outline
 
 _TYPES = ("stable_diffusion", "wan", "hidream")  # the others build no other shapes from a single file
 _OTHER_VOCABULARY = re.compile(r"size mismatch for \S*(shared|embed_tokens)\.weight")

@@ -12,6 +12,7 @@ from torch import nn
 from ...checkpoint.kinds import is_recognized
 from ...checkpoint.model import ModelFile
 from ...errors import quoted, warn_once
+from ..targets import DIFFUSION
 from .fit import left_over, lost_block, places_in, say_unused, unfilled
 from .markers import State, other_readings, surroundings, with_marker
 from .needs import needs
@@ -54,7 +55,7 @@ def _readings(model: ModelFile, state: State, worth_building: Callable[[str, Sta
             config.set_inference_dtype(torch.float16, None)
             config.custom_operations = comfy.ops.mixed_precision_ops()
             with torch.device("meta"):
-                places = places_in(config.get_model(marked, "").diffusion_model)
+                places = places_in(DIFFUSION.network(config.get_model(marked, "")))
             names = config.process_unet_state_dict(marked)
         except Exception:  # no model has these settings
             continue

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import comfy.model_detection
@@ -22,13 +23,19 @@ from ...checkpoint.model import ModelFile
 from ...checkpoint.mx import BlockScaled
 from ...checkpoint.reader import CPU, TensorFile
 from ...checkpoint.stored import Foreign, Stored
-from ...errors import OctavoError, quoted
+from ...errors import OctavoError, is_out_of_memory, quoted
 from ...kernels.encoding import MX_BLOCK, round_up
+from ..targets import DIFFUSION
 from .completeness import check_complete, refuse_if_nearly_known
 from .fit import Place, modules_around, places_in, say_unused
 
 _ROW_BITS = 32
 _FOREIGN_PADDING = 16
+_REMEDY = "A tensor may be missing or mis-shaped: update ComfyUI, or get another file of the model."
+
+
+class OctavoHostError(OctavoError):
+    """An error inside ComfyUI, with the file's name added."""
 
 
 class OctavoUnknownModelError(OctavoError):
@@ -51,18 +58,17 @@ class Outline:
 
 
 @contextmanager
-def naming_the_file(model: ModelFile) -> Iterator[None]:
-    """ComfyUI meets a missing or mis-shaped tensor with whatever error comes first."""
+def naming_the_file(path: str | Path, doing: str = "build the model in", remedy: str = _REMEDY) -> Iterator[None]:
+    """ComfyUI meets a damaged file, or a missing tensor or tokenizer, with whatever error comes first."""
     try:
         yield
-    except (OctavoError, torch.OutOfMemoryError):
+    except (OctavoError, comfy.model_management.InterruptProcessingException):
         raise
-    except (LookupError, ValueError, RuntimeError, ArithmeticError, AssertionError, AttributeError, TypeError) as error:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = f"{type(error).__name__}: {quoted(' '.join(str(error).split()))}"
-        raise OctavoError(
-            f"ComfyUI cannot build the model in {quoted(model.file.path)} ({cause}). "
-            "A tensor may be missing or mis-shaped: update ComfyUI, or get another file of the model."
-        ) from error
+        raise OctavoHostError(f"ComfyUI cannot {doing} {quoted(path)} ({cause}). {remedy}") from error
 
 
 def _stand_ins(layers: Mapping[str, Stored], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -191,7 +197,7 @@ def _noting_dtypes(operations: Any) -> Any:
 
 
 def _skeleton(config: Any, model: ModelFile, state: dict[str, Tensor]) -> nn.Module:
-    return config.get_model(_outside(model) | state, "", device=CPU).diffusion_model
+    return DIFFUSION.network(config.get_model(_outside(model) | state, "", device=CPU))
 
 
 def _is_reshaped(found: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -251,5 +257,5 @@ def _outline(model: ModelFile) -> Outline:
 
 def outline(model: ModelFile) -> Outline:
     """Build the model without its weights, and refuse a file that would not fill it."""
-    with naming_the_file(model):
+    with naming_the_file(model.file.path):
         return _outline(model)

@@ -17,12 +17,13 @@ from ...quant.plan import Choice
 from ...quant.recipe import CALIBRATED
 from ...units import byte_size, counted
 from .. import compat
-from ..lora.adapters import check_finite
+from ..lora.merging import check_finite
 from ..model.copying import foreign_weights, unload
 from ..model.folded import warn_if_folded
 from ..model.patcher import baked_layer
-from ..model.state import DIFFUSION_MODEL, ModelState, layers_of, source_metadata, state_of
+from ..model.state import ModelState, layers_of, source_metadata, state_of
 from ..protocols import Patcher
+from ..targets import DIFFUSION, short_name
 from ..ui.progress import tracked
 from .file_names import next_free_path
 from .stock_form import stock_form_of, stock_layer
@@ -80,22 +81,28 @@ def _tensors(patcher: Patcher, state: dict[str, Tensor], stock: bool) -> Iterato
             yield key, tensor.view(torch.uint8) if unreadable else tensor
 
 
+def _replaced_modules(patcher: Patcher) -> dict[str, nn.Module]:
+    """The modules that object patches put into the network, without torch.compile's wrapping."""
+    objects = ((key, getattr(value, "_orig_mod", value)) for key, value in patcher.object_patches.items())
+    return {key: value for key, value in objects if key.startswith(DIFFUSION.prefix) and isinstance(value, nn.Module)}
+
+
+def _settings(patcher: Patcher) -> dict[str, nn.Module]:
+    return {key: module for key, module in _replaced_modules(patcher).items() if compat.is_setting(module)}
+
+
 def _check_saveable(patcher: Patcher) -> None:
     """Refuse a model that a file of its diffusion model's tensors would not bring back."""
     if why := foreign_weights(patcher):
         raise OctavoError(f"The model cannot be saved, because {why}. Open its file with Octavo's loader instead.")
-    objects = patcher.object_patches.items()
-    own = set(patcher.model.modules())
-    replaced = ((key, getattr(value, "_orig_mod", value)) for key, value in objects if key.startswith(DIFFUSION_MODEL))
-    modules = [
-        key for key, value in replaced if isinstance(value, nn.Module) and value not in own
-    ]  # not torch.compile's
+    own = {*patcher.model.modules(), *_settings(patcher).values()}
+    modules = [key for key, module in _replaced_modules(patcher).items() if module not in own]
     if unsaved := [*patcher.injections, *patcher.weight_wrapper_patches, *modules]:
         raise OctavoError(
             f"The model has a patch that a file cannot hold ({quoted(unsaved[0])}). "
             "Load LoRAs with the ordinary LoRA loader, or save the model from before that node."
         )
-    if outside := [name for name, _ in patcher.model.named_parameters() if not name.startswith(DIFFUSION_MODEL)]:
+    if outside := [name for name, _ in patcher.model.named_parameters() if not name.startswith(DIFFUSION.prefix)]:
         raise OctavoError(
             f"The model has weights outside its diffusion model ({quoted(outside[0])}), which only a whole checkpoint "
             "holds. Use ComfyUI's Save Checkpoint node."
@@ -110,10 +117,12 @@ def save_model(patcher: Patcher, filename_prefix: str, stock: bool = True) -> Pa
     if patcher.patches:
         warn_if_folded(patcher)
     unload(patcher)
-    state, markers = patcher.model.diffusion_model.state_dict(prefix=DIFFUSION_MODEL), _markers(patcher.model)
+    state, markers = DIFFUSION.network(patcher.model).state_dict(prefix=DIFFUSION.prefix), _markers(patcher.model)
+    for name, setting in _settings(patcher).items():
+        state |= setting.state_dict(prefix=f"{name}.")
     # ComfyUI's Load Diffusion Model drops whatever is outside the prefix, so a model with markers goes without one.
     prefix = "" if markers else next(iter(patcher.model.model_config.process_unet_state_dict_for_saving({"": None})))
-    layers = {name.removeprefix(DIFFUSION_MODEL): module.layer() for name, module in layers_of(patcher).items()}
+    layers = {short_name(name): module.layer() for name, module in layers_of(patcher).items()}
     widened = {name for name, layer in layers.items() if layer.weight.format.is_read_only}
     made = {
         name: Choice(Int8.rotated(weight.shape[1]) if name in widened else weight.format, weight_only)
@@ -122,7 +131,7 @@ def save_model(patcher: Patcher, filename_prefix: str, stock: bool = True) -> Pa
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         yield from markers.items()
-        yield from ((prefix + key.removeprefix(DIFFUSION_MODEL), t) for key, t in _tensors(patcher, state, stock))
+        yield from ((prefix + short_name(key), t) for key, t in _tensors(patcher, state, stock))
 
     parts = (f"{name}.{part}" for name, layer in layers.items() for part in layer.tensors())
     names = [*markers, *(prefix + key for key in (*state, *parts))]

@@ -1,1 +1,1 @@
-"""LoRAs and other weight patches on quantized layers."""
+"""LoRAs and other weight patches as tensors. `model/adapters.py` puts them on layers."""

@@ -16,14 +16,16 @@ from ...quant.plan import Choice, Options
 from ...quant.recipe import FLOAT, LayerRecipe, Recipe
 from ...units import counted
 from ..model.copying import foreign_weights
-from ..model.quantize import linears, plan_modules, short_name, source_after
+from ..model.outline import linears
+from ..model.quantize import plan_modules, source_after
 from ..model.state import ModelState, source_metadata, state_of
 from ..model.swap import swap_layers
 from ..model.takeover import take_over
 from ..protocols import Conditioning, Patcher
-from ..ui.monitor import ACCELERATE_KEY
+from ..targets import short_name
 from ..ui.progress import share_reporter
 from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
+from .monitor import ACCELERATE_KEY
 from .size import size_limit
 from .source import kept_exactly, quantized_layers, remedy_for, running_in_float, subject_of
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import compat
 from ..protocols import Conditioning, Patcher
-from ..ui import monitor
+from . import monitor
 
 CACHES = ("easycache", "lazycache")
 """The keys of wrappers that skip steps."""

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from ...calibration import SizeLimit
 from ...errors import OctavoError
-from ..model.state import DIFFUSION_MODEL, source_metadata
+from ..model.state import source_metadata
 from ..protocols import Patcher
+from ..targets import DIFFUSION
 
 _TENSOR_HEADER = 256  # bytes, at most, of a tensor's entry in the file's header
 _LAYER_HEADER = 1536  # and of a quantized layer's further entries and its metadata
@@ -16,7 +17,7 @@ _LAYER_HEADER = 1536  # and of a quantized layer's further entries and its metad
 def size_limit(model: Patcher, shapes: Mapping[str, tuple[int, int]], size_gb: float) -> SizeLimit:
     """`shapes` are the layers to quantize. A size that cannot be met is refused."""
     layers, rest = dict.fromkeys(shapes, 0), len(json.dumps(source_metadata(model))) + _LAYER_HEADER * len(shapes)
-    for key, tensor in model.model.diffusion_model.state_dict(prefix=DIFFUSION_MODEL).items():
+    for key, tensor in DIFFUSION.network(model.model).state_dict(prefix=DIFFUSION.prefix).items():
         name, _, part = key.rpartition(".")
         rest += _TENSOR_HEADER
         if name in layers and part.startswith("weight"):

@@ -11,13 +11,15 @@ from torch import Tensor
 from ...calibration import Run, Subject
 from ...checkpoint.layer import Layer
 from ...errors import OctavoError, quoted
-from ..lora.adapters import merge
+from ..lora.merging import merge
 from ..model.copying import unload
 from ..model.linear import is_quantized, stored_layer
-from ..model.quantize import QUANTIZE_NODE, has_float_source, held_weight, linears, short_name
+from ..model.outline import linears
+from ..model.quantize import QUANTIZE_NODE, has_float_source, held_weight
 from ..model.state import ModelState, state_of
 from ..protocols import Patcher
-from ..ui.monitor import ACCELERATE_KEY
+from ..targets import short_name
+from .monitor import ACCELERATE_KEY
 
 
 def remedy_for(model: Patcher, name: str) -> str:

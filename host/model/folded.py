@@ -4,7 +4,7 @@ Folding rescaled the channels between two layers, and the file does not hold the
 original channels no longer fits.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from comfy.controlnet import ControlLora
@@ -12,6 +12,7 @@ from comfy.controlnet import ControlLora
 from ...errors import collect_warnings, warn_once
 from ...quant.recipe import FOLDED
 from ..protocols import Patcher
+from .companions import controls
 from .state import source_metadata
 
 REMEDY = "Calibrate again from the original model, and save that: the new file takes LoRAs and merges."
@@ -26,15 +27,9 @@ def is_patched(patcher: Patcher) -> bool:
     return any((patcher.patches, patcher.hook_patches, patcher.injections, patcher.weight_wrapper_patches))
 
 
-def has_control_lora(conds: Iterable[Mapping[str, Any]]) -> bool:
+def has_control_lora(conds: Mapping[str, Any]) -> bool:
     """A Control-LoRA is added to a copy of the model's own weights."""
-    for cond in conds:
-        control = cond.get("control")
-        while control is not None:
-            if isinstance(control, ControlLora):
-                return True
-            control = control.previous_controlnet
-    return False
+    return any(isinstance(control, ControlLora) for control in controls(conds))
 
 
 @collect_warnings()  # so that it is logged each time in ComfyUI's own nodes too

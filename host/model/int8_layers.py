@@ -3,31 +3,29 @@
 A weight of 8 bits or fewer stays as it is, and is rounded to int8 at each use. A float one is rounded once, now.
 """
 
+import math
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
-from torch import Tensor
 
-from ...checkpoint.overlap import in_order
 from ...kernels.operands import NVFP4_BLOCK
 from ...quant.formats import Int8, Narrow, Weight
 from ...quant.formats.rerounded import Rerounded, Source
 from ...quant.plan import KEEP_FLOAT, LEFT_IN_FLOAT, Options, plan_layers
 from .. import compat
-from ..lora.adapters import check_finite
+from ..lora.merging import check_finite
 from ..protocols import Patcher
-from ..ui.progress import tracked
+from ..targets import short_name
 from . import gguf_extension
+from .jobs import run_jobs
 from .linear import Layer, OctavoLinear, is_quantized, stored_layer
-from .quantize import is_calibrated_model, make_room, short_name
+from .outline import shape_of
+from .quantize import is_calibrated_model
 from .state import ModelState, state_of
 
-_BYTES_AHEAD = 1 << 30  # of float weights that are being read, rounded or copied back at once
 _SOURCES: dict[Any, Source] = {
     **dict.fromkeys((torch.float8_e4m3fn, "float8_e4m3fn"), "fp8"),
     **dict.fromkeys((torch.float8_e5m2, "float8_e5m2"), "fp8_e5m2"),
@@ -57,7 +55,7 @@ def becomes_int8(module: Any) -> bool:
     return getattr(module, "quant_format", None) in _SOURCES and not compat.scales_its_input(module)
 
 
-def _stock_weight(module: Any) -> Weight | None:
+def stock_weight(module: Any) -> Weight | None:
     """The fp8, MXFP8 or NVFP4 weight of one of ComfyUI's Linears. None for any other, and for one with padding."""
     tensor = module.weight
     if not is_quantized(module):
@@ -86,7 +84,7 @@ def _as_stored(module: Any) -> Layer | None:
     if gguf_extension.is_gguf_tensor(module.weight):
         blocks = gguf_extension.block_weight(module.weight)
         return blocks and Layer(blocks)
-    if rerounded := _stock_weight(module):
+    if rerounded := stock_weight(module):
         return Layer(rerounded, compat.is_weight_only(module))
     return stored_layer(module)
 
@@ -95,69 +93,56 @@ def _is_float(module: Any) -> bool:
     return gguf_extension.is_gguf_tensor(module.weight) or not (is_quantized(module) or module.weight.itemsize == 1)
 
 
-def _rounded(name: str, weight: Tensor, device: torch.device, offload_device: torch.device) -> Weight:
-    weight = gguf_extension.readable(weight, torch.float32)
-    with _reading:
-        values = compat.read_weight(weight, device)
-    result = Int8.rotated(weight.shape[1]).quantize(values).to(offload_device)
-    check_finite(name, result.scale)  # which a NaN anywhere in its row reaches
-    return result
+def _round_floats(parent: Patcher, modules: Mapping[str, Any]) -> dict[str, Weight]:
+    def rounded(name: str) -> Weight:
+        weight = gguf_extension.readable(modules[name].weight, torch.float32)
+        with _reading:
+            values = compat.read_weight(weight, parent.load_device)
+        result = Int8.rotated(weight.shape[1]).quantize(values).to(parent.offload_device)
+        check_finite(name, result.scale)  # which a NaN anywhere in its row reaches
+        return result
+
+    shapes = {name: shape_of(module) for name, module in modules.items()}
+    return run_jobs(rounded, shapes, parent.load_device, lambda name: 2 * math.prod(shapes[name]))
 
 
-def _round_floats(parent: Patcher, weights: dict[str, Tensor]) -> Iterator[tuple[str, Weight]]:
-    device = parent.load_device
-    ahead = _BYTES_AHEAD if device.type == "cuda" else 0  # elsewhere it would only cost RAM
-    make_room(((weight.shape[0], weight.shape[1]) for weight in weights.values()), device, ahead)
-    jobs = [
-        (2 * weight.shape.numel(), partial(_rounded, name, weight, device, parent.offload_device))
-        for name, weight in weights.items()
-    ]
-    with closing(in_order(jobs, ahead)) as results:
-        yield from zip(tracked(weights), results, strict=True)
+def why_left(modules: Mapping[str, Any], state: ModelState) -> dict[str, str]:
+    """The Linears that are outside the blocks, in an earlier node's `keep_float` or the like, each with its reason."""
+    plan = plan_layers({short_name(name): shape_of(module) for name, module in modules.items()}, Options())
+    reasons = {name: reason for name in modules if (reason := plan[short_name(name)].reason)}
+    return reasons | {name: reason for name, reason in state.reasons.items() if reason == KEEP_FLOAT}
 
 
-def _plan(modules: dict[str, Any], state: ModelState) -> dict[str, str]:
-    """For each Linear, why it is not one to quantize, or ""."""
-    plan = plan_layers({short_name(name): (m.out_features, m.in_features) for name, m in modules.items()}, Options())
-    kept = {name: reason for name, reason in state.reasons.items() if reason == KEEP_FLOAT}
-    return {name: kept.get(name) or plan[short_name(name)].reason for name in modules}
-
-
-def planned_layers(modules: dict[str, Any], state: ModelState) -> list[str]:
-    """The names of the blocks' Linears, apart from those in an earlier node's `keep_float`."""
-    return [name for name, reason in _plan(modules, state).items() if not reason]
-
-
-def keeps_floats(patcher: Patcher, layers: Iterable[Layer]) -> bool:
+def has_int8(layers: Iterable[Layer]) -> bool:
     """Whoever made a model in int8 and left some of its block Linears in float has found that int8 harms those."""
-    return is_calibrated_model(patcher) or any(isinstance(layer.weight.format, Int8 | Narrow) for layer in layers)
+    return any(isinstance(layer.weight.format, Int8 | Narrow) for layer in layers)
 
 
 def int8_layers(parent: Patcher, modules: dict[str, Any]) -> Int8Layers:
     """For the Linears of a model that is not loaded. Its LoRAs are not merged."""
     before, layers, reasons, floats = state_of(parent) or ModelState(), {}, {}, {}
-    plan = _plan(modules, before)
+    left, is_calibrated = why_left(modules, before), is_calibrated_model(parent)
     for name, module in modules.items():
         if runs_natively(module, parent.load_device):
             reasons[name] = "NVFP4 is quicker than int8 on this GPU"
-        elif plan[name] and (held := stored_layer(module)) and held.weight_only:
+        elif name in left and (held := stored_layer(module)) and held.weight_only:
             layers[name] = held  # outside the blocks, float activations cost little
         elif layer := _as_stored(module):
             layers[name] = layer
         elif not _is_float(module):
             reasons[name] = "already in a format that ComfyUI runs itself"
-        elif plan[name]:
-            reasons[name] = plan[name]
+        elif name in left:
+            reasons[name] = left[name]
         else:
-            floats[name] = module.weight
+            floats[name] = module
 
-    planned = [name for name, reason in plan.items() if not reason]
-    if keeps_floats(parent, (layers[name] for name in planned if name in layers)):
+    planned = [name for name in modules if name not in left]
+    if is_calibrated or has_int8(layers[name] for name in planned if name in layers):
         reasons |= {name: before.reasons.get(name, LEFT_IN_FLOAT) for name in floats}
     elif floats:
         were_left = len(floats) < len(planned)  # by a publisher who quantized the rest
-        layers |= {name: Layer(weight, were_left) for name, weight in _round_floats(parent, floats)}
-    if is_calibrated_model(parent):  # it has judged each layer by the model's output, which a trial cannot do
+        layers |= {name: Layer(weight, were_left) for name, weight in _round_floats(parent, floats).items()}
+    if is_calibrated:  # it has judged each layer by the model's output, which a trial cannot do
         return Int8Layers(layers, set(), reasons)
     marked = (name for name in planned if name in layers and layers[name].weight_only)
     return Int8Layers(layers, {name for name in marked if layers[name].weight.format.code_dtype == torch.int8}, reasons)

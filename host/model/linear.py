@@ -14,6 +14,7 @@ from ...quant.formats import BY_DISK_NAME, NEEDS_OCTAVO, Fp8, Narrow, Weight
 from ...quant.formats.narrow import CODEBOOK_PART, GROUP_SCALES, ROW_SCALES
 from ...runtime.dispatch import dispatcher_for
 from .. import compat
+from ..targets import DIFFUSION
 from .dense_view import DenseView
 from .layouts import LoraSlot, apply_linear, is_ours, unwrap, wrap
 
@@ -108,7 +109,7 @@ def compute_dtype(model: nn.Module, layer: Any) -> torch.dtype:
     dtypes = (
         getattr(model, "manual_cast_dtype", None),
         compat.declared_dtype(layer, "weight"),
-        getattr(weight if is_plain else getattr(model, "diffusion_model", None), "dtype", None),
+        getattr(weight if is_plain else getattr(model, DIFFUSION.entry, None), "dtype", None),
     )
     return next((dtype for dtype in dtypes if dtype in COMPUTE_DTYPES), torch.bfloat16)
 
@@ -133,10 +134,10 @@ def _unscaled_fp8(module: Any) -> Layer | None:
 
 
 def _narrow(module: Any, kind: type[Narrow]) -> Layer | None:
-    params = vars(module.weight._params)
+    params = compat.quantization_of(module.weight)
     fields = {GROUP_SCALES: "scale", ROW_SCALES: "s_channel", CODEBOOK_PART: "codebook", CORRECTION: "correction"}
     tensors = {part: params[field] for part, field in fields.items() if params.get(field) is not None}
-    tensors["weight"] = module.weight._qdata
+    tensors["weight"] = compat.codes_of(module.weight)
     format = kind.from_stored(params, tensors)
     return None if format is None else Layer(format.assemble(tensors), compat.is_weight_only(module))
 
@@ -153,10 +154,9 @@ def stored_layer(module: nn.Module) -> Layer | None:
     kind = BY_DISK_NAME.get(getattr(module, "quant_format", ""))
     if kind and issubclass(kind, Narrow):
         return _narrow(module, kind)
-    params, shape = tensor._params, (tensor.shape[0], tensor.shape[1])
+    shape = (tensor.shape[0], tensor.shape[1])
     codes, scale = tensor.layout_cls.get_plain_tensors(tensor)[:2]
-    # comfy-kitchen's parameters have the names that the metadata has.
-    format = kind.from_metadata(vars(params), scale.numel() == 1) if kind else None
+    format = kind.from_metadata(compat.quantization_of(tensor), scale.numel() == 1) if kind else None
     if format is None:
         return None
     return Layer(format.adopt(codes, scale, shape), compat.is_weight_only(module))

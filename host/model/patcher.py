@@ -6,19 +6,18 @@ Left to itself the host would dequantize, add and round again, at every step if 
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
-from ...errors import OctavoError, collect_warnings, log, quoted
+from ...errors import OctavoError, log, quoted
 from ...quant.formats import Fp8
 from ...runtime.dispatch import dispatcher_for
 from .. import compat
-from ..lora.adapters import Adapters, check_finite, merge, rounded_again
+from ..lora.merging import check_finite, merge
 from ..protocols import Executor, Patcher
-from ..ui.screen import show_warning
+from .adapters import Adapters, rounded_again
 from .folded import has_control_lora, is_patched, warn_if_folded
 from .layouts import wrap
 from .linear import Layer, is_quantized
@@ -236,20 +235,16 @@ def _adopt_clone(parent: Patcher, clone: Patcher) -> None:
 
 
 def _sample(executor: Executor, *args: Any, **kwargs: Any) -> Any:
-    """Wraps a sampling run, to keep its warnings with the model, and to show again those from making the model."""
+    """Wraps a sampling run, to warn of what only a run shows."""
     patcher = executor.class_obj.model_patcher
-    state = patcher.model.octavo_state
-    for warning in state.warnings:
-        show_warning(warning)
-    with collect_warnings() as state.run_warnings:
-        if is_patched(patcher) or has_control_lora(chain(*executor.class_obj.conds.values())):
-            warn_if_folded(patcher)
-        result = executor(*args, **kwargs)
-        layers = [module.layer() for module in patcher.model.octavo_adapters.layers.values()]
-        for format, weight_only in {(layer.weight.format, layer.weight_only) for layer in layers}:
-            dispatcher_for(patcher.load_device).warn_of_fallback(format, weight_only)
-        rehearse_next_prompt(patcher.model.octavo_adapters.layers.values(), patcher.load_device)
-        return result
+    if is_patched(patcher) or has_control_lora(executor.class_obj.conds):
+        warn_if_folded(patcher)
+    result = executor(*args, **kwargs)
+    layers = [module.layer() for module in patcher.model.octavo_adapters.layers.values()]
+    for format, weight_only in {(layer.weight.format, layer.weight_only) for layer in layers}:
+        dispatcher_for(patcher.load_device).warn_of_fallback(format, weight_only)
+    rehearse_next_prompt(patcher.model.octavo_adapters.layers.values(), patcher.load_device)
+    return result
 
 
 def adopt_model(patcher: Patcher) -> None:
@@ -264,8 +259,8 @@ def adopt(patcher: Patcher) -> None:
     _adopt_clone(patcher, patcher)
     patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, "octavo")
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "octavo", _adopt_clone)
-    patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, "octavo_warnings")
-    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "octavo_warnings", _sample)
+    patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, "octavo")
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "octavo", _sample)
 
 
 def baked_layer(patcher: Patcher, name: str, stock: bool) -> Layer:

@@ -4,10 +4,9 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import comfy.model_management
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import collect_warnings, warn_once
 from ...quant.formats import Format, can_stay
@@ -15,34 +14,18 @@ from ...quant.plan import KEEP_FLOAT, Choice, Options, count_reasons, leave_floa
 from ...quant.recipe import is_calibrated_file
 from ...units import counted
 from .. import compat
-from ..lora.adapters import check_finite, merge
+from ..lora.merging import check_finite, merge
 from ..protocols import Clip, Patcher
-from ..ui.progress import tracked
+from ..targets import short_name, with_patcher
 from .copying import foreign_weights, unload
-from .linear import Layer, OctavoLinear, is_quantized, is_stock_linear, stored_layer
-from .state import DIFFUSION_MODEL, ModelState, layers_of, source_metadata, state_of
+from .jobs import run_jobs
+from .linear import Layer, OctavoLinear, is_quantized, stored_layer
+from .outline import linears, shape_of
+from .state import ModelState, layers_of, source_metadata, state_of
 from .swap import swap_layers, unchanged
 
 QUANTIZE_NODE = "quantize_node"
 """A key of `ModelState.notes`: a Quantize node rounded this model's layers."""
-
-_WORKING_BYTES = 16  # for each value of the layer being quantized: a few float32 copies
-
-
-def short_name(name: str) -> str:
-    """A layer's name as files, plans and `keep_float` have it."""
-    return name.removeprefix(DIFFUSION_MODEL)
-
-
-def linears(patcher: Patcher) -> dict[str, Any]:
-    """ComfyUI's own Linears and ours."""
-
-    def wanted(module: nn.Module) -> bool:
-        return isinstance(module, OctavoLinear) or is_stock_linear(module)
-
-    prefix = "diffusion_model" if hasattr(patcher.model, "diffusion_model") else ""
-    modules = patcher.model.get_submodule(prefix).named_modules(prefix=prefix)
-    return {name: module for name, module in modules if wanted(module) and getattr(module, "weight", None) is not None}
 
 
 def _unpatched(patcher: Patcher, name: str) -> Any:
@@ -96,12 +79,6 @@ def source_after(patcher: Patcher, merged: Iterable[str]) -> Callable[[str], Ten
     return source
 
 
-def make_room(shapes: Iterable[tuple[int, int]], device: torch.device, extra_bytes: int = 0) -> None:
-    """Have ComfyUI free what quantizing the largest of these layers takes."""
-    largest = max((rows * columns for rows, columns in shapes), default=0)
-    comfy.model_management.free_memory(largest * _WORKING_BYTES + extra_bytes, device)
-
-
 def _quantized(patcher: Patcher, name: str, format: Format, weight_only: bool) -> Layer:
     values = _best_float(patcher, name, patcher.load_device)
     values = values if values.element_size() > 1 else values.to(torch.bfloat16)  # which holds any float8
@@ -112,9 +89,9 @@ def _quantized(patcher: Patcher, name: str, format: Format, weight_only: bool) -
 def plan_modules(patcher: Patcher, options: Options) -> dict[str, Choice]:
     """A choice for each Linear, by its full name. Those that are left as they are have no format."""
     modules = linears(patcher)
-    shapes = {short_name(name): (module.out_features, module.in_features) for name, module in modules.items()}
     quantized = {short_name(name) for name, module in modules.items() if is_quantized(module)}
-    choices = leave_floats(plan_layers(shapes, options), quantized, calibrated=is_calibrated_model(patcher))
+    choices = plan_layers({short_name(name): shape_of(module) for name, module in modules.items()}, options)
+    choices = leave_floats(choices, quantized, calibrated=is_calibrated_model(patcher))
     if any(choices[name].reason == KEEP_FLOAT for name in quantized):
         warn_once("keep_float names layers that are already quantized, and they stay so. Use it in a loader.")
     plan = {name: choices[short_name(name)] for name in modules}
@@ -180,20 +157,16 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
     if not wanted:
         warn_once(f"no layer was quantized ({count_reasons(choice.reason for choice in plan.values())}).")
     unload(parent)
-    make_room(((modules[name].out_features, modules[name].in_features) for name in wanted), parent.load_device)
-    layers, merged, were_quantized = {}, set(), {}
-    for name in tracked(wanted):
-        held = stored_layer(modules[name]) if is_quantized(modules[name]) else None
-        if held is not None:
-            were_quantized[name] = held
-        if held is not None and _stays(parent, name, held.weight.format, wanted[name]):
-            if held.weight_only and not options.weight_only and not is_calibrated:
-                warn_once("layers that already had float activations keep them. Start from the float model to change.")
-            layers[name] = Layer(held.weight, held.weight_only or options.weight_only)  # its LoRAs stay unmerged
-        else:
-            layers[name] = _quantized(parent, name, wanted[name], options.weight_only)
-            merged.add(name)
-    _say_what_became_of(were_quantized, layers, options.precision)
+    held = {name: layer for name in wanted if is_quantized(modules[name]) and (layer := stored_layer(modules[name]))}
+    staying = {name: layer for name, layer in held.items() if _stays(parent, name, layer.weight.format, wanted[name])}
+    if any(layer.weight_only for layer in staying.values()) and not options.weight_only and not is_calibrated:
+        warn_once("layers that already had float activations keep them. Start from the float model to change.")
+    merged = {name: shape_of(modules[name]) for name in wanted if name not in staying}  # the others' LoRAs stay beside
+    layers = run_jobs(
+        lambda name: _quantized(parent, name, wanted[name], options.weight_only), merged, parent.load_device
+    )
+    layers |= {name: Layer(weight, only or options.weight_only) for name, (weight, only) in staying.items()}
+    _say_what_became_of(held, layers, options.precision)
     if merged and is_calibrated:
         warn_once(f"quantizing to {options.precision} discards the calibration. Calibrate in that precision instead.")
     ours = layers_of(parent)
@@ -208,14 +181,11 @@ def quantize_model(parent: Patcher, options: Options) -> Patcher:
         metadata=before.metadata,
         reasons={name: choice.reason for name, choice in plan.items() if name not in wanted},
         notes=dict(before.notes) if runs_as_before else {QUANTIZE_NODE: True},
-        on_trial=frozenset() if options.weight_only else before.on_trial - merged,
+        on_trial=frozenset() if options.weight_only else before.on_trial.difference(merged),
     )
     return swap_layers(parent, layers, state, merged)
 
 
 def quantize_clip(clip: Clip, options: Options) -> Clip:
     """As `quantize_model`, for a text encoder."""
-    quantized = clip.clone()
-    quantized.patcher = quantize_model(clip.patcher, options)
-    quantized.cond_stage_model = quantized.patcher.model
-    return quantized
+    return with_patcher(clip.clone(), quantize_model(clip.patcher, options))

@@ -6,15 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ...checkpoint.header import Entry
 from ...checkpoint.reader import TensorFile
 from ...errors import OctavoError
 from .. import compat
 from ..protocols import Patcher
+from ..targets import DIFFUSION, target_of
 from .linear import OctavoLinear
-
-DIFFUSION_MODEL = "diffusion_model."
-"""Starts the name of each layer of a diffusion model."""
 
 
 @dataclass
@@ -29,10 +26,6 @@ class ModelState:
     """Why a Linear was left as it was."""
     notes: dict[str, Any] = field(default_factory=dict)
     """The recipe and the measurements, if the model was calibrated."""
-    warnings: list[str] = field(default_factory=list)
-    """Given while the model was made, and while the models that it came from were."""
-    run_warnings: list[str] = field(default_factory=list)
-    """Given during its latest sampling run."""
     source_bytes: int = 0
     """The model's size in the file that was loaded or, if that cannot be read, in memory before Octavo's nodes."""
     on_trial: frozenset[str] = frozenset()
@@ -67,15 +60,12 @@ def source_metadata(patcher: Patcher) -> dict[str, str]:
     return file.metadata if (file := _source_file(patcher)) else {}
 
 
-def model_entries(file: TensorFile) -> list[Entry]:
-    """The diffusion model's tensors, without a checkpoint's text encoder and VAE."""
-    inside = [entry for name, entry in file.entries.items() if name.startswith(f"model.{DIFFUSION_MODEL}")]
-    return inside or list(file.entries.values())
-
-
 def source_bytes(patcher: Patcher) -> int:
     """See `ModelState.source_bytes`."""
     if state := state_of(patcher):
         return state.source_bytes
-    file = _source_file(patcher) if hasattr(patcher.model, "diffusion_model") else None
-    return sum(entry.nbytes for entry in model_entries(file)) if file else patcher.model_size()
+    file = _source_file(patcher) if target_of(patcher.model) is DIFFUSION else None
+    if file is None:
+        return patcher.model_size()
+    in_a_checkpoint = [entry for name, entry in file.entries.items() if name.startswith(f"model.{DIFFUSION.prefix}")]
+    return sum(entry.nbytes for entry in in_a_checkpoint or file.entries.values())

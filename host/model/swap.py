@@ -1,13 +1,12 @@
-"""From a model and quantized layers to a new model. The parent is left as it was."""
+"""Installing quantized layers: from a model and those layers to a new model. The parent is left as it was."""
 
 from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from ...errors import collect_warnings, collected_warnings, log, warn_once
+from ...errors import log, warn_once
 from ...units import byte_size, counted
 from ..protocols import Patcher
 from . import gguf_extension
@@ -16,9 +15,8 @@ from .folded import is_patched, warn_if_folded
 from .linear import Layer, OctavoLinear, compute_dtype
 from .patcher import adopt, adopt_model
 from .rehearsal import rehearse_layers
-from .state import ModelState, layers_of, source_bytes, source_metadata, state_of
-
-_OWN_WARNINGS = "octavo_warnings"
+from .state import ModelState, layers_of, source_bytes, source_metadata
+from .warnings import keep_warnings
 
 
 class Base(NamedTuple):
@@ -58,23 +56,8 @@ def _summary(patcher: Patcher) -> str:
 
 def unchanged(parent: Patcher, why: str) -> Patcher:
     """What a node returns for a model that it cannot quantize: a plain clone, which keeps the warning."""
-    warning, clone = f"no layer was quantized and the model runs as before, because {why}.", parent.clone()
-    warn_once(warning)
-    clone.attachments[_OWN_WARNINGS] = [warning]
-    return clone
-
-
-def own_warnings(patcher: Patcher) -> list[str]:
-    """The warnings about this patcher and its clones, which are not true of all that share its model."""
-    return patcher.attachments.get(_OWN_WARNINGS, [])
-
-
-def fill_placeholders(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Patcher:
-    """`swap_layers` for a loader. With --highvram, offloading the parent would give its placeholders real VRAM."""
-    offload_device, parent.offload_device = parent.offload_device, torch.device("cpu")
-    unload(parent)
-    parent.offload_device = offload_device
-    return derive(parent, new_base(parent, layers, state))
+    warn_once(f"no layer was quantized and the model runs as before, because {why}.")
+    return keep_warnings(parent.clone())
 
 
 def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Patcher:
@@ -95,8 +78,6 @@ def new_base(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Ba
     base, copies = copy_model(parent, {name: _replacement(parent.model, name, layer) for name, layer in layers.items()})
     state.metadata = state.metadata or source_metadata(parent)
     state.source_bytes = state.source_bytes or source_bytes(parent)
-    inherited = (state_of(parent) or state).warnings
-    state.warnings = list(dict.fromkeys([*inherited, *collected_warnings()]))
     base.model.octavo_state, base.cached_patcher_init = state, None
     adopt_model(base)
     rehearse_layers(layers_of(base).values(), base.load_device)
@@ -106,11 +87,9 @@ def new_base(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Ba
 
 def derive(parent: Patcher, base: Base, merged: Collection[str] = ()) -> Patcher:
     """The new model with the parent's patches, except the weight patches of the `merged` layers."""
-    with collect_warnings() as warnings:
-        patcher = with_patches_of(parent, *base)
+    patcher = with_patches_of(parent, *base)
     for name in merged:
         patcher.patches.pop(name + ".weight", None)
     adopt(patcher)
-    patcher.attachments[_OWN_WARNINGS] = list(dict.fromkeys([*own_warnings(parent), *warnings]))
     patcher.cached_patcher_init = (_deep_clone, (base.patcher,))  # on the base, it would be a cycle
-    return patcher
+    return keep_warnings(patcher)

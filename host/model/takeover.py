@@ -9,16 +9,16 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ...errors import warn_once
+from ...errors import collect_warnings, warn_once
 from ...quant.formats import AS_SAVED
 from ...units import counted
 from .. import compat
 from ..protocols import Patcher
 from . import gguf_extension
 from .copying import foreign_weights, unload
-from .int8_layers import int8_layers, runs_natively
+from .int8_layers import int8_layers, runs_natively, stock_weight
 from .linear import Layer, OctavoLinear, is_quantized, stored_layer
-from .quantize import linears
+from .outline import linears
 from .state import ModelState, state_of
 from .swap import Base, derive, new_base, unchanged
 
@@ -29,6 +29,7 @@ _SAMPLED_ROWS = 16
 class _Shared(NamedTuple):
     fingerprint: list[Hashable]  # of the parent's model
     base: Base | None  # None if there was nothing to take over
+    warnings: list[str]  # from making it, which each node that shares it gives again
 
 
 _shared: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, _Shared]] = weakref.WeakKeyDictionary()
@@ -47,7 +48,7 @@ def _identity(value: Any) -> Hashable:
     if isinstance(value, _ATOMS):
         return value
     if isinstance(value, Tensor):
-        return (value._qdata if isinstance(value, QuantizedTensor) else value).data_ptr(), _some_values(value)
+        return (compat.codes_of(value) if isinstance(value, QuantizedTensor) else value).data_ptr(), _some_values(value)
     if isinstance(value, dict):
         return tuple((key, _identity(item)) for key, item in value.items())
     return tuple(map(_identity, value)) if isinstance(value, list | tuple) else id(value)
@@ -64,13 +65,6 @@ def _fingerprint(model: nn.Module) -> list[Hashable]:
     ]
 
 
-def all_linears(patcher: Patcher) -> dict[str, Any]:
-    """ComfyUI's Linears, ours, and ComfyUI-GGUF's."""
-    modules = patcher.model.diffusion_model.named_modules(prefix="diffusion_model")
-    theirs = {name: m for name, m in modules if isinstance(m, nn.Linear) and gguf_extension.stock_class(m)}
-    return linears(patcher) | theirs
-
-
 def _may_be_stored(module: Any) -> bool:
     quantized = isinstance(module.weight, QuantizedTensor) or module.weight.element_size() == 1
     return quantized and not isinstance(module, OctavoLinear)
@@ -78,8 +72,13 @@ def _may_be_stored(module: Any) -> bool:
 
 def _say_what_is_left(parent: Patcher, modules: list[Any]) -> None:
     left = (module for module in modules if is_quantized(module) and not runs_natively(module, parent.load_device))
-    for format, count in Counter(getattr(module, "quant_format", "another format") for module in left).items():
-        warn_once(f"ComfyUI's own kernels run {counted(count, 'layer')} of {format}, which Octavo's cannot take.")
+    kinds = Counter((getattr(module, "quant_format", "another format"), bool(stock_weight(module))) for module in left)
+    for (format, int8_takes_it), count in kinds.items():
+        layers = f"ComfyUI's own kernels run {counted(count, 'layer')} of {format}"
+        if int8_takes_it:
+            warn_once(f"{layers}. For Octavo's, set Accelerate's precision to int8.")
+        else:
+            warn_once(f"{layers}, which Octavo's cannot take.")
 
 
 def _as_saved(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
@@ -97,7 +96,7 @@ def _as_saved(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
 
 def _in_int8(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
     """No layers if the model is Octavo's, and in int8 already."""
-    modules, before = all_linears(parent), state_of(parent) or ModelState()
+    modules, before = linears(parent, with_gguf=True), state_of(parent) or ModelState()
     layers, on_trial, reasons = int8_layers(parent, modules)
     _say_what_is_left(parent, [module for name, module in modules.items() if name not in layers])
     ours = {name: module.layer().weight.format for name, module in modules.items() if isinstance(module, OctavoLinear)}
@@ -126,7 +125,7 @@ def take_over(parent: Patcher, precision: str = AS_SAVED) -> Patcher:
     if precision == AS_SAVED:
         if state_of(parent) is not None or not any(map(_may_be_stored, linears(parent).values())):
             return parent
-    elif not all_linears(parent):
+    elif not linears(parent, with_gguf=True):
         return unchanged(parent, "it has no Linear layers of ComfyUI's own")
     if why := foreign_weights(parent, gguf_extension.is_readable):
         return unchanged(parent, why)
@@ -135,6 +134,9 @@ def take_over(parent: Patcher, precision: str = AS_SAVED) -> Patcher:
     fingerprint = _fingerprint(parent.model)
     if key not in known or known[key].fingerprint != fingerprint:
         known.pop(key, None)  # first, so that its memory is free for the new one
-        known[key] = _Shared(fingerprint, _new_base(parent, precision))
-    base = known[key].base
+        with collect_warnings() as warnings:
+            known[key] = _Shared(fingerprint, _new_base(parent, precision), warnings)
+    _, base, warnings = known[key]
+    for warning in warnings:
+        warn_once(warning)
     return parent if base is None else derive(parent, base)

@@ -1,14 +1,11 @@
 """Sending text to the browser outside a node's own result. Without a server, as in a script, nothing is sent."""
 
 import asyncio
-import logging
 import sys
 from typing import Any
 
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
-
-from ...errors import log
 
 _NOTICE = "octavo.notice"  # web/notices.js shows it as a toast
 _IDLE_SECONDS = 0.02
@@ -44,19 +41,6 @@ def show_warning(message: str) -> None:
 def show_text(node: str, text: str) -> None:
     """Replace the text on a node that has already run. The browser keeps it with that node's workflow."""
     _send("executed", {"node": node, "display_node": node, "output": {"text": [text]}})
-
-
-class _ToBrowser(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        show_warning(record.getMessage().removeprefix("Octavo: "))
-
-
-_TO_BROWSER = _ToBrowser(logging.WARNING)
-
-
-def forward_warnings() -> None:
-    """From now on, every warning that Octavo logs during a run is also a toast."""
-    log.addHandler(_TO_BROWSER)
 
 
 async def after_other_nodes() -> None:

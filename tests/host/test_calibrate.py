@@ -21,7 +21,8 @@ from comfyui_octavo.host.files.file_names import models_folder
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.files.recipes import recipe_names, recipe_path
 from comfyui_octavo.host.files.saving import save_model
-from comfyui_octavo.host.model.quantize import linears, quantize_model
+from comfyui_octavo.host.model.outline import linears
+from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 from comfyui_octavo.nodes.save import OctavoSaveModel

@@ -19,6 +19,7 @@ from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.files.saving import save_model
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of, state_of
+from comfyui_octavo.host.model.warnings import warnings_of
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 from comfyui_octavo.nodes.save import OctavoSaveModel
 from comfyui_octavo.quant.plan import Options
@@ -82,7 +83,7 @@ def test_the_default_file_changes_nothing_but_the_quantized_weights(flux):
 def test_quantize_model_does_not_send_a_calibrated_model_back_to_float(flux):
     assert state_of(flux[1]).notes["calibration"].promoted
     for model in (flux[1], comfy.sd.load_diffusion_model(str(save_model(flux[1], "file")))):
-        assert "float" not in " ".join(state_of(quantize_model(model, Options())).warnings)
+        assert "float" not in " ".join(warnings_of(quantize_model(model, Options())))
 
 
 @pytest.fixture
@@ -133,7 +134,7 @@ def test_each_lora_or_merge_on_a_folded_file_is_warned_of_each_time(folded, use,
 def test_a_lora_on_a_folded_file_from_comfyuis_loader_is_warned_of_once_it_reaches_octavo(folded):
     model = comfy.sd.load_diffusion_model(folded)
     for source, warned in ((model, False), (models.with_lora(model, models.lora(model)), True)):
-        warnings = state_of(quantize_model(source, Options("w6a8"))).warnings  # which merges the LoRA
+        warnings = warnings_of(quantize_model(source, Options("w6a8")))  # which merges the LoRA
         assert any("smoothing folded" in warning for warning in warnings) == warned
         said = " ".join(OctavoSaveModel.execute(source, "again").ui["text"])
         assert REMEDY in said and ("baked in came out wrong" in said) == warned
@@ -141,6 +142,6 @@ def test_a_lora_on_a_folded_file_from_comfyuis_loader_is_warned_of_once_it_reach
 
 def test_opening_a_calibrated_file_does_not_advise_the_float_model(flux):
     path = str(save_model(flux[1], "file"))
-    assert not state_of(load_diffusion_model(path, Options())).warnings
-    (warning,) = state_of(load_diffusion_model(path, Options("mxfp8"))).warnings
+    assert not warnings_of(load_diffusion_model(path, Options()))
+    (warning,) = warnings_of(load_diffusion_model(path, Options("mxfp8")))
     assert "as_saved keeps the file's calibration" in warning

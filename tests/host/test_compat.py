@@ -1,7 +1,11 @@
 """What Octavo assumes of ComfyUI's objects, and the state that a copied model must leave behind."""
 
+import ast
 import inspect
+import itertools
+import re
 import typing
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +13,8 @@ import torch
 from support import models  # isort: skip  (starts ComfyUI)
 
 import comfy.model_management
+import comfy.model_patcher
+import comfy.ops
 import comfy.sd
 from comfy.patcher_extension import WrapperExecutor
 
@@ -17,6 +23,7 @@ from comfyui_octavo.host import compat, protocols
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
 
+COMFY = Path(comfy.ops.__file__).parent
 NORM = "diffusion_model.double_blocks.0.img_attn.norm.key_norm"
 
 
@@ -46,9 +53,49 @@ def test_a_comfyui_that_lacks_something_is_told_which_version_is_wanted(monkeypa
         compat.check_comfyui()
 
 
-def test_a_copy_leaves_behind_load_state_whose_name_we_do_not_know(monkeypatch):
-    """These are ComfyUI's real names, and the list of known ones is emptied."""
-    monkeypatch.setattr(compat, "_LOAD_STATE_PREFIXES", ())
+def nodes_in(paths):
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]
+
+
+def is_on_self(attribute):
+    return getattr(attribute.value, "id", None) in ("self", "cls")
+
+
+def assigned(pattern):
+    """The attributes that these files of ComfyUI's set on other objects, and those that they set on `self`."""
+    nodes = nodes_in(COMFY.glob(pattern))
+    stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    on_self = {node.attr for node in stores if is_on_self(node)}
+    return {node.attr for node in stores} - on_self, on_self
+
+
+def test_all_that_comfyui_hangs_on_a_module_is_known():
+    """A new name belongs in `compat`'s load state if a copy of the module must not have it, and else here."""
+    settings = {"comfy_cast_weights", "comfy_force_cast_weights", "current_patcher", "device", "seed_key"}
+    of_other_objects = {"TOTAL_PINNED_MEMORY", "container_function", "data"}
+    of_other_objects |= {"__module__", "_comfy_hostbuf", "_i", "_model_dtype", "_params"}
+    names = assigned("model_patcher.py")[0] | {name for name in assigned("*.py")[0] if name.startswith("_")}
+    layer = comfy.ops.disable_weight_init.Linear(1, 1)
+    vars(layer).update(dict.fromkeys(names, (print,)))
+    assert "_v_signature" in names
+    assert {name for name in names if not compat.is_load_state(layer, name)} <= settings | of_other_objects
+
+
+def test_only_compat_touches_comfyuis_private_attributes():
+    """Octavo's own weights are comfy-kitchen's tensors too, and the files that run them read their fields directly."""
+    known = {*itertools.chain(*assigned("*.py")), *vars(comfy.model_patcher.ModelPatcher), "_qdata", "_layout_cls"}
+    private = {name for name in known if re.match("_[a-z]|comfy_", name)} - set(dir(torch.nn.Module()))
+    fields = {"_qdata", "_params", "_layout_cls"}
+    root = Path(protocols.__file__).parents[1]
+    for path in (path for folder in ("host", "report", "cli", "nodes") for path in (root / folder).rglob("*.py")):
+        nodes = nodes_in([path])
+        used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and not is_on_self(node)}
+        used |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+        allowed = fields if path.name in ("layouts.py", "linear.py", "comfy_host.py") else set()
+        assert "compat" in path.relative_to(root).parts or used & private <= allowed, path
+
+
+def test_a_copy_leaves_load_state_behind():
     parent = models.load()
     norm, streamed = parent.model.get_submodule(NORM), torch.ones(3)
     norm._v_weight, norm._prefetch = streamed, {"signature": None, "xfer_dest": streamed}

@@ -18,9 +18,11 @@ from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.model.linear import stored_layer
-from comfyui_octavo.host.model.quantize import linears, quantize_model
+from comfyui_octavo.host.model.outline import linears
+from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import ModelState, layers_of, state_of
 from comfyui_octavo.host.model.swap import swap_layers
+from comfyui_octavo.host.model.warnings import warnings_of
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.quant.recipe import LayerRecipe, Recipe
@@ -100,7 +102,7 @@ def test_what_a_publisher_left_in_float_stays_so(published, tmp_path, precision)
         quantize_model(comfy.sd.load_diffusion_model(published), options),
     ):
         assert f"diffusion_model.{QKV}" in layers_of(loaded) and f"diffusion_model.{KEPT}" not in layers_of(loaded)
-        assert any(KEPT in warning for warning in state_of(loaded).warnings)
+        assert any(KEPT in warning for warning in warnings_of(loaded))
     convert(published, tmp_path / "again.safetensors", options)
     assert not ModelFile(tmp_path / "again.safetensors").layers[KEPT].rounded
 
@@ -119,26 +121,26 @@ def test_a_second_node_keeps_a_calibration_or_says_that_it_is_lost():
     model = models.load()
     prompt, latent = models.conditioning(model), {"samples": torch.zeros(1, 4, 12, 12)}
     first = OctavoCalibrate.execute(model, prompt, prompt, latent, "int8", steps=1, budget=0)[0]
-    same, other = (state_of(quantize_model(first, Options(precision))) for precision in ("int8", "mxfp8"))
-    assert same.notes["calibration"] is state_of(first).notes["calibration"]
-    assert "discards" not in " ".join(same.warnings)
-    assert "calibration" not in other.notes and "discards the calibration" in " ".join(other.warnings)
+    same, other = (quantize_model(first, Options(precision)) for precision in ("int8", "mxfp8"))
+    assert state_of(same).notes["calibration"] is state_of(first).notes["calibration"]
+    assert "discards" not in " ".join(warnings_of(same))
+    assert "calibration" not in state_of(other).notes and "discards the calibration" in " ".join(warnings_of(other))
 
 
 def test_discarding_a_recipes_smoothing_is_told(source):
     smoothed = load_diffusion_model(source, Options(), Recipe({QKV: LayerRecipe("int8")}, {QKV: torch.rand(256) + 0.5}))
-    assert "discards the calibration" in " ".join(state_of(quantize_model(smoothed, Options("mxfp8"))).warnings)
+    assert "discards the calibration" in " ".join(warnings_of(quantize_model(smoothed, Options("mxfp8"))))
 
 
 def test_a_report_is_not_taken_for_a_calibration(source):
     plain = load_diffusion_model(source, Options())
     report_of(plain)
-    assert "calibration" not in " ".join(state_of(quantize_model(plain, Options("mxfp8"))).warnings)
+    assert "calibration" not in " ".join(warnings_of(quantize_model(plain, Options("mxfp8"))))
 
 
 def test_a_recipe_can_still_ask_for_them(published):
     loaded = load_diffusion_model(published, Options(), Recipe({KEPT: LayerRecipe("int8")}))
-    assert f"diffusion_model.{KEPT}" in layers_of(loaded) and not state_of(loaded).warnings
+    assert f"diffusion_model.{KEPT}" in layers_of(loaded) and not warnings_of(loaded)
 
 
 def test_a_second_node_keeps_the_first_ones_settings_and_says_so():
@@ -146,13 +148,13 @@ def test_a_second_node_keeps_the_first_ones_settings_and_says_so():
     second = quantize_model(first, Options())
     assert layers_of(second).keys() == layers_of(first).keys()
     assert torch.equal(models.sample(second), models.sample(first))
-    said = " ".join(state_of(second).warnings)
+    said = " ".join(warnings_of(second))
     assert KEPT in said and "float activations" in said
 
 
 def test_settings_that_override_each_other_say_so(source):
     recipe = Recipe({QKV: LayerRecipe("int8"), KEPT: LayerRecipe("int8")}, name="mine")
-    assert state_of(load_diffusion_model(source, Options("mxfp8", keep_float=KEPT), recipe)).warnings == [
+    assert warnings_of(load_diffusion_model(source, Options("mxfp8", keep_float=KEPT), recipe)) == [
         "recipe 'mine' makes 1 layer int8, although precision is mxfp8.",
         "keep_float leaves 1 layer in float that recipe 'mine' would quantize.",
     ]

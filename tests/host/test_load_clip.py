@@ -24,6 +24,7 @@ from comfy_extras.nodes_model_merging import CLIPSave
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.model.linear import is_quantized
 from comfyui_octavo.host.model.state import layers_of, state_of
+from comfyui_octavo.host.model.warnings import warnings_of
 from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from comfyui_octavo.quant.formats import PRECISIONS
@@ -165,7 +166,7 @@ def test_a_quantized_clip_l_is_right_although_stock_ignores_its_scales(path):
     write(path, clip_l(), DIALECTS["int8 per row"])
     expected = truth(clip_l())
     loaded = load("as_saved", type="stable_diffusion")
-    assert snr(encode(loaded), expected) > 30 and not state_of(loaded.patcher).warnings
+    assert snr(encode(loaded), expected) > 30 and not warnings_of(loaded.patcher)
     assert not snr(encode(stock()), expected) > 10
 
 

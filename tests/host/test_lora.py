@@ -12,7 +12,7 @@ import comfy.model_management
 import comfy.sd
 
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host.lora import adapters
+from comfyui_octavo.host.model import adapters
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.quant.plan import Options

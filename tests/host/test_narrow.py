@@ -178,4 +178,4 @@ def test_nvfp4_is_left_to_comfyui_and_the_screen_says_so(path):
     assert "nvfp4 layers, so they are left to ComfyUI" in report_of(load_diffusion_model(path, Options())).warnings[0]
     with collect_warnings() as warnings:
         accelerate(comfy.sd.load_diffusion_model(path))
-    assert any("layers of nvfp4, which Octavo's cannot take" in warning for warning in warnings)
+    assert any("of nvfp4. For Octavo's, set Accelerate's precision to int8" in warning for warning in warnings)

@@ -13,8 +13,9 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from comfyui_octavo.cli.benchmarks.contenders import stock_entries
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host.model.quantize import quantize_model, short_name
+from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of, state_of
+from comfyui_octavo.host.targets import short_name
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.quant.plan import Options
 

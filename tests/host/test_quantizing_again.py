@@ -12,7 +12,8 @@ from comfyui_octavo.checkpoint.convert import convert
 from comfyui_octavo.errors import OctavoError, collect_warnings
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.model.quantize import quantize_model
-from comfyui_octavo.host.model.state import layers_of, state_of
+from comfyui_octavo.host.model.state import layers_of
+from comfyui_octavo.host.model.warnings import warnings_of
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate
 from comfyui_octavo.quant.plan import Options
 
@@ -40,7 +41,7 @@ def test_the_second_precision_is_made_from_the_float_weights_with_a_warning(sour
     before = quantize_model(model, Options(first)) if by == "node" else load_diffusion_model(source, Options(first))
     after = quantize_model(before, Options(second))
     assert all(map(torch.equal, codes(after), codes(quantize_model(model, Options(second)))))
-    (warning,) = state_of(after).warnings
+    (warning,) = warnings_of(after)
     assert f"16 layers of {first} to {second}" in warning
 
 
@@ -49,16 +50,16 @@ def test_a_packed_file_stays_packed_and_says_so(source, tmp_path):
     before = load_diffusion_model(str(tmp_path / "small.safetensors"), Options("as_saved"))
     after = quantize_model(before, Options("int8"))
     assert all(map(torch.equal, codes(after), codes(before)))
-    (warning,) = state_of(after).warnings
+    (warning,) = warnings_of(after)
     assert "16 layers of w4a8 will stay so" in warning
 
 
 @pytest.mark.parametrize("precision", ["int8", "w4a8"])
 def test_the_same_precision_again_is_called_needless_unless_it_changes_the_activations(precision):
     first = quantize_model(models.load(), Options(precision))
-    (warning,) = state_of(quantize_model(first, Options(precision))).warnings
+    (warning,) = warnings_of(quantize_model(first, Options(precision)))
     assert f"already {precision}" in warning
-    assert not state_of(quantize_model(first, Options(precision, "float"))).warnings
+    assert not warnings_of(quantize_model(first, Options(precision, "float")))
 
 
 @pytest.mark.parametrize("precision", ["int8", "w4a8"])  # a warning, and a refusal

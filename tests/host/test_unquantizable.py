@@ -18,10 +18,10 @@ import folder_paths
 from comfyui_octavo import nodes
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.saving import save_model
+from comfyui_octavo.host.measure.monitor import accelerate_and_monitor
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import ModelState
 from comfyui_octavo.host.model.swap import swap_layers
-from comfyui_octavo.host.ui.monitor import accelerate_and_monitor
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP, OctavoQuantizeModel
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.report.layers import report_of

@@ -1,11 +1,13 @@
 """A warning is told once for each model and each run, and stays with its model."""
 
-from support import DEVICE, models  # isort: skip  (starts ComfyUI)
+from support import DEVICE, models, published  # isort: skip  (starts ComfyUI)
+
+import comfy.model_management
 
 from comfyui_octavo.errors import collect_warnings, warn_once
 from comfyui_octavo.host.accelerate import accelerate
 from comfyui_octavo.host.model.quantize import quantize_model
-from comfyui_octavo.host.model.state import state_of
+from comfyui_octavo.host.model.warnings import warnings_of
 from comfyui_octavo.quant.plan import Options
 
 
@@ -24,10 +26,10 @@ def test_blocks_nest_and_the_log_has_each_warning_once_for_the_outermost(caplog)
 def test_a_second_model_is_told_too_and_keeps_its_warnings(caplog):
     first, second = (quantize_model(models.load(), Options(keep_float="typo")) for _ in range(2))
     assert caplog.text.count("'typo' matches no layer") == 2
-    assert len(state_of(first).warnings) == 1 and state_of(second).warnings == state_of(first).warnings
-    *inherited, own = state_of(quantize_model(first, Options())).warnings
-    assert inherited == state_of(first).warnings and "already int8" in own
-    assert state_of(quantize_model(models.load(), Options())).warnings == []
+    assert len(warnings_of(first)) == 1 and warnings_of(second) == warnings_of(first)
+    *inherited, own = warnings_of(quantize_model(first, Options()))
+    assert inherited == warnings_of(first) and "already int8" in own
+    assert warnings_of(quantize_model(models.load(), Options())) == []
 
 
 def test_each_run_is_told_once(caplog):
@@ -40,9 +42,9 @@ def test_each_run_is_told_once(caplog):
     noisy.set_model_unet_function_wrapper(warning_step)
     models.sample(noisy)
     models.sample(noisy)
-    assert caplog.text.count("at every step") == 2 and "at every step" in state_of(noisy).run_warnings
+    assert caplog.text.count("at every step") == 2 and "at every step" in warnings_of(noisy)
     models.sample(quiet)
-    assert "at every step" not in state_of(quiet).run_warnings
+    assert "at every step" not in warnings_of(quiet)
 
 
 def test_a_kernel_fallback_is_told_for_each_model_that_runs_on_it(monkeypatch):
@@ -57,4 +59,18 @@ def test_a_kernel_fallback_is_told_for_each_model_that_runs_on_it(monkeypatch):
     for _ in range(2):  # the second model's calls are replayed, and ask for no back end
         fused = accelerate(quantize_model(models.load("wan"), Options()))
         models.sample(fused, steps=1)
-        assert any("the best kernel failed" in warning for warning in state_of(fused).run_warnings)
+        assert any("the best kernel failed" in warning for warning in warnings_of(fused))
+
+
+def test_each_accelerate_node_on_a_shared_model_keeps_the_warning_that_names_the_remedy(monkeypatch):
+    monkeypatch.setattr(comfy.model_management, "supports_nvfp4_compute", lambda device: False)
+    stock = published.load("nvfp4")
+    for model in (accelerate(stock), accelerate(stock)):
+        (warning,) = warnings_of(model)
+        assert warning.endswith("16 layers of nvfp4. For Octavo's, set Accelerate's precision to int8.")
+    assert not warnings_of(stock) and not warnings_of(accelerate(stock, precision="int8"))
+
+
+def test_a_later_nodes_warnings_do_not_reach_the_model_before_it():
+    first = quantize_model(models.load(), Options())
+    assert warnings_of(quantize_model(first, Options())) and not warnings_of(first)

@@ -15,8 +15,10 @@ from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.accelerate import accelerate
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.files.saving import save_model
-from comfyui_octavo.host.model.quantize import linears, quantize_model, short_name
+from comfyui_octavo.host.model.outline import linears
+from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.host.model.state import layers_of
+from comfyui_octavo.host.targets import short_name
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.report.compare import compare, ssim

@@ -4,56 +4,25 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import comfy.lora
 import comfy.utils
 import torch
 from torch import Tensor
 
-from ...checkpoint.stored import is_finite
-from ...errors import OctavoError, quoted, warn_once
+from ...errors import quoted, warn_once
 from ...quant.formats import Int8, Weight, quantize_smoothed
 from ...quant.formats.rerounded import Rerounded
 from ...runtime.lora import Lora
 from ...units import counted
 from .. import compat
-from ..model.linear import Layer, OctavoLinear
-from ..model.state import ModelState
+from ..lora.factors import Factors, split_patches
+from ..lora.merging import check_finite, merge
+from ..lora.pinning import Pins
 from ..protocols import WeightPatch
-from .factors import Factors, split_patches
-from .pinning import Pins
+from .linear import Layer, OctavoLinear
+from .state import ModelState
 
 Patches = Mapping[str, Sequence[WeightPatch]]
 """ComfyUI's patch lists, by layer name."""
-
-
-def check_finite(name: str, *tensors: Tensor) -> None:
-    """Refuse a patched weight, or a patch's factors, with NaN or infinity: rounding would hide them in the codes."""
-    if not all(map(is_finite, tensors)):
-        raise OctavoError(
-            f"Layer {quoted(name)} holds NaN or infinity. A LoRA or a merge on it is damaged or too strong, "
-            "or else the model file is damaged. Take the LoRAs off one by one to find which."
-        )
-
-
-def merge(name: str, weight: Tensor, patches: Sequence[WeightPatch], bare: Weight | None = None) -> Tensor:
-    """A float weight with patches merged, in float32 if there are any. The weight itself is not changed.
-
-    A model that serves as a LoRA adds its difference from the layer's `bare` weight, which by default is `weight`.
-    """
-    if not patches:
-        return weight
-    key, original = name + ".weight", weight
-    if bare is not None and any(map(compat.is_model_as_lora, patches)):
-        original = bare.to(weight.device).dequantize()
-    values = weight.to(torch.float32, copy=True)
-    merged = comfy.lora.calculate_weight(patches, values, key, original_weights={key: [(original, None)]})
-    if merged.shape != weight.shape:
-        raise OctavoError(
-            f"A patch resizes layer {quoted(name)} to {tuple(merged.shape)}, which a quantized layer cannot follow. "
-            "Name the layer in keep_float."
-        )
-    check_finite(name, merged)
-    return merged
 
 
 def _merged_like(name: str, patches: Sequence[WeightPatch], bare: Weight, weight: Tensor) -> Tensor:
@@ -106,7 +75,7 @@ def _outweighs(factors: Factors, weight: Weight) -> bool:
     return 2 * (factors.up.numel() + factors.down.numel()) > weight.shape[0] * weight.shape[1]
 
 
-class Prepared(NamedTuple):
+class ReadyPatches(NamedTuple):
     """Patches that are ready to go on, by layer."""
 
     loras: dict[str, Lora]
@@ -142,7 +111,9 @@ class Adapters:
     def replaces_weights(self) -> bool:
         return bool(self._originals)
 
-    def prepare(self, key: object, patches: Patches, state: ModelState, device: torch.device, budget: int) -> Prepared:
+    def prepare(
+        self, key: object, patches: Patches, state: ModelState, device: torch.device, budget: int
+    ) -> ReadyPatches:
         """Work out the LoRA factors and merged weights. Nothing changes yet, so an error leaves all as it was.
 
         Up to `budget` bytes of factors stay on `device`, and the rest go to where their weights are.
@@ -182,13 +153,13 @@ class Adapters:
                 "than their layer, so they are merged into the float weights, which are rounded once."
             )
         self._rounded = (key, rounded)
-        return Prepared(loras, at_each_call)
+        return ReadyPatches(loras, at_each_call)
 
     @property
     def will_replace_weights(self) -> bool:
         return bool(self._rounded[1])
 
-    def put_on(self, prepared: Prepared) -> None:
+    def put_on(self, prepared: ReadyPatches) -> None:
         """Apply what `prepare` worked out."""
         self.take_off()
         self.applied, rounded = self._rounded

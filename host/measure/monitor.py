@@ -9,13 +9,11 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from ...errors import collect_warnings
 from ...quant.formats import AS_SAVED
 from ...units import duration
-from ..model.state import state_of
-from ..model.swap import own_warnings
+from ..model.warnings import warnings_of
 from ..protocols import Executor, Patcher
-from .screen import show_text, show_warning
+from ..ui.screen import show_text
 
 KEY, ACCELERATE_KEY = "octavo_monitor", "octavo_accelerate"
 _CALLBACK_ARGUMENT = 5  # of the host's outer_sample
@@ -57,10 +55,8 @@ class _Stopwatch:
 class _Monitor:
     """An `outer_sample` wrapper."""
 
-    def __init__(self, node: str | None, warnings: list[str]) -> None:
+    def __init__(self, node: str | None) -> None:
         self.node = node
-        self.warnings = warnings  # given when the model was accelerated
-        self.run_warnings: list[str] = []
         self.seconds: list[float] = []  # of each step of the latest run, without its preview
 
     def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
@@ -80,12 +76,9 @@ class _Monitor:
         else:
             kwargs["callback"] = timed
         stopwatch.mark()
-        with collect_warnings() as self.run_warnings:
-            result = executor(*args, **kwargs)
+        result = executor(*args, **kwargs)
         seconds = stopwatch.seconds()
         self.seconds = seconds or self.seconds
-        for warning in self.warnings:
-            show_warning(warning)
         if self.node is not None and seconds:
             warnings = [f"Warning: {warning}" for warning in warnings_of(patcher)]
             show_text(self.node, "\n".join([*acceleration(patcher), *warnings]))
@@ -98,15 +91,10 @@ def accelerate_and_monitor(
     """What the Accelerate node with this id returns."""
     from ..accelerate import accelerate  # it imports the host's model code, which must not stop the other nodes
 
-    with collect_warnings() as warnings:
-        patcher = accelerate(parent, fuse_blocks, attention, precision)
+    patcher = accelerate(parent, fuse_blocks, attention, precision)
     patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _Monitor(node, warnings))
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _Monitor(node))
     return patcher
-
-
-def _monitor_of(patcher: Patcher) -> _Monitor | None:
-    return next(iter(patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)), None)
 
 
 def acceleration(patcher: Patcher) -> list[str]:
@@ -116,13 +104,7 @@ def acceleration(patcher: Patcher) -> list[str]:
     from ..accelerate import layer_status, status
 
     lines = [*layer_status(patcher), *status(patcher)]
-    if (monitor := _monitor_of(patcher)) is None:
+    monitor = next(iter(patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)), None)
+    if monitor is None:
         return lines
     return [_timing(monitor.seconds), *lines] if monitor.seconds else ["No sampler has run this model yet."]
-
-
-def warnings_of(patcher: Patcher) -> list[str]:
-    """The warnings from making this model, and from its latest sampling run."""
-    sources: list[Any] = [source for source in (state_of(patcher), _monitor_of(patcher)) if source]
-    given = (text for source in sources for text in (*source.warnings, *source.run_warnings))
-    return list(dict.fromkeys([*own_warnings(patcher), *given]))
