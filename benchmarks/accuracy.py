@@ -134,7 +134,7 @@ def demo_model() -> Case:
     from comfyui_octavo.host.files.saving import save_model
     from comfyui_octavo.host.measure.calibrate import calibrate_model
     from comfyui_octavo.host.measure.size import size_limit
-    from comfyui_octavo.host.model.quantize import linears
+    from comfyui_octavo.host.model.outline import linears
 
     model = comfy.sd.load_diffusion_model(str(demo.MODEL), {"dtype": torch.float32})
     blank, latent = LotusConditioning.execute()[0], torch.zeros(1, 64, 64, 64)

@@ -18,9 +18,10 @@ import gguf
 import torch
 
 from comfyui_octavo.host.model.linear import Layer
-from comfyui_octavo.host.model.quantize import linears, short_name
+from comfyui_octavo.host.model.outline import linears
 from comfyui_octavo.host.model.state import ModelState
 from comfyui_octavo.host.model.swap import swap_layers
+from comfyui_octavo.host.targets import short_name
 from comfyui_octavo.quant.formats import Weight
 from comfyui_octavo.quant.formats.gguf import Gguf
 from comfyui_octavo.quant.plan import Options, plan_layers

@@ -45,11 +45,11 @@ from comfyui_octavo.calibration.error import relative_error  # noqa: E402
 from comfyui_octavo.cli.benchmarks import stand_in  # noqa: E402
 from comfyui_octavo.cli.support.diagnosis import versions  # noqa: E402
 from comfyui_octavo.host import accelerate  # noqa: E402
-from comfyui_octavo.host.accelerate.blocks import find_blocks  # noqa: E402
 from comfyui_octavo.kernels import precompile  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
 from comfyui_octavo.nodes.quantize import OctavoQuantizeModel  # noqa: E402
+from comfyui_octavo.quant.blocks import find_blocks  # noqa: E402
 from comfyui_octavo.report.chart import draw_chart  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 

@@ -27,15 +27,6 @@ def _linears(module: nn.Module) -> int:
     return sum(map(_HOST.is_linear, module.modules()))
 
 
-def find_blocks(module: nn.Module, path: str) -> list[str]:
-    """The numbered modules that have several Linears, apart from those that mostly hold other such modules."""
-    inner = [block for name, child in module.named_children() for block in find_blocks(child, f"{path}.{name}")]
-    if not path.rpartition(".")[2].isdigit() or isinstance(module, _CONTAINERS):
-        return inner
-    own, nested = _linears(module), sum(_linears(module.get_submodule(name[len(path) + 1 :])) for name in inner)
-    return [path] if own >= _FEWEST_LINEARS and 2 * nested <= own else inner
-
-
 class Runner(Protocol):
     def run(self, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
         """Stand in for a module's `forward`. `patch` is the one that stood in before, if any did."""

@@ -70,7 +70,7 @@ class ComfyHost:
 
     def stand_in_attributes(self, fetched: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
         return {
-            "comfy_cast_weights": True,
+            **compat.CAST_WEIGHTS,
             **compat.FORCE_FORWARD,
             "weight_function": [functools.partial(fetched, "weight")],
             "bias_function": [functools.partial(fetched, "bias")],

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from ...quant.blocks import find_blocks
 from .. import compat
-from .blocks import Block, find_blocks
+from .blocks import Block
 
 
 def _ranges(numbers: list[int]) -> str:

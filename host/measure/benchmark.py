@@ -21,11 +21,10 @@ from ...units import byte_size, decibels, duration
 from .. import compat
 from ..model.copying import foreign_weights
 from ..model.linear import is_quantized
-from ..model.quantize import linears
+from ..model.outline import linears
 from ..model.state import layers_of, state_of
-from ..model.swap import own_warnings
+from ..model.warnings import warnings_of
 from ..protocols import Patcher
-from ..ui.monitor import warnings_of
 from ..ui.progress import share_reporter
 from .denoising import CACHES, Denoiser, Scene, while_loaded, without_wrappers
 
@@ -219,7 +218,7 @@ def benchmark(stock: Patcher, model: Patcher, scene: Scene, steps: int = TIMED_S
             "Connect ComfyUI's own loader, with the same LoRAs, to stock_model."
         )
     runs_octavo = bool(layers_of(model) or status(model))
-    if not runs_octavo and (state_of(model) or own_warnings(model)):
+    if not runs_octavo and (state_of(model) or warnings_of(model)):
         raise OctavoError(
             "Octavo quantized no layer of this model and does not accelerate it, so there is nothing to compare. "
             "Put Accelerate (Octavo) before Benchmark, or change precision or keep_float."
