@@ -44,10 +44,10 @@ from published_files import KINDS, as_published  # noqa: E402
 from comfyui_octavo.cli.benchmarks import stand_in  # noqa: E402
 from comfyui_octavo.cli.support.diagnosis import versions  # noqa: E402
 from comfyui_octavo.host import accelerate  # noqa: E402
-from comfyui_octavo.host.accelerate.blocks import find_blocks  # noqa: E402
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate  # noqa: E402
 from comfyui_octavo.nodes.calibrate import OctavoCalibrate  # noqa: E402
 from comfyui_octavo.nodes.quantize import OctavoQuantizeModel  # noqa: E402
+from comfyui_octavo.quant.blocks import find_blocks  # noqa: E402
 from comfyui_octavo.report.chart import draw_chart  # noqa: E402
 from comfyui_octavo.runtime import compile_queue  # noqa: E402
 from comfyui_octavo.runtime.accuracy import relative_error  # noqa: E402
