@@ -1,68 +1,44 @@
 """Deciding, at each call of a block, between a plan and the block's own code."""
 
-import operator
-import sys
+import contextlib
+import functools
+import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from types import CodeType, ModuleType
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..errors import first_line, is_out_of_memory, quoted
+from ..errors import OctavoError, first_line, is_out_of_memory, quoted
 from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
 from .check import agrees
-from .graph import Failed, Graph, Unsupported
+from .graph import Attention, Collection, Failed, Graph, Unsupported
 from .host import Host
+from .run.piecewise import Piece, Pieces
 from .run.plan import Plan
-from .shortening import cuts
-from .trace.arguments import Arguments, Vocabulary
-from .trace.record import Recorder, VocabularyGrew
+from .run.steps import Frame
+from .shortening import Cut, cuts
+from .trace.arguments import Arguments, Outcome, Vocabulary
+from .trace.definitions import Definitions
+from .trace.leaves import Recorder, Recording, Start, VocabularyGrew, next_guesses
 from .trace.shadow import Tree
 
-_MOST_CALLS = 1024
-_MOST_PLANS = 48
+_MOST_CALLS = 4096
+_USUAL_PLANS, _MOST_PLANS = 48, 1024
+_MOST_OUTCOMES = 64  # of one leaf
+_MOST_GUESSES = 24
 _SHARES_MEMORY = "it writes to an argument that shares its memory with another"
 
 
-class _Definitions:
-    """The functions, methods and settings that recorded code names. If one is replaced, the recordings are void."""
+class _Block(NamedTuple):
+    """A block as it is now, and the method that is being called."""
 
-    def __init__(self) -> None:
-        self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
-        self._seen: set[Hashable] = set()
-        self._owners: tuple[Any, ...] = ()
-        self._names: tuple[str, ...] = ()
-        self._values: tuple[Any, ...] = ()
-
-    def _look_up(self, owner: Any, names: Iterable[str], visited: set[int]) -> None:
-        visited.add(id(owner))
-        for name in names:
-            value = vars(owner).get(name) if isinstance(owner, ModuleType) else getattr(owner, name, None)
-            if value is not None and value is getattr(owner, name):  # a class method is bound afresh each time
-                self._found.setdefault((id(owner), name), (owner, name, value))
-                if isinstance(value, ModuleType) and id(value) not in visited:
-                    self._look_up(value, names, visited)
-
-    def add(self, code: dict[CodeType, str], classes: Iterable[type]) -> None:
-        for function in code.keys() - self._seen:
-            self._look_up(sys.modules[code[function]], function.co_names, set())
-        names = frozenset(name for function in code for name in function.co_names) | {"forward"}
-        kinds = {(kind, names) for kind in classes}
-        for kind, _ in kinds - self._seen:
-            self._look_up(kind, names, set())
-        self._seen.update(code, kinds)
-        if len(self._found) > len(self._names):
-            self._owners, self._names, self._values = zip(*self._found.values(), strict=True)
-
-    def unchanged(self) -> bool:
-        try:
-            return all(map(operator.is_, map(getattr, self._owners, self._names), self._values))
-        except AttributeError:
-            return False
+    tree: Tree
+    modules: tuple[nn.Module, ...]
+    method: str
 
 
 def _share_memory(plan: Plan, values: list[Any]) -> bool:
@@ -72,6 +48,17 @@ def _share_memory(plan: Plan, values: list[Any]) -> bool:
     return any(x.numel() and storages.count(x.untyped_storage().data_ptr()) > 1 for x in written)
 
 
+def _variables(tree: Tree, modules: tuple[nn.Module, ...]) -> tuple:
+    return tuple([vars(modules[index]).get(name) for index, name in tree.variables])
+
+
+def _copies_its_options(graph: Graph) -> bool:
+    """Whether attention gets a dict that the block made, from which a check cannot hide another node's attention."""
+    calls = (op for op in graph.ops if isinstance(op.target, Attention))
+    given = (value for op in calls for value in (*op.args, *dict(op.kwargs).values()))
+    return any(isinstance(value, Collection) and value.kind is dict and value.items for value in given)
+
+
 class Fuser:
     """Keeps the recordings, plans and verdicts of every block that it has seen. It holds no tensor and no model."""
 
@@ -79,17 +66,19 @@ class Fuser:
         self._host = host
         self._vocabularies: dict[type, Vocabulary] = defaultdict(Vocabulary)  # by class of block
         self._plans: dict[Graph, Plan] = {}
+        self._room, self._dropped = _USUAL_PLANS, set[int]()  # see `_make_room`
         self._verdicts: dict[tuple, bool] = {}
         self._failures = Failures(self._forget_refusals)  # of checks, by their verdict's key, and of calls
         self._agreed: set[tuple] = set()
+        self._interrupted: dict[type, str] = {}  # classes of block that could not be recorded after a leaf, and why
         self._is_shortening = False
         self._forget_recordings()
 
     def _forget_recordings(self) -> None:
-        self._definitions = _Definitions()
+        self._definitions = Definitions()
         self._trees: weakref.WeakKeyDictionary[nn.Module, tuple[Tree, int]] = weakref.WeakKeyDictionary()
         self._signatures: dict[Hashable, int] = {}
-        self._calls: dict[Hashable, Plan | str] = {}
+        self._calls: dict[Hashable, Plan | Piece | str] = {}
 
     def _forget_refusals(self) -> None:
         self._calls = {key: plan for key, plan in self._calls.items() if isinstance(plan, Plan)}
@@ -102,8 +91,13 @@ class Fuser:
             known = self._trees[block] = tree, self._signatures.setdefault(tree.signature, len(self._signatures))
         return known
 
-    def prepare(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[Plan, Callable[[], Any]]:
-        """The plan for a call of a block, and a function that runs it. Raises `Unsupported` if there is none."""
+    def prepare(
+        self, block: nn.Module, args: tuple, kwargs: dict[str, Any], method: str = "forward"
+    ) -> tuple[Plan | Pieces, Callable[[], Any]]:
+        """The plan for a call of a block, and a function that runs it. Raises `Unsupported` if there is none.
+
+        For a block with leaves it is an empty list, to which the function adds each piece that it runs.
+        """
         if not torch.is_inference_mode_enabled() or torch.compiler.is_compiling():
             raise Unsupported("the model is being trained or compiled")
         if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
@@ -114,16 +108,14 @@ class Fuser:
         tree, signature = self._tree(block, vocabulary)
         modules = (block, *tree.descendants)
         if tree.patched:
-            raise Unsupported(f"another node has patched or hooked its {quoted(tree.patched)}")
+            raise Unsupported(f"another node has replaced its {quoted(tree.patched)}")
         variables = tuple([vars(modules[index]).get(name) for index, name in tree.variables])
         arguments = Arguments((args, tuple(kwargs.items()), variables), vocabulary, self._host.package, tree.numbers)
-        key = (signature, arguments.key, torch.is_autocast_enabled())
+        key = (signature, method, arguments.key, torch.is_autocast_enabled())
         plan = self._calls.get(key)
         if plan is None:
             try:
-                plan = self._plan(tree, modules, arguments)
-                self._check_shortened(plan, block, args, kwargs)
-                self._check(plan, tree, modules, arguments.values, args, kwargs)
+                plan = self._first_call(_Block(tree, modules, method), arguments, args, kwargs)
             except VocabularyGrew:
                 plan = None
             except Unsupported as reason:
@@ -133,64 +125,162 @@ class Fuser:
                 if isinstance(reason, Failed):
                     self._failures.add((signature, plan), plan)
             if plan is None:
-                return self.prepare(block, args, kwargs)
+                return self.prepare(block, args, kwargs, method)
             self._calls[key] = plan
-        if isinstance(plan, str):
-            raise Unsupported(plan)
-        if plan.changed_slots and _share_memory(plan, arguments.values):
-            raise Unsupported(_SHARES_MEMORY)
-        return plan, lambda: plan.run(self._host, modules, tree.smoothing, arguments.values)
+        if isinstance(plan, Plan):
+            if plan.changed_slots and _share_memory(plan, arguments.values):
+                raise Unsupported(_SHARES_MEMORY)
+            return plan, lambda: plan.run(self._host, modules, tree.smoothing, arguments.values)
+        if isinstance(plan, str) or type(block) in self._interrupted:
+            raise Unsupported(plan if isinstance(plan, str) else self._interrupted[type(block)])
+        pieces = Pieces()
+        return pieces, lambda: self._run_pieces(_Block(tree, modules, method), plan, arguments.values, pieces)
 
-    def _plan(self, tree: Tree, modules: tuple[nn.Module, ...], arguments: Arguments) -> Plan:
-        """Record this call, and rewrite the recording unless an equal one has been."""
+    def _first_call(self, block: _Block, arguments: Arguments, args: tuple, kwargs: dict[str, Any]) -> Plan | Piece:
+        """The checked plan for a new kind of call, or its first piece if it has leaves."""
         tensors = [value for value in arguments.values if isinstance(value, torch.Tensor)]
         if not tensors:
             raise Unsupported("it is given no tensor")
-        device = max(tensors, key=torch.Tensor.numel).device
-        recorder = Recorder(self._host, self._vocabularies[type(modules[0])], device)
-        try:
-            graph = recorder.record(tree, modules, arguments)
-        finally:
-            self._definitions.add(recorder.code, map(type, (*modules, *arguments.values)))
-        if any(arguments.values[slot].device != graph.device for _, slot in graph.inputs):
-            raise Unsupported("its arguments are on several devices")
+        starts = (Start(arguments.key, block.tree.variables),)
+        recording = self._record(block, max(tensors, key=torch.Tensor.numel).device, starts, arguments.values)
+        if recording.leaf is not None:
+            return self._piece(block, recording, starts, arguments.values)
+        plan, root = self._plan(recording.graph), block.modules[0]
+        for cut in self._cuts(plan):
+            with self._shortening():
+                short = self.prepare(root, cut.of(args), cut.of_keywords(kwargs), block.method)[0]
+                if isinstance(short, Plan) and short.structure == plan.structure:
+                    break
+        self._check(block, plan, arguments.values, lambda: getattr(type(root), block.method)(root, *args, **kwargs))
+        return plan
+
+    def _record(self, block: _Block, device: torch.device, starts: Sequence[Start], values: list[Any]) -> Recording:
+        """If the block fails on the guesses at its leaves' results, others are tried."""
+        vocabulary, guesses, attempts = self._vocabularies[type(block.modules[0])], list[int](), itertools.count(1)
+        while True:
+            recorder = Recorder(self._host, vocabulary, device, guesses)
+            try:
+                return recorder.record(*block, starts)
+            except Failed:
+                guesses = next_guesses(guesses[: recorder.leaves_met])
+                if not guesses or next(attempts) == _MOST_GUESSES:
+                    raise
+            finally:
+                self._definitions.add(recorder.code, map(type, (*block.modules, *values)))
+
+    def _plan(self, graph: Graph) -> Plan:
+        """Rewrite a recording, unless an equal one has been."""
         if graph not in self._plans:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-                self._calls.clear()
+            self._make_room(graph)
             try:
                 self._plans[graph] = Plan(graph)
             except Exception as error:  # a fault of ours, on a graph that we have not met, must cost only speed
                 raise Failed(f"its recording cannot be rewritten ({first_line(error)})") from error
         return self._plans[graph]
 
-    def _check_shortened(self, plan: Plan, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    def _make_room(self, graph: Graph) -> None:
+        """A full cache is emptied. It grows by each plan that is then needed again, so that a step's plans fit."""
+        if hash(graph) in self._dropped and self._room < _MOST_PLANS:
+            self._room += 1
+        if len(self._plans) >= self._room:
+            self._dropped = set(map(hash, self._plans)).union(self._dropped if len(self._dropped) < _MOST_PLANS else ())
+            self._plans.clear()
+            self._calls.clear()
+
+    # Blocks with leaves
+
+    def _run_pieces(self, block: _Block, piece: Piece, values: list[Any], pieces: Pieces) -> Any:
+        host, (tree, modules, _) = self._host, block
+        vocabulary = self._vocabularies[type(modules[0])]
+        while True:
+            plan = piece.plan
+            if isinstance(plan, Plan) and plan.changed_slots and _share_memory(plan, values):
+                plan = _SHARES_MEMORY
+            pieces.append(plan)
+            result = (plan if isinstance(plan, Plan) else piece.as_recorded).run(host, modules, tree.smoothing, values)
+            if piece.call is None:
+                return result
+            frame = Frame(host, modules, tree.smoothing, values, [])
+            values = piece.call.held(frame, result)
+            result = piece.call(frame)
+
+            tree, signature = self._tree(modules[0], vocabulary)  # the leaf may have changed the block itself
+            modules = (modules[0], *tree.descendants)
+            outcome = Outcome(vocabulary, host.package, tree.numbers, piece.graph.device, values)
+            key = signature, outcome.describe(piece.call.leaf.changeable, result, _variables(tree, modules))
+            following = piece.following.get(key)
+            if following is None:
+                if len(piece.following) >= _MOST_OUTCOMES:
+                    piece.following.clear()
+                starts = (*piece.starts, Start(outcome.key, tree.variables, piece.call.leaf))
+                following = self._next_piece(_Block(tree, modules, block.method), piece.graph.device, starts, values)
+                piece.following[key] = following
+            piece = following
+
+    def _next_piece(self, block: _Block, device: torch.device, starts: tuple[Start, ...], values: list[Any]) -> Piece:
+        try:
+            recording = self._record(block, device, starts, values)
+        except Unsupported as reason:
+            kind = type(block.modules[0])
+            self._interrupted[kind] = f"after another node's patch {reason}"
+            raise OctavoError(
+                f"A fused {kind.__name__} cannot go on, because {self._interrupted[kind]}. "
+                "Run again: such blocks will then run unfused."
+            ) from reason
+        return self._piece(block, recording, starts, values)
+
+    def _piece(self, block: _Block, recording: Recording, starts: tuple[Start, ...], values: list[Any]) -> Piece:
+        """A piece with its plan, if that passes the check."""
+        piece = Piece(*recording, starts)
+        try:
+            if _copies_its_options(piece.graph):
+                raise Unsupported("it gives attention a copy of its options")
+            plan = self._plan(piece.graph)
+            for cut in self._cuts(plan):
+                with self._shortening():
+                    short_starts = tuple(start._replace(key=cut.of_key(start.key)) for start in starts)
+                    short = Piece(*self._record(block, piece.graph.device, short_starts, values), short_starts)
+                    if self._plan(short.graph).structure == plan.structure:
+                        self._check_piece(block, short, [cut.of(x) if type(x) is torch.Tensor else x for x in values])
+                        break
+            self._check_piece(block, piece, values)
+        except Unsupported as reason:
+            piece.plan = str(reason)
+        else:
+            piece.plan = plan
+        return piece
+
+    def _check_piece(self, block: _Block, piece: Piece, values: list[Any]) -> None:
+        unfused = functools.partial(piece.as_recorded.run, self._host, block.modules, block.tree.smoothing, values)
+        self._check(block, self._plan(piece.graph), values, unfused, is_piece=True)
+
+    # The first-use check
+
+    def _cuts(self, plan: Plan) -> list[Cut]:
         """The unfused block may not fit at full length. A shorter call of the same structure settles the verdict."""
-        if plan.tokens is None or not plan.needs_chunks() or self._is_shortening:
-            return
+        return cuts(plan) if plan.needs_chunks() and not self._is_shortening else []
+
+    @contextlib.contextmanager
+    def _shortening(self) -> Iterator[None]:
+        """What goes wrong inside may be the cut's fault, and is not held against the block."""
         self._is_shortening = True
         try:
-            for cut in cuts(plan):
-                try:
-                    with lasting_allocations():
-                        structure = self.prepare(block, cut.of(args), cut.of_keywords(kwargs))[0].structure
-                except Unsupported:  # the cut may be at fault
-                    continue
-                if structure == plan.structure:
-                    break
+            with contextlib.suppress(Unsupported, VocabularyGrew), lasting_allocations():
+                yield
         finally:
             self._is_shortening = False
 
     def _check(
-        self, plan: Plan, tree: Tree, modules: tuple[nn.Module, ...], values: list[Any], args: tuple, kwargs: Any
+        self, block: _Block, plan: Plan, values: list[Any], unfused: Callable[[], Any], is_piece: bool = False
     ) -> None:
-        """Raise if a plan must not be used, from running it beside the block. Plans of one structure share a verdict.
+        """Raise if a plan must not be used, from running it beside `unfused`. Plans of one structure share a verdict.
 
         A plan that agreed in one format is only compiled for another: the rewriting is the same for all, and
         `runtime/check.py` checks each format's kernels.
         """
-        block, weights = modules[0], [self._host.stored_weight(modules[index]) for index in tree.quantized]
-        rewriting = (type(block), plan.structure, tuple(weight and weight.shape for weight in weights))
+        tree, modules, _ = block
+        weights = [self._host.stored_weight(modules[index]) for index in tree.quantized]
+        rewriting = (type(modules[0]), plan.structure, tuple(weight and weight.shape for weight in weights))
         key: tuple = (rewriting, tuple(weight and weight.format for weight in weights))
         if key in self._failures:
             raise Unsupported(self._failures[key])
@@ -201,10 +291,7 @@ class Fuser:
                 with lasting_allocations(), self._host.without_side_effects(modules, values):
                     plan.rehearse(self._host, modules)
                     self._verdicts[key] = rewriting in self._agreed or agrees(
-                        plan,
-                        values,
-                        lambda: type(block).forward(block, *args, **kwargs),
-                        lambda: plan.run(self._host, modules, tree.smoothing, values),
+                        plan, values, unfused, lambda: plan.run(self._host, modules, tree.smoothing, values), is_piece
                     )
             except Exception as error:
                 if is_out_of_memory(error):

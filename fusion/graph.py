@@ -146,6 +146,20 @@ class Graph(NamedTuple):
         return [entry for entry in self.inputs if entry[0] in changed]
 
 
+class Leaf(NamedTuple):
+    """A call of code that is not recorded, such as another node's patch. The graph before it ends there.
+
+    That graph's result is the tensors that it computed and the block still holds. With `passed` and then `made` they
+    are the values that `call`, and the next graph, refer to by slot.
+    """
+
+    passed: tuple[Given, ...]  # what the block still holds of that graph's own values
+    made: tuple[Collection, ...]  # the lists and dicts that the block made for this call
+    call: tuple[Any, tuple, Collection]  # the function and its arguments
+    changeable: tuple[int, ...]  # the slots of the tensors and containers
+    tracked: tuple[int, ...]  # the first slots' places in `StandIns.tracked`, where a later recording finds them
+
+
 def views_in(value: Any) -> Iterator[View]:
     """Every view in a nest of tuples and collections."""
     if isinstance(value, View):

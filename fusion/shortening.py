@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .graph import Attention
@@ -33,6 +34,14 @@ class Cut(NamedTuple):
         if type(value) in (tuple, list):
             return type(value)(map(self.of, value))
         return value
+
+    def of_key(self, description: Any) -> Any:
+        """The cache key of such arguments, from the key of the long ones."""
+        match description:
+            case ("tensor", torch.Size() as shape, stride, dtype, device):
+                short = self._tensor(torch.empty_strided(shape, stride, device="meta"))
+                return ("tensor", short.shape, short.stride(), dtype, device)
+        return tuple(map(self.of_key, description)) if type(description) is tuple else description
 
     def of_keywords(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         return {name: self.of(value) for name, value in kwargs.items()}

@@ -2,9 +2,11 @@
 
 That costs no time or memory on the GPU, and leaves the real block and its arguments untouched. A block is refused if
 it does anything that a replay would not repeat: reading a tensor's values, keeping a tensor, changing an argument or
-attribute, drawing random numbers, or running Python from outside the host and its libraries.
+attribute, drawing random numbers, or running Python from outside the host and its libraries. A patch that it is
+given, or that is on one of its parts, is a leaf instead: see `leaves.py`.
 """
 
+import abc
 import contextlib
 import enum
 import functools
@@ -12,7 +14,7 @@ import gc
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -22,23 +24,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...errors import first_line, quoted
-from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Unsupported, View
+from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Part, Unsupported, View
 from ..host import Host
-from .arguments import ATOMS, Abort, Arguments, StandIns, Unread, Vocabulary, contents
+from .arguments import ATOMS, Vocabulary
 from .shadow import Tree, named_tensors, other_attributes, shadow_tree
+from .stand_ins import META, StandIns, contents
+from .unread import Abort, Unread, use
 
-_META = torch.device("meta")
-_PLAIN = ATOMS | {torch.layout, torch.memory_format, complex}
+PLAIN = ATOMS | {torch.layout, torch.memory_format, complex}
 _TRUSTED = frozenset({"torch", "typing_extensions", *sys.stdlib_module_names})
 _FUSION = __name__.removesuffix("trace.record")
 _READS_VALUES = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzero")
 
 
-class VocabularyGrew(Exception):
-    """The block read something that was not in the key. Describe the call again, and record it again."""
-
-
-def _storage(tensor: Tensor) -> int:
+def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
@@ -47,24 +46,39 @@ def _is_random(func: Any, arguments: dict[str, Any]) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags and not without_dropout
 
 
-class Recorder(TorchDispatchMode):
-    """Records one call. Afterwards `code` has the host's functions that ran, each with the name of its module."""
+def _call_method(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, name)(*args, **kwargs)
+
+
+class Tracer(TorchDispatchMode):
+    """Traces one call. Afterwards `code` has the host's functions that ran, each with the name of its module."""
 
     def __init__(self, host: Host, vocabulary: Vocabulary, device: torch.device) -> None:
         super().__init__()
         self._host, self._vocabulary, self._device = host, vocabulary, device
         self.code: dict[CodeType, str] = {}
+        self._storages: list[Any] = []  # kept, so that no address is used twice
+        self._weights: list[tuple[Tensor, Parameter | str]] = []  # each with its fetch, or why it must not be read
+        self._results: list[weakref.ref[Tensor]] = []
+        self._unsupported: tuple[type[Unsupported], str] | None = None
+
+    def _start_graph(self) -> None:
         self._ops: list[Op] = []
         self._buffers: list[View] = []
         self._numbers: dict[int, int] = {}  # of buffers, by storage
-        self._storages: list[Any] = []  # kept, so that no address is used twice
         self._inputs: dict[int, int] = {}  # slots, by buffer
-        self._unfetched: dict[int, Op | str] = {}  # for a parameter's buffer: its fetch, or why it must not be read
+        self._unfetched: dict[int, Op | str] = {}  # for a buffer: its fetch, or why it must not be read
         self._parameters: set[int] = set()
         self._used: set[int] = set()
         self._fetched: dict[tuple[int, torch.dtype], dict[str, Tensor]] = {}
-        self._results: list[weakref.ref[Tensor]] = []
-        self._unsupported: tuple[type[Unsupported], str] | None = None
+
+    def _graph(self, result: Any) -> Graph:
+        inputs = tuple(entry for entry in self._inputs.items() if entry[0] in self._used)
+        return Graph(self._device, inputs, tuple(self._buffers), tuple(self._ops), result)
+
+    @abc.abstractmethod
+    def _call_leaf(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A stand-in for the result of a call that is not recorded."""
 
     def _refuse(self, reason: str, kind: type[Unsupported] = Unsupported) -> NoReturn:
         self._unsupported = self._unsupported or (kind, reason)
@@ -74,7 +88,7 @@ class Recorder(TorchDispatchMode):
 
     def _adopt(self, tensor: Tensor) -> View:
         """Make a tensor's storage a new buffer."""
-        self._numbers[_storage(tensor)] = len(self._buffers)
+        self._numbers[storage_id(tensor)] = len(self._buffers)
         self._storages.append(tensor.untyped_storage())
         self._buffers.append(View(len(self._buffers), tuple(tensor.shape), tensor.stride(), 0, tensor.dtype))
         if tensor.storage_offset():
@@ -82,7 +96,7 @@ class Recorder(TorchDispatchMode):
         return self._buffers[-1]
 
     def _view(self, tensor: Tensor) -> View:
-        buffer = self._numbers.get(_storage(tensor)) if tensor.is_meta else None
+        buffer = self._numbers.get(storage_id(tensor)) if tensor.is_meta else None
         if buffer is None:
             self._refuse("it uses a tensor that is neither an argument nor one of its weights")
         if fetch := self._unfetched.pop(buffer, None):
@@ -90,10 +104,19 @@ class Recorder(TorchDispatchMode):
         self._used.add(buffer)
         return View(buffer, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
-    def _input(self, slot: int, real: Tensor) -> Tensor:
-        tensor = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=_META)
-        self._inputs[self._adopt(tensor).buffer] = slot
+    def _input(self, slot: int, shape: torch.Size, stride: tuple, dtype: torch.dtype, device: torch.device) -> Tensor:
+        tensor = torch.empty_strided(shape, stride, dtype=dtype, device=META)
+        buffer = self._adopt(tensor).buffer
+        self._inputs[buffer] = slot
+        if device != self._device:
+            self._unfetched[buffer] = "its arguments are on several devices"
         return tensor
+
+    def _adopt_weights(self) -> None:
+        for tensor, fetch in self._weights:
+            view = self._adopt(tensor)
+            self._unfetched[view.buffer] = fetch if isinstance(fetch, str) else Op(fetch, (), (), (view,))
+            self._parameters.add(view.buffer)
 
     def _encode(self, value: Any) -> Any:
         """A value as the graph holds it."""
@@ -102,14 +125,14 @@ class Recorder(TorchDispatchMode):
             return self._view(value)
         if kind is torch.device:
             return self._device
-        if kind in _PLAIN:
+        if kind in PLAIN:
             return value
         if kind is tuple:
             return tuple(map(self._encode, value))
         if origin := self._stand_ins.origin(value):
             return origin
         if kind is Unread:
-            Unread._use(value)
+            use(value, id)
         if kind is list:
             return Collection(list, self._encode(tuple(value)))
         if kind is dict:
@@ -178,9 +201,9 @@ class Recorder(TorchDispatchMode):
             self._refuse("it runs under autocast")
         if name == "lift_fresh" and args[0].is_cpu and args[0].dim() == 0:  # a Python number, made a tensor
             func, args, kwargs = torch.ops.aten.scalar_tensor.default, (args[0].item(),), {"dtype": args[0].dtype}
-            kwargs["device"] = _META
+            kwargs["device"] = META
         elif "device" in kwargs and not any(isinstance(leaf, Tensor) for leaf in tree_leaves(args)):
-            kwargs = {**kwargs, "device": _META}
+            kwargs = {**kwargs, "device": META}
         encoded_args, encoded_kwargs = self._encode(args), self._encode(tuple(kwargs.items()))
         result = func(*args, **kwargs)
 
@@ -205,24 +228,29 @@ class Recorder(TorchDispatchMode):
             return None
         if not value.is_meta:
             self._refuse("it reads a tensor's values")
-        buffer = self._numbers.get(_storage(value))
+        buffer = self._numbers.get(storage_id(self._stand_ins.track(value)))
         if buffer not in self._parameters and buffer not in self._inputs:
             self._results.append(weakref.ref(value))
         return self._adopt(value) if buffer is None else None
 
-    def _leaf(self, target: Any, args: tuple, kwargs: dict[str, Any], result: Tensor) -> Tensor:
+    def _host_call(self, target: Any, args: tuple, kwargs: dict[str, Any], result: Tensor) -> Tensor:
         encoded = self._encode(args), self._encode(tuple(kwargs.items()))
         self._ops.append(Op(target, *encoded, (self._result(result),)))
         return result
 
     def _linear(self, target: Linear, width: int, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if type(input) is Unread:
+            return use(input, Part(target.part), input, *args, **kwargs)
         with self._unwatched():
             target = Linear(target.part, False) if args or kwargs else target
-            return self._leaf(target, (input, *args), kwargs, input.new_empty((*input.shape[:-1], width)))
+            return self._host_call(target, (input, *args), kwargs, input.new_empty((*input.shape[:-1], width)))
 
     def _attention(self, describe: Callable[[], Attention], args: tuple, kwargs: dict[str, Any]) -> Tensor:
         with self._unwatched():
             call, (q, k, v) = describe(), args[:3]
+        for unread in (x for x in (q, k, v) if type(x) is Unread):
+            return use(unread, call.function, *args, **kwargs)
+        with self._unwatched():
             if not call.split_input and v.dim() == 4 and v.stride(2) == v.shape[3] * v.stride(3):
                 v = v.flatten(2)  # SD3 leaves the heads of its values apart
                 args = (q, k, v, *args[3:])
@@ -230,7 +258,8 @@ class Recorder(TorchDispatchMode):
                 self._refuse("its attention has inputs of an unknown shape")
             dim = v.shape[-1] if call.split_input else v.shape[-1] * q.shape[-1] // k.shape[-1] // call.heads
             result = q.new_empty((len(q), q.shape[-2], call.heads, dim))
-            return self._leaf(call, args, kwargs, result.transpose(1, 2) if call.split_output else result.flatten(2))
+            result = result.transpose(1, 2) if call.split_output else result.flatten(2)
+            return self._host_call(call, args, kwargs, result)
 
     def _fetch(self, part: int, module: nn.Module, name: str, tensor: Tensor) -> Tensor:
         """Stands in for the host's patches on a weight or a bias. One fetch serves both."""
@@ -241,7 +270,7 @@ class Recorder(TorchDispatchMode):
                 created = tuple(self._adopt(made[key]) if key in made else None for key in shapes)
                 self._parameters.update(view.buffer for view in created if view)
                 self._ops.append(Op(Parameter(part, None), (), (), created))
-                self._fetched[part, tensor.dtype] = made
+                self._fetched[part, tensor.dtype] = {key: self._stand_ins.track(x) for key, x in made.items()}
             return self._fetched[part, tensor.dtype][name]
 
     # One recording
@@ -249,64 +278,81 @@ class Recorder(TorchDispatchMode):
     def _furnish(self, part: int, path: str, module: nn.Module, shadow: nn.Module) -> None:
         """Give a shadow its tensors, and its attributes that are not constants."""
         for name, real in named_tensors(module).items():
-            tensor = None if real is None else torch.empty(real.shape, dtype=real.dtype, device=_META)
+            tensor = None if real is None else torch.empty(real.shape, dtype=real.dtype, device=META)
             (shadow._parameters if name in module._parameters else shadow._buffers)[name] = tensor  # type: ignore[assignment]
             if tensor is not None:
-                view = self._adopt(tensor)
-                fetch = Op(Parameter(part, name), (), (), (view,))
                 plain = type(real) in (Tensor, nn.Parameter)
-                self._unfetched[view.buffer] = fetch if plain else f"it reads the quantized weight of {quoted(path)}"
-                self._parameters.add(view.buffer)
+                fetch = Parameter(part, name) if plain else f"it reads the quantized weight of {quoted(path)}"
+                self._weights.append((tensor, fetch))
         if self._host.manages(module):
             vars(shadow).update(self._host.stand_in_attributes(functools.partial(self._fetch, part, module)))
         else:
             for name in other_attributes(module, shadow):
                 vars(shadow)[name] = self._stand_ins.unread(name, self._vocabulary.attributes)
 
-    def record(self, tree: Tree, modules: tuple[nn.Module, ...], arguments: Arguments) -> Graph:
-        """`arguments` are the call's positional and keyword arguments, and the values of the tree's variables."""
-        shadows = shadow_tree(tree, modules)
-        self._stand_ins = StandIns(arguments, self._vocabulary, shadows, self._input)
-        args, keywords, variables = self._stand_ins.value
+    def _set_variables(self, names: Sequence[tuple[int, str]], values: tuple) -> None:
+        for (part, name), value in zip(names, values, strict=True):
+            vars(self._shadows[part])[name] = value
+
+    def _state(self) -> list[Any]:
+        """All that the block could change."""
+        modules = (state for shadow in self._shadows for state in (vars(shadow), shadow._parameters, shadow._buffers))
+        containers = (*self._stand_ins.containers, *self._stand_ins.cells, *modules)
+        return [item for container in containers for item in contents(container)]
+
+    def _require_unchanged(self) -> None:
+        state = self._state()
+        if len(state) != len(self._first_state) or not all(map(operator.is_, state, self._first_state)):
+            self._refuse("it changes one of its arguments or attributes")
+
+    def _trace(
+        self, tree: Tree, modules: tuple[nn.Module, ...], method: str, key: Hashable, names: Sequence[tuple[int, str]]
+    ) -> Graph | None:
+        """The graph that the call ends with; None if it was cut short.
+
+        `key` describes the call's positional and keyword arguments, and the values of the variables in `names`.
+        """
+        self._start_graph()
+        self._shadows = shadows = shadow_tree(tree, modules)
+        self._stand_ins = StandIns(self._vocabulary, shadows, self._input, self._call_leaf)
+        args, keywords, variables = self._stand_ins.build(key)
         for part, (module, shadow) in enumerate(zip(modules, shadows, strict=True)):
             self._furnish(part, tree.paths[part], module, shadow)
-        for (part, name), value in zip(tree.variables, variables, strict=True):
-            vars(shadows[part])[name] = value
+        self._adopt_weights()
+        self._set_variables(names, variables)
         for part, quantized in tree.quantized.items():
             target = Linear(part, quantized, part in tree.patched_linears)
             width = vars(modules[part])["out_features"]
             vars(shadows[part])["forward"] = functools.partial(self._linear, target, width)
+        for part, name in tree.leaves:
+            vars(shadows[part])[name] = functools.partial(self._call_leaf, _call_method, Part(part), name)
 
-        containers = self._stand_ins.containers
-        containers += [state for shadow in shadows for state in (vars(shadow), shadow._parameters, shadow._buffers)]
-        before = [item for container in containers for item in contents(container)]
-        result = self._run(shadows[0], args, dict(keywords))
-        after = [item for container in containers for item in contents(container)]
-        if len(before) != len(after) or not all(map(operator.is_, before, after)):
-            raise Unsupported("it changes one of its arguments or attributes")
-        if any(alive() is not None for alive in self._results):
-            raise Unsupported("it keeps a tensor for later")
-        inputs = tuple(entry for entry in self._inputs.items() if entry[0] in self._used)
-        return Graph(self._device, inputs, tuple(self._buffers), tuple(self._ops), result)
-
-    def _run(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """The block's encoded result."""
-        known, result = len(self._vocabulary), None
+        self._first_state = self._state()
         try:
-            with self, self._watched():
-                returned = block.forward(*args, **kwargs)
-            result = self._encode(returned)
+            return self._run(getattr(shadows[0], method), args, dict(keywords))
         except Abort:
-            pass
+            return None
         except Exception as error:
             self._unsupported = self._unsupported or (Failed, f"it cannot be recorded ({first_line(error)})")
-        for code in self.code:
-            self._vocabulary.attributes.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
-        if self._stand_ins.learned or len(self._vocabulary) > known:
-            raise VocabularyGrew
+            return None
+        finally:
+            for code in self.code:
+                self._vocabulary.attributes.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
+
+    def _run(self, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Graph:
+        with self, self._watched():
+            returned = forward(*args, **kwargs)
+        graph = self._graph(self._encode(returned))
+        self._require_unchanged()
+        del returned, self._first_state
+        self._stand_ins.release()
+        if any(alive() is not None for alive in self._results):
+            self._refuse("it keeps a tensor for later")
+        return graph
+
+    def _raise_refusal(self) -> None:
         if self._stand_ins.unknown:
-            raise Unsupported(f"it uses another node's patch or object (a {quoted(self._stand_ins.unknown.__name__)})")
+            raise Unsupported(f"it uses another node's object (a {quoted(self._stand_ins.unknown.__name__)})")
         if self._unsupported:
             kind, reason = self._unsupported
             raise kind(reason)
-        return result

@@ -30,12 +30,20 @@ def _methods(module: Any) -> frozenset[str]:
     return _class_methods(module.__class__)
 
 
+class EntryPoint(functools.partial):
+    """What the host puts in place of a block's method, such as `forward_gen`, to fuse it. It is no patch."""
+
+
 def is_own_method(module: nn.Module, name: str) -> bool:
     """Whether an attribute is absent or the class's method, which is what removing a patch leaves behind."""
     value = vars(module).get(name)
-    return value is None or (
-        getattr(value, "__self__", None) is module
-        and getattr(value, "__func__", None) is getattr(type(module), name, None)
+    return (
+        value is None
+        or type(value) is EntryPoint
+        or (
+            getattr(value, "__self__", None) is module
+            and getattr(value, "__func__", None) is getattr(type(module), name, None)
+        )
     )
 
 
@@ -44,7 +52,13 @@ def _replaced_methods(module: nn.Module) -> list[str]:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or _replaced_methods(module))
+    return bool(_leaf_methods(module))
+
+
+def _leaf_methods(module: nn.Module) -> tuple[str, ...]:
+    """The methods whose calls run another party's code. Hooks run in `_call_impl`."""
+    hooked = ["_call_impl"] if module._forward_hooks or module._forward_pre_hooks else []
+    return (*hooked, *_replaced_methods(module))
 
 
 def named_tensors(module: nn.Module) -> dict[str, Any]:
@@ -99,10 +113,11 @@ class Tree:
         self.patched_linears = frozenset(
             index for index, ours in self.quantized.items() if not ours and host.stored_weight(modules[index])
         )
-        patched = (self.paths[i] for i in range(1, len(modules)) if i not in self.quantized and _is_patched(modules[i]))
-        replaced = (name for name in _replaced_methods(block) if name != "forward")
-        self.patched = next(patched, None) or next(replaced, None)
-        """The name of a part, other than a Linear, or of a method that another party has hooked or replaced."""
+        others = (index for index in range(1, len(modules)) if index not in self.quantized)
+        self.leaves = tuple((index, name) for index in others for name in _leaf_methods(modules[index]))
+        """Each method of a part, other than a Linear, that another party has hooked or replaced."""
+        self.patched = next((name for name in _replaced_methods(block) if name != "forward"), None)
+        """One of the block's own methods that another party has replaced."""
         self.constants: list[list[str]] = []  # for each module, the attributes that its shadow copies
         self.variables: list[tuple[int, str]] = []  # attributes that are described afresh at each call
         self.smoothing = self._number_smoothing(modules, host)
@@ -110,10 +125,11 @@ class Tree:
         self._entries: list[_Entry] = []
         self._tensors: list[_Entry] = []
         descriptions = (self._describe(index, module, vocabulary, host) for index, module in enumerate(modules))
-        self.signature: Hashable = (tuple(descriptions), tuple(self.quantized.items()), self.patched_linears)
+        linears = tuple(self.quantized.items()), self.patched_linears
+        self.signature: Hashable = (tuple(descriptions), linears, self.leaves)
         sized = [hooks for module in self.descendants for hooks in (module._forward_hooks, module._forward_pre_hooks)]
-        others = (module for index, module in enumerate(modules) if index not in self.quantized)
-        sized += [parts for module in others for parts in (module._modules, module._parameters, module._buffers)]
+        watched = (module for index, module in enumerate(modules) if index not in self.quantized)
+        sized += [parts for module in watched for parts in (module._modules, module._parameters, module._buffers)]
         for index in self.quantized:
             state = vars(modules[index])
             self._entries += [(state, name) for name in host.patch_lists]

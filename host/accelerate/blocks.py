@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
@@ -11,13 +12,19 @@ from torch import nn
 from ...errors import warn_once
 from ...fusion.fuser import Fuser
 from ...fusion.graph import Unsupported
+from ...fusion.run.piecewise import Pieces
 from ...fusion.run.plan import Plan
-from ...fusion.trace.shadow import is_own_method
+from ...fusion.trace.shadow import EntryPoint, is_own_method
 from .comfy_host import ComfyHost
 
 _HOST = ComfyHost()
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _FEWEST_LINEARS = 2
+_MEMORY_PATCHES = {
+    re.compile(r"ffnChunkPatch\.", re.IGNORECASE): "Chunk FeedForward",
+    re.compile(r"^minimax_(attn|block)_lowmem_forward$"): "Low VRAM Attention",
+}
+"""KJNodes' nodes that do what our chunks do, by the qualified name of the `forward` that they put in place."""
 
 fuser = Fuser(_HOST)
 """One for the process, so that a change of LoRA or a second model of a family records and checks nothing again."""
@@ -36,6 +43,25 @@ def find_blocks(module: nn.Module, path: str) -> list[str]:
     return [path] if own >= _FEWEST_LINEARS and 2 * nested <= own else inner
 
 
+@functools.cache
+def _other_entry_points(kind: Any) -> tuple[str, ...]:
+    """A block's methods such as `forward_gen`, which the model calls because the block's other methods do not."""
+    methods = {name: getattr(kind, name) for name in dir(kind) if not hasattr(nn.Module, name) or name == "forward"}
+    named = {name: method.__code__.co_names for name, method in methods.items() if hasattr(method, "__code__")}
+    called = {name for caller, names in named.items() for name in names if name != caller}
+    return tuple(name for name in named if name.startswith("forward_") and name not in called)
+
+
+def _warn_of_memory_patches(block: nn.Module, patch: Callable[..., Any] | None) -> None:
+    for forward in filter(None, (patch, *(vars(part).get("forward") for part in block.modules()))):
+        for pattern, node in _MEMORY_PATCHES.items():
+            if pattern.search(getattr(forward, "__qualname__", "")):
+                warn_once(
+                    f"you can remove KJNodes' {node} node. What it replaces is not fused, "
+                    "and Accelerate itself runs a long video in chunks when VRAM is short."
+                )
+
+
 class Runner(Protocol):
     def run(self, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
         """Stand in for a module's `forward`. `patch` is the one that stood in before, if any did."""
@@ -48,14 +74,18 @@ def fusing(blocks: Iterable[tuple[Runner, nn.Module]]) -> Iterator[None]:
     try:
         for block, module in blocks:
             state, patch = vars(module), None if is_own_method(module, "forward") else module.forward
-            replaced.append((state, state.get("forward")))
+            replaced.append((state, "forward", state.get("forward")))
             state["forward"] = functools.partial(block.run, module, patch)
+            if patch is None and isinstance(block, Block):
+                for name in filter(functools.partial(is_own_method, module), _other_entry_points(type(module))):
+                    replaced.append((state, name, state.get(name)))
+                    state[name] = EntryPoint(block.run_method, name, module, None)
         yield
     finally:
-        for state, previous in reversed(replaced):
-            state.pop("forward", None)
+        for state, name, previous in reversed(replaced):
+            state.pop(name, None)
             if previous is not None:
-                state["forward"] = previous
+                state[name] = previous
 
 
 class Block:
@@ -63,7 +93,7 @@ class Block:
 
     def __init__(self, is_part: bool = False) -> None:
         self._is_part = is_part
-        self._outcome: Plan | str | None = None  # the plan, or why there is none
+        self._outcome: Plan | Pieces | str | None = None  # the plan, or why there is none
         self._fused = False
         self._parts: dict[str, Block] | None = None
 
@@ -75,7 +105,7 @@ class Block:
     def status(self) -> str:
         if not self.has_run:
             return "not run yet"
-        if isinstance(self._outcome, Plan):
+        if isinstance(self._outcome, Plan | Pieces):
             return f"fused ({self._outcome.counts})"
         parts = [name for name, part in (self._parts or {}).items() if part._fused]
         return f"{self._outcome}; fused by themselves: {', '.join(parts)}" if parts else str(self._outcome)
@@ -87,12 +117,16 @@ class Block:
         if not self._is_part:
             warn_once(f"some {type(module).__name__} blocks run unfused, because {reason}.")
 
-    def run(self, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    def run_method(
+        self, method: str, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """`patch` is another node's `forward` for the module, if there is one."""
+        if self._outcome is None:
+            _warn_of_memory_patches(module, patch)
         try:
             if patch is not None:
                 raise Unsupported("another node has replaced its forward")
-            plan, run = fuser.prepare(module, args, kwargs)
+            plan, run = fuser.prepare(module, args, kwargs, method)
         except Unsupported as reason:
             self.step_back(module, str(reason))
         else:
@@ -103,4 +137,6 @@ class Block:
             children = [(name, child) for name, child in module.named_children() if type(child) not in _CONTAINERS[:2]]
             self._parts = {name: Block(True) for name, child in children if _linears(child) >= _FEWEST_LINEARS}
         with fusing((part, module._modules[name]) for name, part in self._parts.items() if name in module._modules):  # type: ignore[misc]
-            return patch(*args, **kwargs) if patch else type(module).forward(module, *args, **kwargs)
+            return patch(*args, **kwargs) if patch else getattr(type(module), method)(module, *args, **kwargs)
+
+    run = functools.partialmethod(run_method, "forward")

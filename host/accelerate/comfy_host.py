@@ -96,7 +96,7 @@ class ComfyHost:
         if call is None:
             return
         function, (q, *_), live = call
-        kwargs, containers = dict(live), isinstance(q, compat.attention_container())
+        kwargs, containers = dict(live), issubclass(type(q), compat.attention_container())
 
         def describe(args: tuple) -> Attention:
             options = attention_options(args[3:], kwargs)

@@ -21,7 +21,7 @@ from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.fusion.run import steps
-from comfyui_octavo.fusion.trace import record
+from comfyui_octavo.fusion.trace import leaves
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.kernels import allocation
 from comfyui_octavo.quant.formats import Int8
@@ -39,8 +39,8 @@ def run():
 
 @pytest.fixture
 def recordings(monkeypatch):
-    seen, original = [], record.Recorder.record
-    monkeypatch.setattr(record.Recorder, "record", lambda *args: seen.append(1) or original(*args))
+    seen, original = [], leaves.Recorder.record
+    monkeypatch.setattr(leaves.Recorder, "record", lambda *args: seen.append(1) or original(*args))
     return seen
 
 
@@ -54,7 +54,6 @@ def recordings(monkeypatch):
         ("caches", "changes one of its arguments or attributes"),
         ("keeps", "keeps a tensor"),
         ("draws", "random numbers"),
-        ("calls_a_patch", "another node's patch"),
         ("reads_the_weight", "reads the quantized weight of 'a'"),
     ],
 )
@@ -76,20 +75,11 @@ def test_a_function_that_is_replaced_after_the_recording_is_seen(run, monkeypatc
     assert snr(run(block, make_arguments()), block(*make_arguments())) > 50
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda block: block.norm.register_forward_hook(lambda *_: None),
-        lambda block: setattr(block.norm, "forward", lambda x: x),
-        lambda block: setattr(block.norm, "forward_comfy_cast_weights", lambda x: x),
-        lambda block: setattr(block, "post_norm", lambda x, *_: x),
-    ],
-)
-def test_a_hook_or_method_that_comes_after_the_recording_is_seen(run, change):
+def test_a_method_of_the_block_that_is_replaced_after_the_recording_is_seen(run):
     block = make_block("post_norm")
     run(block, make_arguments())
-    change(block)
-    with pytest.raises(Unsupported, match="patched or hooked"):
+    block.post_norm = lambda x, *_: x
+    with pytest.raises(Unsupported, match="replaced its 'post_norm'"):
         run(block, make_arguments())
 
 
@@ -99,6 +89,10 @@ def test_a_hook_or_method_that_comes_after_the_recording_is_seen(run, change):
         lambda block: setattr(block.norm, "eps", 3.0),
         lambda block: setattr(block, "norm", torch.nn.Identity()),
         lambda block: block.norm.weight.mul_(2),
+        lambda block: block.norm.register_forward_hook(lambda _, __, y: y * 2),
+        lambda block: block.norm.register_forward_pre_hook(lambda _, args: (args[0].abs(),)),
+        lambda block: setattr(block.norm, "forward", lambda x: x * 2),
+        lambda block: setattr(block.norm, "forward_comfy_cast_weights", lambda x: x * 2),
         lambda block: setattr(block.norm, "weight_function", [lambda weight: weight + 1]),
         lambda block: block.a.weight_function.append(lambda weight: weight * 2),
         lambda block: block.a.register_forward_hook(lambda _, __, y: y * 2),
@@ -210,7 +204,7 @@ def test_the_check_leaves_a_prefetched_weight_with_one_dose_of_its_lora(run, mon
         """Only ComfyUI's server has dynamic VRAM, whose way to fetch a weight this is."""
         return comfy.ops.resolve_cast_module_with_vbar(norm, x.dtype, DEVICE, x.dtype, None, False)
 
-    def both_agree(plan, values, run_block, run_plan):
+    def both_agree(plan, values, run_block, run_plan, _):
         return snr(run_plan(), run_plan()) > 50
 
     monkeypatch.setattr(ComfyHost, "fetch", prefetched)

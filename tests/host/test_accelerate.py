@@ -12,6 +12,7 @@ import comfy.sample
 import comfy.samplers
 import comfy.sd
 from comfy.ldm.flux import layers as flux_layers
+from comfy.ldm.modules.attention import BasicTransformerBlock
 from comfy.ldm.wan.model import WanModel
 from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
@@ -176,10 +177,6 @@ def _patch_block(patcher, _):
     )
 
 
-def _hook_norm(patcher, _):
-    patcher.get_model_object(f"{BLOCK}.pre_norm").register_forward_hook(lambda _, __, y: y * 2)
-
-
 def _patch_class(_, monkeypatch):
     forward = flux_layers.QKNorm.forward
     monkeypatch.setattr(flux_layers.QKNorm, "forward", lambda *args: [x * 2 for x in forward(*args)])
@@ -193,9 +190,7 @@ def _replace_function(_, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (_patch_attention, "another node's patch"),
         (_patch_block, "replaced its forward"),
-        (_hook_norm, "'pre_norm'"),
         (_patch_class, "is not ComfyUI's"),
         (_replace_function, "is not ComfyUI's"),
     ],
@@ -209,12 +204,14 @@ def test_a_changed_block_runs_the_hosts_code(quantized, change, reason, monkeypa
     assert 1 <= caplog.text.count("run unfused") <= 2  # once for each kind of block
 
 
-def test_a_patch_that_counts_its_calls_sees_each_once_and_the_rest_stays_fused():
+def test_a_patch_in_a_block_that_cannot_be_recorded_sees_each_call_once_and_the_parts_are_fused(monkeypatch):
     def counting(patcher):
         calls = []
         patcher.set_model_attn1_output_patch(lambda seen, _: calls.append(1) or seen / len(calls))
         return families.sample("sdxl", patcher, steps=2), len(calls)
 
+    forward = BasicTransformerBlock.forward
+    monkeypatch.setattr(BasicTransformerBlock, "forward", lambda *args, **kwargs: forward(*args, **kwargs))
     plain = quantize_model(families.load("sdxl"), Options())
     fused = accelerate(plain)
     (result, calls), (expected, expected_calls) = counting(fused), counting(plain.clone())
@@ -227,7 +224,7 @@ def test_a_patch_that_comes_after_the_first_run_is_seen(quantized):
     sample(fused)
     for patcher in (fused, quantized):
         _patch_attention(patcher, None)
-    assert snr(sample(fused), sample(quantized)) > SAME and len(unfused(fused)) == 2
+    assert snr(sample(fused), sample(quantized)) > SAME and "around 1 call" in status(fused)[-1]
 
 
 def test_a_mask_is_fused(quantized):

@@ -11,15 +11,22 @@ from . import DEVICE, comfy  # noqa: F401  # isort: skip  (starts ComfyUI)
 from comfyui_octavo.host.model.linear import Layer, OctavoLinear
 from comfyui_octavo.quant.formats import Int8
 
-# Fusion trusts only ComfyUI's code, so the blocks get a name under its package.
-_spec = importlib.util.spec_from_file_location("comfy.ldm.future_blocks", Path(__file__).with_name("future_blocks.py"))
-future = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(future)
+
+def _as_comfyuis(name):
+    """Fusion trusts only ComfyUI's code, so the blocks get a name under its package."""
+    spec = importlib.util.spec_from_file_location(f"comfy.ldm.{name}", Path(__file__).with_name(f"{name}.py"))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
-def make_block(kind, program=(), weight_only=True):
+future = _as_comfyuis("future_blocks")
+patchable = _as_comfyuis("patchable_blocks")
+
+
+def make_block(kind, program=(), weight_only=True, of=future.Block):
     """With float activations and in float32, so that fused and unfused differ only by rounding."""
-    block = future.Block(kind, program).to(DEVICE).requires_grad_(False)
+    block = of(kind, program).to(DEVICE).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for parameter in block.parameters():
         parameter.copy_(torch.randn(parameter.shape, generator=generator) / parameter[0].numel() ** 0.5)

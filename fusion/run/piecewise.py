@@ -1,0 +1,88 @@
+"""Running a block as a chain of pieces, with a real call of a leaf between each and the next."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import nn
+
+from ...units import counted
+from ..graph import Attention, Graph, Leaf, Parameter
+from ..host import Host
+from ..trace.leaves import Start
+from .plan import Plan, Schedule
+from .steps import Attend, Fetch, Frame, Recorded, Step, getter
+
+
+class AsRecorded:
+    """A graph's operators one by one, as the block runs them. It stands in for the block's code, which cannot start
+    or stop at a leaf: as what a piece's plan is checked against, and as what runs where the plan must not.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        steps: list[Step] = []
+        for op in graph.ops:
+            if isinstance(op.target, Parameter):
+                steps.append(Fetch(op, graph.device))
+            else:
+                steps.append((Attend if isinstance(op.target, Attention) else Recorded)(op, graph.buffers))
+        self._graph, self._schedule = graph, Schedule(graph, steps, list(graph.buffers))
+        self._result = getter(graph.result, graph.buffers)
+
+    def run(self, host: Host, modules: Sequence[nn.Module], smoothing: dict[int, int], values: Sequence[Any]) -> Any:
+        frame = Frame(host, modules, smoothing, values, [None] * len(self._graph.buffers))
+        for buffer, slot in self._graph.inputs:
+            frame.buffers[buffer] = values[slot]
+        for step, unused in self._schedule.steps:
+            step(frame)
+            for buffer in unused:
+                frame.buffers[buffer] = None
+        return self._result(frame)
+
+
+class LeafCall:
+    """A `Leaf`, ready to run."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf = leaf
+        self._passed, self._call = getter(leaf.passed, ()), getter(leaf.call, ())
+        self._made = [getter(container, ()) for container in leaf.made]
+
+    def held(self, frame: Frame, computed: tuple) -> list[Any]:
+        """All that the block holds at the leaf, from the values and the result of the piece before it."""
+        frame.values = held = [*computed, *self._passed(frame)]
+        for make in self._made:
+            held.append(make(frame))
+        return held
+
+    def __call__(self, frame: Frame) -> Any:
+        function: Callable[..., Any]
+        function, args, kwargs = self._call(frame)
+        return function(*args, **kwargs)
+
+
+class Piece:
+    """The work from a block's start or a leaf, up to the next leaf or the block's end."""
+
+    def __init__(self, graph: Graph, leaf: Leaf | None, starts: tuple[Start, ...]) -> None:
+        self.graph, self.starts, self.call = graph, starts, leaf and LeafCall(leaf)
+        self.plan: Plan | str = "it has not been checked"  # or why it runs as recorded
+        self.following: dict[Hashable, Piece] = {}  # by the tree's signature and the leaf's outcome
+
+    @functools.cached_property
+    def as_recorded(self) -> AsRecorded:
+        return AsRecorded(self.graph)
+
+
+class Pieces(list[Plan | str]):
+    """For each piece that one call of a block went through, its plan, or why it ran as recorded."""
+
+    @property
+    def counts(self) -> str:
+        """As `Plan.counts`, for all of them together."""
+        counts = [plan.counts for plan in self if isinstance(plan, Plan)]
+        parts = [str(counts[0]._make(map(sum, zip(*counts, strict=True))))] if counts else []
+        parts.append(f"around {counted(max(len(self) - 1, 0), 'call')} of other nodes' code")
+        if reasons := [reason for reason in self if isinstance(reason, str)]:
+            parts.append(f"{counted(len(reasons), 'piece')} unfused because {reasons[0]}")
+        return ", ".join(parts)
