@@ -15,7 +15,7 @@ from ..errors import OctavoError, first_line, is_out_of_memory, quoted
 from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
 from .check import agrees
-from .graph import Attention, Collection, Failed, Graph, Unsupported
+from .graph import Attention, Collection, Failed, Graph, Leaf, Unsupported
 from .host import Host
 from .run.piecewise import Piece, Pieces
 from .run.plan import Plan
@@ -190,35 +190,43 @@ class Fuser:
     # Blocks with leaves
 
     def _run_pieces(self, block: _Block, piece: Piece, values: list[Any], pieces: Pieces) -> Any:
-        host, (tree, modules, _) = self._host, block
-        vocabulary = self._vocabularies[type(modules[0])]
         while True:
+            frame = Frame(self._host, block.modules, block.tree.smoothing, values, [])
             plan = piece.plan
             if isinstance(plan, Plan) and plan.changed_slots and _share_memory(plan, values):
                 plan = _SHARES_MEMORY
             pieces.append(plan)
-            result = (plan if isinstance(plan, Plan) else piece.as_recorded).run(host, modules, tree.smoothing, values)
+            runner = plan if isinstance(plan, Plan) else piece.as_recorded
+            result = runner.run(self._host, block.modules, block.tree.smoothing, values)
             if piece.call is None:
                 return result
-            frame = Frame(host, modules, tree.smoothing, values, [])
             values = piece.call.held(frame, result)
             result = piece.call(frame)
+            block, piece = self._follow(block, piece, piece.call.leaf, values, result)
+            values, result = piece.needed(values), None
 
-            tree, signature = self._tree(modules[0], vocabulary)  # the leaf may have changed the block itself
-            modules = (modules[0], *tree.descendants)
-            outcome = Outcome(vocabulary, host.package, tree.numbers, piece.graph.device, values)
-            key = signature, outcome.describe(piece.call.leaf.changeable, result, _variables(tree, modules))
-            following = piece.following.get(key)
-            if following is None:
-                if len(piece.following) >= _MOST_OUTCOMES:
-                    piece.following.clear()
-                starts = (*piece.starts, Start(outcome.key, tree.variables, piece.call.leaf))
-                following = self._next_piece(_Block(tree, modules, block.method), piece.graph.device, starts, values)
-                piece.following[key] = following
-            piece = following
+    def _follow(self, block: _Block, piece: Piece, leaf: Leaf, values: list[Any], result: Any) -> tuple[_Block, Piece]:
+        """The piece after a leaf, which may have changed the block itself. What it returned is added to `values`."""
+        root, device = block.modules[0], piece.graph.device
+        vocabulary = self._vocabularies[type(root)]
+        tree, signature = self._tree(root, vocabulary)
+        if tree is not block.tree:
+            block = _Block(tree, (root, *tree.descendants), block.method)
+        outcome = Outcome(vocabulary, self._host.package, tree.numbers, device, values)
+        key = signature, outcome.describe(leaf.changeable, result, _variables(tree, block.modules))
+        known = piece.following if self._definitions.unchanged() else {}
+        following = known.get(key)
+        if following is None:
+            if len(known) >= _MOST_OUTCOMES:
+                known.clear()
+            starts = (*piece.starts, Start(outcome.key, tree.variables, leaf))
+            following = known[key] = self._next_piece(block, device, starts, values)
+        return block, following
 
     def _next_piece(self, block: _Block, device: torch.device, starts: tuple[Start, ...], values: list[Any]) -> Piece:
         try:
+            if block.tree.patched:
+                raise Unsupported(f"its {quoted(block.tree.patched)} is another one")
             recording = self._record(block, device, starts, values)
         except Unsupported as reason:
             kind = type(block.modules[0])

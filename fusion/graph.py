@@ -158,6 +158,7 @@ class Leaf(NamedTuple):
     call: tuple[Any, tuple, Collection]  # the function and its arguments
     changeable: tuple[int, ...]  # the slots of the tensors and containers
     tracked: tuple[int, ...]  # the first slots' places in `StandIns.tracked`, where a later recording finds them
+    position: int  # the length of that list, by which a later recording knows that it has come the same way
 
 
 def views_in(value: Any) -> Iterator[View]:

@@ -1,13 +1,13 @@
 """Running a block as a chain of pieces, with a real call of a leaf between each and the next."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
 from ...units import counted
-from ..graph import Attention, Graph, Leaf, Parameter
+from ..graph import Attention, Collection, Given, Graph, Leaf, Parameter
 from ..host import Host
 from ..trace.leaves import Start
 from .plan import Plan, Schedule
@@ -61,6 +61,14 @@ class LeafCall:
         return function(*args, **kwargs)
 
 
+def _given_slots(value: Any) -> Iterator[int]:
+    if isinstance(value, Given):
+        yield value.slot
+    elif isinstance(value, tuple | Collection):
+        for item in value.items if isinstance(value, Collection) else value:
+            yield from _given_slots(item)
+
+
 class Piece:
     """The work from a block's start or a leaf, up to the next leaf or the block's end."""
 
@@ -68,6 +76,16 @@ class Piece:
         self.graph, self.starts, self.call = graph, starts, leaf and LeafCall(leaf)
         self.plan: Plan | str = "it has not been checked"  # or why it runs as recorded
         self.following: dict[Hashable, Piece] = {}  # by the tree's signature and the leaf's outcome
+
+    @functools.cached_property
+    def _slots(self) -> set[int]:
+        given = self.graph.ops, self.graph.result, self.call and self.call.leaf.passed
+        return {*_given_slots(given), *(slot for _, slot in self.graph.inputs)}
+
+    def needed(self, values: list[Any]) -> list[Any]:
+        """The values without those that it does not use, such as a leaf's arguments, so that they can be freed."""
+        slots = self._slots
+        return [value if slot in slots else None for slot, value in enumerate(values)]
 
     @functools.cached_property
     def as_recorded(self) -> AsRecorded:

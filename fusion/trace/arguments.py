@@ -41,10 +41,9 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 def _activation_settings(module: nn.Module) -> list[tuple[str, Any]] | None:
     """The settings of one of torch's activations, such as a ReLU, if they are all that its result depends on."""
-    state = vars(module)
-    settings = [(name, value) for name, value in state.items() if type(value) in ATOMS]
-    is_bare = not any(type(value) not in ATOMS and (name[0] != "_" or len(value)) for name, value in state.items())
-    return settings if is_bare else None
+    settings = [(name, value) for name, value in vars(module).items() if type(value) in ATOMS]
+    others = (value for value in vars(module).values() if type(value) not in ATOMS)
+    return settings if all(isinstance(value, dict | set) and not value for value in others) else None
 
 
 class Arguments:

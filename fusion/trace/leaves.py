@@ -24,6 +24,7 @@ from .shadow import Tree
 from .unread import Abort, Unread, source_of, use
 
 _KINDS_OF_GUESS = 3
+_ANOTHER_WAY = "it goes another way than it was recorded to"
 
 
 class VocabularyGrew(Exception):
@@ -95,7 +96,7 @@ class Recorder(Tracer):
         if self._recording is not None:
             return self._recording
         if graph is None or self.leaves_met != len(starts) - 1:
-            raise Unsupported("it goes another way than it was recorded to")
+            raise Unsupported(_ANOTHER_WAY)
         return Recording(graph, None)
 
     def part(self, value: Any) -> Given | Part:
@@ -116,6 +117,8 @@ class Recorder(Tracer):
         with self._unwatched():
             args = tuple(map(self._with_a_slot, args))
             kwargs = {name: self._with_a_slot(value) for name, value in kwargs.items()}
+            if torch.is_autocast_enabled(self.device.type):
+                self._refuse("it runs under autocast")
             self._require_unchanged()
             self.leaves_met += 1
             if self.leaves_met < len(self._starts):
@@ -156,6 +159,7 @@ class Recorder(Tracer):
             call=call.encoded,
             changeable=tuple(changeable),
             tracked=tuple(index for index, _, _ in (*computed, *passed)),
+            position=len(tracked),
         )
         return Recording(graph, leaf), call
 
@@ -164,9 +168,12 @@ class Recorder(Tracer):
 
     def _resume(self, start: Start, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Start the next graph. The stand-ins that the block holds become its inputs, in place."""
-        assert start.after is not None, "only the first start follows no leaf"
-        held = [*(self._stand_ins.tracked[index]() for index in start.after.tracked), *self._stand_ins.objects.values()]
-        _Call(self, held, function, args, kwargs)
+        tracked, leaf = self._stand_ins.tracked, start.after
+        if leaf is None or len(tracked) != leaf.position:
+            self._refuse(_ANOTHER_WAY)
+        held = [*(tracked[index]() for index in leaf.tracked), *self._stand_ins.objects.values()]
+        if _Call(self, held, function, args, kwargs).encoded != leaf.call:
+            self._refuse(_ANOTHER_WAY)
         self._start_graph()
         result, variables = self._stand_ins.resume(held, start.key, self.device)
         self._adopt_weights()

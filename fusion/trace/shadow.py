@@ -126,7 +126,7 @@ class Tree:
         self._tensors: list[_Entry] = []
         descriptions = (self._describe(index, module, vocabulary, host) for index, module in enumerate(modules))
         linears = tuple(self.quantized.items()), self.patched_linears
-        self.signature: Hashable = (tuple(descriptions), linears, self.leaves)
+        self.signature: Hashable = (tuple(descriptions), linears, self.leaves, self.patched)
         sized = [hooks for module in self.descendants for hooks in (module._forward_hooks, module._forward_pre_hooks)]
         watched = (module for index, module in enumerate(modules) if index not in self.quantized)
         sized += [parts for module in watched for parts in (module._modules, module._parameters, module._buffers)]

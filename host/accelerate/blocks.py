@@ -76,8 +76,8 @@ def fusing(blocks: Iterable[tuple[Runner, nn.Module]]) -> Iterator[None]:
             state, patch = vars(module), None if is_own_method(module, "forward") else module.forward
             replaced.append((state, "forward", state.get("forward")))
             state["forward"] = functools.partial(block.run, module, patch)
-            if patch is None and isinstance(block, Block):
-                for name in filter(functools.partial(is_own_method, module), _other_entry_points(type(module))):
+            for name in _other_entry_points(type(module)):
+                if patch is None and isinstance(block, Block) and is_own_method(module, name):
                     replaced.append((state, name, state.get(name)))
                     state[name] = EntryPoint(block.run_method, name, module, None)
         yield

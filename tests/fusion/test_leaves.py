@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from support import snr
@@ -163,6 +164,39 @@ def test_a_result_that_leads_where_no_recording_can_follow_is_an_error_once():
         own.prepare(block, make_arguments(patch=lambda _: None), {})[1]()
     with pytest.raises(Unsupported, match="after another node's patch"):
         own.prepare(block, make_arguments(tokens=20, patch=lambda _: None), {})
+
+
+@pytest.mark.parametrize("change", ["a function", "a hook on a part that has run"])
+def test_a_patch_that_changes_the_rest_of_the_block_is_never_ignored(change, monkeypatch):
+    def patch(h, _):
+        if change == "a function":
+            monkeypatch.setattr(F, "gelu", lambda x: x)
+        else:
+            block.norm.register_forward_hook(lambda _, __, y: y * 2)
+        return h
+
+    own, block = Fuser(ComfyHost()), block_of("patched")
+    own.prepare(block, make_arguments(patches=[lambda h, _: h]), {})[1]()
+    with pytest.raises(OctavoError, match="Run again"):
+        own.prepare(block, make_arguments(patches=[patch]), {})[1]()
+
+
+def test_a_patchs_argument_is_freed_before_the_next_piece_runs(monkeypatch):
+    def patch(h):
+        given.append(weakref.ref(h))
+        return h * 2
+
+    own, block, given, freed, launch = (
+        Fuser(ComfyHost()),
+        block_of("reads_a_value_if_declined"),
+        [],
+        [],
+        FusedLinear.run_with,
+    )
+    own.prepare(block, make_arguments(patch=patch), {})[1]()
+    monkeypatch.setattr(FusedLinear, "run_with", lambda *args: freed.append(given[-1]() is None) or launch(*args))
+    own.prepare(block, make_arguments(patch=patch), {})[1]()
+    assert len(freed) == 2 and freed[1]
 
 
 def test_a_patchs_own_error_reaches_the_user():
