@@ -23,7 +23,7 @@ def prepare(monkeypatch):
         return result
 
     def prepare(in_block=None, in_plan=None, place=(0, 1, 3)):
-        def agrees(plan, values, run_block, run_plan):
+        def agrees(plan, values, run_block, run_plan, _):
             runs = lambda: spoiled(run_block, in_block, place), lambda: spoiled(run_plan, in_plan, place)
             return check.agrees(plan, values, *runs)
 
