@@ -61,7 +61,7 @@ class Grid(NamedTuple):
         return self.buffer == other.buffer and all(map(np.array_equal, self[1:], other[1:]))
 
 
-class _Position:
+class _Coordinates:
     """Where the elements of a grid lie along the axes of a view of the same buffer.
 
     An address is written as digits, with the view's strides as place values. That needs each stride to divide the
@@ -109,10 +109,14 @@ class _Position:
 
 
 class Value(NamedTuple):
-    """What a grid holds just before the operator with the number `time` runs."""
+    """What a grid holds just before the operator at `index` runs."""
 
     grid: Grid
-    time: int
+    index: int
+
+    @classmethod
+    def of(cls, view: View, index: int) -> "Value":
+        return cls(Grid.of(view if view.shape else view.laid_out((1,), (1,))), index)
 
 
 class Term(NamedTuple):
@@ -121,7 +125,7 @@ class Term(NamedTuple):
     name: str
     args: tuple  # of values and terms
     value: Any
-    time: int  # the operator's number
+    index: int  # of the operator
     places: Grid  # the elements' places in that output, were it dense
     width: int  # of that output's last axis
 
@@ -135,29 +139,29 @@ class Dataflow:
         self._writers: dict[int, list[tuple[int, Write]]] = defaultdict(list)
         self.readers: dict[int, set[int]] = defaultdict(set)
         self.retyped: set[int] = set()  # buffers that are also used with another dtype, so that offsets do not compare
-        for time, op in enumerate(graph.ops):
-            for write in self.writes[time]:
+        for index, op in enumerate(graph.ops):
+            for write in self.writes[index]:
                 if write.view.numel:
-                    self._writers[write.view.buffer].append((time, write))
+                    self._writers[write.view.buffer].append((index, write))
             for view in views_in((op.args, op.kwargs)):
-                self.readers[view.buffer].add(time)
+                self.readers[view.buffer].add(index)
         for view in views_in((graph.result, [(op.args, op.kwargs) for op in graph.ops])):
             if view.dtype != graph.buffers[view.buffer].dtype:
                 self.retyped.add(view.buffer)
         self.visible = {view.buffer for view in views_in(graph.result)} | {buffer for buffer, _ in graph.inputs}
 
-    def _overlapping(self, grid: Grid, start: int, stop: int) -> Iterator[tuple[int, Write, _Position]]:
-        """The writes in a span of time that may touch a grid, latest first."""
-        for time, write in reversed(self._writers[grid.buffer]):
-            if start <= time < stop:
-                position = _Position(grid, write.view)
-                position.known &= grid.buffer not in self.retyped
-                if not (position.known and position.outside.all()):
-                    yield time, write, position
+    def _overlapping(self, grid: Grid, start: int, stop: int) -> Iterator[tuple[int, Write, _Coordinates]]:
+        """The writes of a range of operators that may touch a grid, latest first."""
+        for index, write in reversed(self._writers[grid.buffer]):
+            if start <= index < stop:
+                where = _Coordinates(grid, write.view)
+                where.known &= grid.buffer not in self.retyped
+                if not (where.known and where.outside.all()):
+                    yield index, write, where
 
     def writers_of(self, buffer: int) -> list[int]:
-        """The times at which any part of a buffer is written."""
-        return [time for time, _ in self._writers[buffer]]
+        """The operators that write any part of a buffer."""
+        return [index for index, _ in self._writers[buffer]]
 
     def last_writer(self, value: Value) -> int | None:
         return next(self.sources(value), None)
@@ -166,21 +170,29 @@ class Dataflow:
         """The operators that may have written what a value holds."""
         writers = self._writers[value.grid.buffer]
         if len(writers) == 1:
-            yield from (time for time, _ in writers if time < value.time)
+            yield from (index for index, _ in writers if index < value.index)
             return
         covered = np.zeros(len(value.grid.rows), bool)
-        for time, _, position in self._overlapping(value.grid, 0, value.time):
-            yield time
-            if position.known and np.logical_or(covered, position.inside, out=covered).all():
+        for index, _, where in self._overlapping(value.grid, 0, value.index):
+            yield index
+            if where.known and np.logical_or(covered, where.inside, out=covered).all():
                 return
 
-    def overwriters(self, value: Value, until: int) -> set[int]:
-        """The operators that may change a value before the time `until`."""
-        return {time for time, _, _ in self._overlapping(value.grid, value.time, until)}
+    def sources_of_views(self, views: Any, index: int) -> set[int]:
+        """The operators before `index` that may have written what the views in a nest hold."""
+        found: set[int] = set()
+        for view in views_in(views):
+            writers = [writer for writer in self.writers_of(view.buffer) if writer < index]
+            found.update(writers if len(writers) < 2 or not view.numel else self.sources(Value.of(view, index)))
+        return found
 
-    def is_stream(self, write: Write) -> bool:
+    def overwriters(self, value: Value, until: int) -> set[int]:
+        """The operators that may change a value before the operator `until` runs."""
+        return {index for index, _, _ in self._overlapping(value.grid, value.index, until)}
+
+    def must_materialize(self, write: Write) -> bool:
         """Whether a result must be stored anyway, so that computing it again in its readers would gain nothing."""
-        readers = [self.graph.ops[time].target for time in self.readers[write.view.buffer]]
+        readers = [self.graph.ops[index].target for index in self.readers[write.view.buffer]]
         shared = len(readers) > 1 and not all(isinstance(target, Linear) for target in readers)
         return write.view.buffer in self.visible or (shared and _adds_whole_tensors(write.expression))
 
@@ -188,22 +200,22 @@ class Dataflow:
         """How a value was computed, if that is known and `wanted`. Raises `Split` if its rows differ in that."""
         if not any(write.expression and wanted(write) for _, write in self._writers[value.grid.buffer]):
             return None
-        for time, write, position in self._overlapping(value.grid, 0, value.time):
-            if not position.known or write.expression is None or not wanted(write):
+        for index, write, where in self._overlapping(value.grid, 0, value.index):
+            if not where.known or write.expression is None or not wanted(write):
                 return None
-            if not (position.inside | position.outside).all():
+            if not (where.inside | where.outside).all():
                 return None
-            require_same(position.inside)
-            index = position.within(View.dense(-1, write.view.shape, write.view.dtype))
-            return _term(write.expression, position, time, index, write.view.shape[-1] if write.view.shape else 1)
+            require_same(where.inside)
+            places = where.within(View.dense(-1, write.view.shape, write.view.dtype))
+            return _term(write.expression, where, index, places, write.view.shape[-1] if write.view.shape else 1)
         return None
 
 
-def _term(node: Any, position: _Position, time: int, index: Grid, width: int) -> Any:
+def _term(node: Any, where: _Coordinates, index: int, places: Grid, width: int) -> Any:
     if isinstance(node, View):
-        return Value(position.within(node), time)
-    args = tuple(_term(arg, position, time, index, width) for arg in node.args)
-    return Term(node.name, args, node.value, time, index, width)
+        return Value(where.within(node), index)
+    args = tuple(_term(arg, where, index, places, width) for arg in node.args)
+    return Term(node.name, args, node.value, index, places, width)
 
 
 def _adds_whole_tensors(expression: Expression | None) -> bool:

@@ -168,6 +168,9 @@ def _unary(name: str) -> Rule:
     return lambda named, out: Expression(name, (named["self"],))
 
 
+ACTIVATIONS = frozenset({"gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "relu", "clamp", "finite"})
+"""The functions of one value that the row kernels compute, by the names of their `RowOp`s."""
+
 _RULES: dict[str, Rule] = {
     "aten::add": lambda named, out: _combine("add", named["self"], named["other"]) if named["alpha"] == 1 else None,
     "aten::mul": lambda named, out: _combine("mul", named["self"], named["other"]),

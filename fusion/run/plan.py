@@ -1,9 +1,8 @@
 """A rewritten graph, ready to replay: its steps in order, and when each buffer is allocated and freed."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -11,93 +10,14 @@ from ...fallback import Failures
 from ...kernels.availability import runs_triton, triton_ops
 from ...kernels.operands import HeadOps
 from ...kernels.precompile import placeholder, rehearsal
-from ...runtime.dispatch import FEW_ROWS
-from ...units import counted
-from ..graph import Attention, Graph, Linear, Parameter, views_in
+from ..graph import Graph, views_in
 from ..host import Host
-from ..passes.choice import Replacement
-from ..passes.rewrite import Rewriter
+from ..passes.counts import Counts, count
+from ..passes.rewrite import Rewrite
 from . import chunking
 from .launch_group import in_groups
 from .linear_step import FusedLinear
 from .steps import Allocate, Attend, Frame, Pass, Step, getter
-
-
-class Counts(NamedTuple):
-    """What a plan fuses. Work on a few rows, such as a block's modulation, is not counted."""
-
-    prologues: int
-    possible_prologues: int  # quantized Linears whose input the block computes only for them
-    epilogues: int
-    passes: int
-    left: int  # torch operators on large tensors
-    patched: int = 0  # quantized Linears that run their own `forward`
-    failed: int = 0  # passes whose kernel failed
-
-    def __str__(self) -> str:
-        parts = {
-            f"{self.prologues} of {counted(self.possible_prologues, 'prologue')}": self.possible_prologues,
-            counted(self.epilogues, "epilogue"): self.epilogues,
-            counted(self.passes, "other pass", "other passes"): self.passes,
-            f"{counted(self.left, 'operator')} left to torch": self.left,
-            f"{counted(self.patched, 'Linear')} unfused under a patch": self.patched,
-            f"{counted(self.failed, 'pass', 'passes')} in torch after a kernel failed": self.failed,
-        }
-        return ", ".join(text for text, count in parts.items() if count) or "nothing to merge"
-
-
-def _prologue_source(rewriter: Rewriter, time: int, by_torch: set[int]) -> int | None:
-    """The operator that computes a Linear's input, unless that input is a residual stream, which is stored anyway."""
-    flow, x = rewriter.flow, rewriter.graph.ops[time].args[0]
-    writers = [writer for writer in flow.writers_of(x.buffer) if writer < time and writer in by_torch]
-    if not writers or any(flow.is_stream(write) for write in flow.writes[max(writers)]):
-        return None
-    return max(writers)
-
-
-def _count(rewriter: Rewriter, choices: dict[int, Replacement]) -> Counts:
-    ops = rewriter.graph.ops
-    large = {time for time, op in enumerate(ops) if any(view.rows > FEW_ROWS for view in op.written)}
-    by_torch = {time for time in large if not isinstance(ops[time].target, Linear | Attention | Parameter)}
-    by_linear = {choice.linear: choice for choice in choices.values() if choice.linear in large}
-    possible = fused = 0
-    for time in large.intersection([*choices, *by_linear]):
-        is_quantized = isinstance(ops[time].target, Linear) and ops[time].target.quantized
-        if is_quantized and (source := _prologue_source(rewriter, time, by_torch)) is not None:
-            possible += 1
-            fused += time in by_linear and source in by_linear[time].absorbed
-    epilogues = len({choice.linear for time, choice in choices.items() if choice.linear in large - {time}})
-    passes = sum(isinstance(step, Pass) for choice in choices.values() for step in choice.steps)
-    left = sum(not choices[time].absorbed for time in by_torch & choices.keys())
-    patched = sum(isinstance(ops[time].target, Linear) and ops[time].target.is_patched for time in large)
-    return Counts(fused, possible, epilogues, passes, left, patched)
-
-
-def _join_linears(graph: Graph, choices: dict[int, Replacement]) -> list[tuple[Step, int | None]]:
-    """The steps in order, each with the time of its Linear. Adjacent segments of one Linear share one step."""
-    steps: list[tuple[Any, int | None]] = []
-    for choice in choices.values():
-        step: Any = choice.steps[0]
-        if choice.linear is not None and steps and steps[-1][1] == choice.linear:
-            first = steps.pop()[0]
-            step = FusedLinear(first.part, first.inputs, first.outputs + step.outputs, first.result, graph.device)
-        steps += [(each, choice.linear) for each in (step, *choice.steps[1:])]
-    return steps
-
-
-def _share_inputs(rewriter: Rewriter, steps: list[tuple[Any, int | None]]) -> int:
-    """Let Linears with the same input quantize it once. Returns the number of buffers that this adds."""
-    siblings: dict[Hashable, list[FusedLinear]] = defaultdict(list)
-    for step, time in steps:
-        if time is not None:
-            x = rewriter.graph.ops[time].args[0]
-            version = sum(writer < time for writer in rewriter.flow.writers_of(x.buffer))
-            siblings[x, version].append(step)
-    groups = [group for group in siblings.values() if len(group) > 1]
-    for buffer, group in enumerate(groups, len(rewriter.buffers)):
-        for step in group:
-            step.share(buffer)
-    return len(groups)
 
 
 def _with_allocations(graph: Graph, steps: list[Step], buffers: list[Any]) -> list[Step]:
@@ -142,22 +62,24 @@ class Schedule:
         return peak
 
 
+def _long_sequence(steps: list[Step]) -> int | None:
+    results = [step.result for step in steps if isinstance(step, FusedLinear)]
+    longest = max(results, key=lambda view: view.rows, default=None)
+    return max(longest.shape[:-1]) if longest and chunking.is_long(longest.rows) else None
+
+
 class Plan:
     """The steps that do a recorded block's work. `structure` is equal for plans that differ only in sizes."""
 
     def __init__(self, graph: Graph) -> None:
-        rewriter = Rewriter(graph)
-        choices = rewriter.choose()
-        timed = _join_linears(graph, choices)
-        self.graph, self._counts, self._failures = graph, _count(rewriter, choices), Failures()
-        self._steps = [step for step, _ in timed]
-        self.whole = Schedule(graph, self._steps, [*rewriter.buffers, *[None] * _share_inputs(rewriter, timed)])
+        rewrite = Rewrite(graph)
+        self.graph, self._steps, self._counts = graph, rewrite.steps, count(rewrite)
+        self.whole = Schedule(graph, self._steps, rewrite.buffers)
         self.structure: Hashable = (graph.device, tuple(step.label for step, _ in self.whole.steps))
         self.changed_slots = [slot for _, slot in graph.changed_inputs]
         self._result = getter(graph.result, graph.buffers)
-        rows = [step.result for step in self._steps if isinstance(step, FusedLinear)]
-        longest = max(rows, key=lambda view: view.rows, default=None)
-        self.tokens = max(longest.shape[:-1]) if longest and chunking.is_long(longest.rows) else None
+        self._failures = Failures()
+        self.tokens = _long_sequence(self._steps)
         """The length of its longest sequence, if it has enough rows to be run in chunks."""
 
     @property

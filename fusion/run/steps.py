@@ -161,6 +161,16 @@ class Attend(Step):
         frame.buffers[self.out.buffer] = conformed(frame.host.attend(self.call, qkv, args, kwargs), self.out)
 
 
+def as_recorded(op: Op, buffers: Sequence[View], device: torch.device) -> Step:
+    """The step for an operator that no pattern replaces."""
+    match op.target:
+        case Attention():
+            return Attend(op, buffers)
+        case Parameter():
+            return Fetch(op, device)
+    return Recorded(op, buffers)
+
+
 def shape_of(work: Any) -> Any:
     """A kernel's description of its work without its sizes."""
     if isinstance(work, View):

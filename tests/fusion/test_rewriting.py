@@ -16,7 +16,7 @@ from support.fusion import future, make_arguments, make_block  # isort: skip  (s
 
 from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
-from comfyui_octavo.fusion.run.plan import Counts
+from comfyui_octavo.fusion.passes.counts import Counts
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.runtime import backends
 

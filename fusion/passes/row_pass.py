@@ -1,0 +1,26 @@
+"""Several element-wise operators that no Linear takes in, replaced by one `Pass` over their rows."""
+
+import dataclasses
+from typing import Any
+
+from ...runtime.dispatch import FEW_ROWS
+from ..run.steps import Pass
+from .dataflow import Grid, Term
+from .matcher import Matcher
+from .replacement import Match, Replacement, require
+
+
+def row_pass(matcher: Matcher, index: int) -> Replacement | None:
+    """`out = ops(x)`, matched at its last operator."""
+    out = matcher.elementwise_output(index)
+    if out is None or matcher.buffers[out.buffer].rows <= FEW_ROWS:  # too few to be worth a compile
+        return None
+
+    def segment(term: Term, part: Grid) -> Match[Any]:
+        found: Match[Any] = matcher.rows(term, index)
+        return dataclasses.replace(found, work=(*found.work, matcher.matrix(part)))
+
+    segments = matcher.on_output(index, out, segment)
+    replacement = Replacement([Pass([match.work for _, match in segments])]).including("input", segments)
+    require(len(replacement.absorbed) > 1, "one operator alone gains nothing")
+    return replacement
