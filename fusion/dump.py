@@ -17,7 +17,7 @@ from .graph import Attention, Collection, Given, Graph, Linear, Op, Parameter, V
 from .passes.counts import count
 from .passes.matcher import NO_RULE
 from .passes.replacement import Stop
-from .passes.rewrite import PATTERNS, Rewrite
+from .passes.rewrite import PATTERNS, run_passes
 from .run.linear_step import FusedLinear
 from .run.steps import Attend, Fetch, Pass, Step
 
@@ -52,7 +52,7 @@ class Dump:
 
     def __init__(self, block: nn.Module, graph: Graph) -> None:
         self._title, self._paths = type(block).__name__, [path for path, _ in block.named_modules()]
-        self._graph, self._rewrite = graph, Rewrite(graph)
+        self._graph, self._rewrite = graph, run_passes(graph)
 
     # The graph
 
@@ -131,7 +131,7 @@ class Dump:
             owner = reader if reader in rewrite.replacements else next(owners, reader)
             reason = rewrite.misses[owner].get("epilogue") or rewrite.misses[reader].get("epilogue")
             if owner in rewrite.replacements and rewrite.replacements[owner].pattern == "epilogue":
-                reason = "another Linear does that work"
+                reason = "another Linear takes it in"
             within = "" if owner == reader else f", which is part of #{owner}"
             yield f"no epilogue: {self._operator(reader)} reads it{within}{f': {reason}' if reason else ''}"
 
@@ -143,10 +143,12 @@ class Dump:
         yield from (self._stop(part, stop) for part, stop in replacement.stops)
         if replacement.linear == index:
             yield from self._without_epilogue(index)
-        if replacement.pattern is None:
-            yield from (f"no {pattern}: {reason}" for pattern, reason in rewrite.misses[index].items())
-            if hasattr(op.target, "overloadpacket") and not any(w.expression for w in rewrite.flow.writes[index]):
-                yield NO_RULE
+        if replacement.pattern is not None:
+            return
+        yield from (f"no {pattern}: {reason}" for pattern, reason in rewrite.misses[index].items())
+        if hasattr(op.target, "overloadpacket") and rewrite.matcher.elementwise_output(index) is None:
+            has_rule = any(write.expression for write in rewrite.flow.writes[index])
+            yield "its output is not one matrix with adjacent columns" if has_rule else NO_RULE
 
     def plan(self) -> Iterator[str]:
         for index, replacement in self._rewrite.replacements.items():

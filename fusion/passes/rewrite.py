@@ -21,7 +21,7 @@ PATTERNS: tuple[Pattern, ...] = (attention, linear, epilogue, row_pass)
 
 
 class Rewrite:
-    """A graph after `PASSES`."""
+    """A graph, and what is to run for it."""
 
     def __init__(self, graph: Graph) -> None:
         self.matcher = Matcher(graph)
@@ -30,7 +30,7 @@ class Rewrite:
         """For each operator that is needed, by its index, in order."""
         self.misses: dict[int, dict[str, str]] = defaultdict(dict)
         """For each operator, why each pattern of its kind failed."""
-        self.changes = {run.__name__: run(self) for run in PASSES}
+        self.changes: dict[str, int] = {}
         """How many changes each pass made."""
 
     @property
@@ -133,3 +133,10 @@ def share_inputs(rewrite: Rewrite) -> int:
 
 PASSES: tuple[Callable[[Rewrite], int], ...] = (match_patterns, join_epilogues, share_inputs)
 """Each changes a rewrite's `replacements`, and returns the number of changes."""
+
+
+def run_passes(graph: Graph) -> Rewrite:
+    rewrite = Rewrite(graph)
+    for run in PASSES:
+        rewrite.changes[run.__name__] = run(rewrite)
+    return rewrite

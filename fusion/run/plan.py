@@ -13,7 +13,7 @@ from ...kernels.precompile import placeholder, rehearsal
 from ..graph import Graph, views_in
 from ..host import Host
 from ..passes.counts import Counts, count
-from ..passes.rewrite import Rewrite
+from ..passes.rewrite import run_passes
 from . import chunking
 from .launch_group import in_groups
 from .linear_step import FusedLinear
@@ -72,7 +72,7 @@ class Plan:
     """The steps that do a recorded block's work. `structure` is equal for plans that differ only in sizes."""
 
     def __init__(self, graph: Graph) -> None:
-        rewrite = Rewrite(graph)
+        rewrite = run_passes(graph)
         self.graph, self._steps, self._counts = graph, rewrite.steps, count(rewrite)
         self.whole = Schedule(graph, self._steps, rewrite.buffers)
         self.structure: Hashable = (graph.device, tuple(step.label for step, _ in self.whole.steps))

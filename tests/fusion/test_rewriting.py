@@ -69,7 +69,7 @@ def test_attention_through_a_closure_with_cached_keys():
 
 
 @pytest.mark.parametrize(
-    "kind", ["shifted", "overwritten", "used_twice", "norm_of_a_part", "complex_rope", "transposed"]
+    "kind", ["shifted", "overwritten", "used_twice", "norm_of_a_part", "other_heads", "complex_rope", "transposed"]
 )
 def test_a_trap(kind):
     compare(make_block(kind))

@@ -90,6 +90,11 @@ class Block(nn.Module):
             self.head_norm(x.unflatten(2, (HEADS, -1))).flatten(2)
         )
 
+    def other_heads(self, x, *_):
+        y = self.a(x)
+        q, k, v = F.layer_norm(y, (WIDTH,)), y.softmax(-1), F.rms_norm(y.unflatten(2, (-1, 8)), (8,)).flatten(2)
+        return optimized_attention(q, k, v, HEADS)
+
     def complex_rope(self, x, vec, *_):
         turned = torch.view_as_complex(self.a(x).unflatten(2, (-1, 2))) * torch.polar(vec, vec)[..., ::2]
         return self.b(torch.view_as_real(turned).flatten(2) * vec)
