@@ -16,7 +16,7 @@ from support.fusion import future, make_arguments, make_block  # isort: skip  (s
 
 from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
-from comfyui_octavo.fusion.run.plan import Counts
+from comfyui_octavo.fusion.passes.counts import Counts
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.runtime import backends
 
@@ -69,7 +69,7 @@ def test_attention_through_a_closure_with_cached_keys():
 
 
 @pytest.mark.parametrize(
-    "kind", ["shifted", "overwritten", "used_twice", "norm_of_a_part", "complex_rope", "transposed"]
+    "kind", ["shifted", "overwritten", "used_twice", "norm_of_a_part", "other_heads", "complex_rope", "transposed"]
 )
 def test_a_trap(kind):
     compare(make_block(kind))
