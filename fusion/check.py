@@ -46,21 +46,23 @@ def _is_finite_alike(truth: _Sample, fused: _Sample) -> bool:
     return True
 
 
-def _streams(plan: Plan, values: Sequence[Any]) -> list[Tensor]:
-    """The inputs that the block passes on: those shaped like a result, or else the largest."""
+def _streams(plan: Plan, values: Sequence[Any], is_piece: bool) -> list[Tensor]:
+    """The inputs that the block passes on: those shaped like a result, or else the largest. Of a piece, all."""
     inputs = [values[slot] for _, slot in plan.graph.inputs]
     inputs = [x for x in inputs if x.is_floating_point() and x.numel() and x.dim() and 0 not in x.stride()]
     shapes = {view.shape for view in views_in(plan.graph.result)}
-    return [x for x in inputs if x.shape in shapes] or sorted(inputs, key=Tensor.numel)[-1:]
+    return [x for x in inputs if is_piece or x.shape in shapes] or sorted(inputs, key=Tensor.numel)[-1:]
 
 
-def agrees(plan: Plan, values: Sequence[Any], run_block: Callable[[], Any], run_plan: Callable[[], Any]) -> bool:
+def agrees(
+    plan: Plan, values: Sequence[Any], run_block: Callable[[], Any], run_plan: Callable[[], Any], is_piece: bool = False
+) -> bool:
     """Whether the plan's error is about the change in the block's output when its input moves by one bf16 step.
 
     That change depends on the format, the dtype and the channel, so it is measured and not assumed. The arguments are
     changed in place for this and then restored, from copies that are kept off the GPU.
     """
-    streams = _streams(plan, values)
+    streams = _streams(plan, values, is_piece)
     written = {id(x): x for x in (*streams, *(values[slot] for slot in plan.changed_slots))}
     originals = [(x, copy_to_ram(x)) for x in written.values()]
 

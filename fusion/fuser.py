@@ -15,6 +15,7 @@ from ..errors import OctavoError, first_line, is_out_of_memory, quoted
 from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
 from .check import agrees
+from .dump import explain_plan, explain_refusal
 from .graph import Attention, Collection, Failed, Graph, Leaf, Unsupported
 from .host import Host
 from .run.piecewise import Piece, Pieces
@@ -122,6 +123,7 @@ class Fuser:
                 if self._is_shortening:  # it says nothing about a real call of that length
                     raise
                 plan = str(reason)
+                explain_refusal(block, plan)
                 if isinstance(reason, Failed):
                     self._failures.add((signature, plan), plan)
             if plan is None:
@@ -145,7 +147,7 @@ class Fuser:
         recording = self._record(block, max(tensors, key=torch.Tensor.numel).device, starts, arguments.values)
         if recording.leaf is not None:
             return self._piece(block, recording, starts, arguments.values)
-        plan, root = self._plan(recording.graph), block.modules[0]
+        plan, root = self._plan(block, recording.graph), block.modules[0]
         for cut in self._cuts(plan):
             with self._shortening():
                 short = self.prepare(root, cut.of(args), cut.of_keywords(kwargs), block.method)[0]
@@ -168,7 +170,7 @@ class Fuser:
             finally:
                 self._definitions.add(recorder.code, map(type, (*block.modules, *values)))
 
-    def _plan(self, graph: Graph) -> Plan:
+    def _plan(self, block: _Block, graph: Graph) -> Plan:
         """Rewrite a recording, unless an equal one has been."""
         if graph not in self._plans:
             self._make_room(graph)
@@ -176,6 +178,7 @@ class Fuser:
                 self._plans[graph] = Plan(graph)
             except Exception as error:  # a fault of ours, on a graph that we have not met, must cost only speed
                 raise Failed(f"its recording cannot be rewritten ({first_line(error)})") from error
+            explain_plan(block.modules[0], graph)
         return self._plans[graph]
 
     def _make_room(self, graph: Graph) -> None:
@@ -243,12 +246,12 @@ class Fuser:
         try:
             if _copies_its_options(piece.graph):
                 raise Unsupported("it gives attention a copy of its options")
-            plan = self._plan(piece.graph)
+            plan = self._plan(block, piece.graph)
             for cut in self._cuts(plan):
                 with self._shortening():
                     short_starts = tuple(start._replace(key=cut.of_key(start.key)) for start in starts)
                     short = Piece(*self._record(block, piece.graph.device, short_starts, values), short_starts)
-                    if self._plan(short.graph).structure == plan.structure:
+                    if self._plan(block, short.graph).structure == plan.structure:
                         self._check_piece(block, short, [cut.of(x) if type(x) is torch.Tensor else x for x in values])
                         break
             self._check_piece(block, piece, values)
@@ -260,7 +263,7 @@ class Fuser:
 
     def _check_piece(self, block: _Block, piece: Piece, values: list[Any]) -> None:
         unfused = functools.partial(piece.as_recorded.run, self._host, block.modules, block.tree.smoothing, values)
-        self._check(block, self._plan(piece.graph), values, unfused, is_piece=True)
+        self._check(block, self._plan(block, piece.graph), values, unfused, is_piece=True)
 
     # The first-use check
 

@@ -3,7 +3,7 @@
 Operators that only make a view are not kept. What a reshape, a slice or a transpose did shows in the views that the
 later operators use, so patterns need not know the many ways of writing one layout.
 
-Throughout this package, an operator's `time` is its index in `Graph.ops`.
+Throughout this package, an operator's `index` is its place in `Graph.ops`.
 """
 
 import math

@@ -82,7 +82,7 @@ def test_a_pass_in_torch_is_reported_in_every_run_until_its_kernel_works(run, mo
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(record.Tracer, "_operator"), (record.Tracer, "_host_call"), (fuser, "Plan"), (fuser, "agrees")],
+    [(record.Tracer, "_operator"), (record.Tracer, "_host_call"), (fuser.Plan, "__init__"), (fuser, "agrees")],
     ids=["an operator", "the recording", "the rewriting", "the check"],
 )
 def test_a_block_that_an_error_left_unfused_is_fused_in_the_next_run(run, monkeypatch, owner, name):

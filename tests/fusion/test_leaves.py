@@ -7,11 +7,13 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
-from support import snr
+from support import DEVICE, snr
 
-from support.fusion import make_arguments, make_block, patchable  # isort: skip  (starts ComfyUI)
+from support.fusion import future, make_arguments, make_block, patchable  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.fusion import fuser
@@ -140,6 +142,24 @@ def test_a_patch_that_returns_another_type_at_each_step():
         return [x * 2, None, {"x": x + 1, "by": by}, collections.OrderedDict(by=2)][call - 1]
 
     assert_as_unfused("may_be_declined", act)
+
+
+PATCHES = [lambda p, q: p, lambda p, q: p.tanh(), lambda p, q: p.mul_(0.5)[:], lambda p, q: (q.neg_(), p + 1)[1]]
+NAME = st.sampled_from(list(future.INSTRUCTIONS)) | st.integers(0, len(PATCHES) - 1)
+INSTRUCTION = st.tuples(NAME, st.integers(-2, 3), st.integers(-3, 3), st.integers(1, 23))
+
+
+@seed(0)
+@settings(max_examples=5 if DEVICE.type == "cuda" else 40)
+@given(program=st.lists(INSTRUCTION, min_size=3, max_size=9))
+def test_any_block_with_patches(program):
+    block, results = block_of("interpret", program=tuple(program)), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fuser, "agrees", lambda *_: True)  # which would hide a wrong plan
+        for run in (lambda *args: Fuser(ComfyHost()).prepare(block, args, {})[1](), block):
+            arguments = make_arguments(patches=PATCHES)
+            results.append([*run(*arguments), arguments[0]])
+    assert min(map(snr, *results)) > 45
 
 
 def test_a_patch_that_does_the_same_costs_no_more_recordings(recordings):

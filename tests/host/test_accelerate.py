@@ -20,7 +20,7 @@ from comfy_extras.nodes_custom_sampler import DualModelGuider
 
 from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
-from comfyui_octavo.fusion.passes.rewrite import Rewriter
+from comfyui_octavo.fusion.passes import rewrite
 from comfyui_octavo.fusion.run.plan import Plan
 from comfyui_octavo.host.accelerate import accelerate, blocks, status
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
@@ -84,7 +84,7 @@ def test_float16_with_its_clamps_and_float32_residuals(name):
 
 @pytest.mark.parametrize("name", families.NAMES)
 def test_a_recording_that_is_not_rewritten_gives_the_hosts_bits(name, own_fuser, monkeypatch):
-    monkeypatch.setattr(Rewriter, "_fused", lambda *_: None)
+    monkeypatch.setattr(rewrite, "PATTERNS", ())
     plain = quantize_model(families.load(name, torch.bfloat16), Options())
     replayed = accelerate(plain, attention="unchanged")
     assert torch.equal(families.sample(name, replayed), families.sample(name, plain))

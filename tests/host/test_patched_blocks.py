@@ -73,13 +73,16 @@ def test_normalized_attention_guidance(name):
     assert_fused_and_the_same(name, _guided)
 
 
-def test_guidance_in_bfloat16_is_no_further_from_float_and_is_recorded_in_the_first_step(monkeypatch):
+@pytest.mark.parametrize("name", ["flux", "krea2"])
+def test_guidance_in_bfloat16_is_no_further_from_float_and_is_recorded_in_the_first_step(name, monkeypatch):
     def sample(patcher, **options):
-        return families.sample("flux", _guided(patcher, None), **options)
+        return families.sample(name, _guided(patcher, None), **options)
 
-    truth, plain = sample(families.load("flux")), quantize_model(families.load("flux", torch.bfloat16), Options())
+    truth, plain = sample(families.load(name)), quantize_model(families.load(name, torch.bfloat16), Options())
     fused = accelerate(plain)
-    assert snr(sample(fused), truth) > snr(sample(plain), truth) - 0.5 and "unfused" not in str(status(fused))
+    found, before = snr(sample(fused), truth), snr(sample(plain), truth)
+    print(f"{name}: unfused {before:.2f} dB, fused {found:.2f}")
+    assert found > before - 0.5 and "unfused" not in str(status(fused))
     monkeypatch.setattr(leaves.Recorder, "record", pytest.fail)
     sample(fused, steps=2)
 

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from comfy.ldm.future_blocks import HEADS
+from comfy.ldm.future_blocks import HEADS, INSTRUCTIONS
 from comfy.ldm.future_blocks import Block as FutureBlock
 from comfy.ldm.minimax import model as h3
 from comfy.ldm.modules.attention import optimized_attention
@@ -21,6 +21,18 @@ class Block(FutureBlock):
         y = self.b(optimized_attention(h, h, self.norm(h), HEADS, transformer_options=options))
         x += y[:, : x.shape[1]] * gate
         return x + self.narrow(F.gelu(self.wide(self.norm(x)))), first_half + extra.get("shift", 0)
+
+    def interpret(self, x, vec, rope, options, _):
+        """As a future block's, but an instruction may also name a patch, which gets two values."""
+        values = [x, self.a(x)]
+        for name, first, second, cut in self.program:
+            p, q = values[first % len(values)], values[second % len(values)]
+            if name in INSTRUCTIONS:
+                result = INSTRUCTIONS[name](self, p, q, vec, rope, cut)
+            else:
+                result = options["patches"][name](p, q[:, cut:])
+            values.append(p if result.shape != x.shape else result)
+        return values[-1], self.c(values[-2])
 
     def may_be_declined(self, x, vec, rope, options, _):
         h = self.norm(x) * vec
