@@ -3,7 +3,7 @@
 Operators that only make a view are not kept. What a reshape, a slice or a transpose did shows in the views that the
 later operators use, so patterns need not know the many ways of writing one layout.
 
-Throughout this package, an operator's `time` is its index in `Graph.ops`.
+Throughout this package, an operator's `index` is its place in `Graph.ops`.
 """
 
 import math
@@ -144,6 +144,21 @@ class Graph(NamedTuple):
         """Those of `inputs` that the block writes to."""
         changed = {view.buffer for op in self.ops for view in op.mutated}
         return [entry for entry in self.inputs if entry[0] in changed]
+
+
+class Leaf(NamedTuple):
+    """A call of code that is not recorded, such as another node's patch. The graph before it ends there.
+
+    That graph's result is the tensors that it computed and the block still holds. With `passed` and then `made` they
+    are the values that `call`, and the next graph, refer to by slot.
+    """
+
+    passed: tuple[Given, ...]  # what the block still holds of that graph's own values
+    made: tuple[Collection, ...]  # the lists and dicts that the block made for this call
+    call: tuple[Any, tuple, Collection]  # the function and its arguments
+    changeable: tuple[int, ...]  # the slots of the tensors and containers
+    tracked: tuple[int, ...]  # the first slots' places in `StandIns.tracked`, where a later recording finds them
+    position: int  # the length of that list, by which a later recording knows that it has come the same way
 
 
 def views_in(value: Any) -> Iterator[View]:
