@@ -3,6 +3,7 @@
 Start ComfyUI first.
 """
 
+import importlib.util
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class Family:
     # `comfy.supported_models`, with these settings besides.
     undetected: tuple[str, Settings] | None = None
     unused: tuple[str, ...] = ()  # large parts that the small one never runs, and goes without
+
+    @property
+    def is_in_comfyui(self) -> bool:
+        """Whether the ComfyUI in use is new enough to have the architecture's folder."""
+        return importlib.util.find_spec(self.architecture.rpartition(".")[0]) is not None
 
     def config(self, size: Size, blocks: int | None = None) -> Settings:
         return self.settings | size.settings | self.depth(blocks or size.blocks)
@@ -136,7 +142,7 @@ _LTX_SMALL |= dict(cross_attention_adaln=True, connector_num_attention_heads=1, 
 _H3_SMALL: Settings = dict(hidden_size=256, num_attention_heads=3, ffn_hidden_size=512, text_dim=256)
 _H3_SMALL |= dict(token_refiner_num_layers=1, time_embed_hidden_size=256, time_embed_dim=128)
 
-FAMILIES = {
+_KNOWN = {
     "flux": Family(
         "Flux.1",
         "comfy.ldm.flux.model:Flux",
@@ -233,4 +239,23 @@ FAMILIES = {
         Size(_H3_SMALL, 2, [(24, 2, 10, 10), (32, 2, 12)], (24, 256)),
         template_file="int8",
     ),
+    "qwen21": Family(
+        "Qwen-Image 2.1",
+        "comfy.ldm.qwen_image21.model:QwenImage21Transformer2DModel",
+        {},
+        _count("num_layers"),
+        Size({}, 32, [(64, 64, 64)], (96, 4096)),
+        Size(dict(num_attention_heads=2, context_in_dim=256), 2, [(64, 8, 8)], (24, 256)),
+        template_file="int8",
+    ),
+    "flux3": Family(
+        "Flux 3 Klein",
+        "comfy.ldm.flux3.model:Flux3",
+        dict(fused_qkv=True),
+        _flux_depth(6),  # text and reference pictures have as many early blocks again, which run once for each prompt
+        Size({}, 33, [(128, 64, 64)], (96, 20480)),
+        Size(dict(hidden_size=256, num_heads=2), 3, [(128, 8, 8)], (24, 20480)),
+        template_file="int8",
+    ),
 }
+FAMILIES = {name: family for name, family in _KNOWN.items() if family.is_in_comfyui}
