@@ -1,5 +1,6 @@
 """Loads the checkout as `comfyui_octavo` and, for tests that ask, a real ComfyUI beside it."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -30,6 +31,10 @@ os.environ["MKL_CBWR"] = "AUTO"
 # Without a GPU the kernels run in Triton's interpreter. Tests that compile them start a process of their own.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if hasattr(torch.library, "get_kernel"):  # since torch 2.9
+        importlib.import_module("support.cpu_products").install()
+
+gc.disable()  # until the tests have been imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -68,6 +73,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    """The imports leave a million objects, which each later garbage collection would go through again."""
+    gc.collect()
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)
