@@ -32,6 +32,7 @@ def _row_op(op: RowOp) -> str:
 
 def _work(work: Prologue | HeadOps | Epilogue) -> str:
     """What a kernel does, without its sizes."""
+    parts: list[tuple[str, object]]
     match work:
         case Prologue():
             parts = [*((_row_op(op), True) for op in work.ops), ("cat", work.head)]
@@ -96,8 +97,9 @@ class Dump:
             case FusedLinear():
                 prologue = _segments(work for _, (_, work) in step.inputs)
                 epilogue = _segments(work for _, work in step.outputs)
-                parts = [prologue != "[copy]" and prologue, f"linear {self._paths[step.part]}", epilogue]
-                return " ".join(filter(None, [*parts, step.shared is not None and "(shared input)"]))
+                before = "" if prologue == "[copy]" else f"{prologue} "
+                shared = "" if step.shared is None else " (shared input)"
+                return f"{before}linear {self._paths[step.part]} {epilogue}{shared}"
             case Pass():
                 return f"pass {_segments(work for _, work, _ in step.segments)}"
             case Attend():

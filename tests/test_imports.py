@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = "kernels system quant runtime checkpoint calibration fusion host report cli nodes".split()
-HOST = "protocols targets workflow compat ui lora model files accelerate measure locate warm_up".split()
+LAYERS = ["kernels", "system", "quant", "runtime", "checkpoint", "calibration", "fusion", "host"]
+LAYERS += ["report", "cli", "nodes"]
+HOST = ["protocols", "targets", "workflow", "compat", "ui", "lora", "model", "files", "accelerate", "measure"]
+HOST += ["locate", "warm_up"]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "folder_paths", "nodes", "execution", "latent_preview"}
 
 

@@ -40,7 +40,7 @@ def _rope(matcher: Matcher, link: Link, dim: int) -> Match[Any]:
     require(np.array_equal(starts, np.arange(len(starts)) * step), "RoPE's table is uneven from head to head")
     shape = (len(rows), len(starts) if step else 1, pairs, 2, 2)
     matrices = matcher.view(table.grid, shape, (row_step(rows), step, *stride))
-    return Match(matrices, (Value(Grid.of(matrices, 4), table.index),), frozenset())
+    return Match(matrices, (Value(Grid.of(matrices, 4), table.op_index),), frozenset())
 
 
 def _head_ops(matcher: Matcher, dim: int, now: int, chain: Chain) -> Match[tuple[View, HeadOps]]:

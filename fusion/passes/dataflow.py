@@ -109,10 +109,10 @@ class _Coordinates:
 
 
 class Value(NamedTuple):
-    """What a grid holds just before the operator at `index` runs."""
+    """What a grid holds just before the operator at `op_index` runs."""
 
     grid: Grid
-    index: int
+    op_index: int
 
     @classmethod
     def of(cls, view: View, index: int) -> "Value":
@@ -125,7 +125,7 @@ class Term(NamedTuple):
     name: str
     args: tuple  # of values and terms
     value: Any
-    index: int  # of the operator
+    op_index: int
     places: Grid  # the elements' places in that output, were it dense
     width: int  # of that output's last axis
 
@@ -170,10 +170,10 @@ class Dataflow:
         """The operators that may have written what a value holds."""
         writers = self._writers[value.grid.buffer]
         if len(writers) == 1:
-            yield from (index for index, _ in writers if index < value.index)
+            yield from (index for index, _ in writers if index < value.op_index)
             return
         covered = np.zeros(len(value.grid.rows), bool)
-        for index, _, where in self._overlapping(value.grid, 0, value.index):
+        for index, _, where in self._overlapping(value.grid, 0, value.op_index):
             yield index
             if where.known and np.logical_or(covered, where.inside, out=covered).all():
                 return
@@ -188,7 +188,7 @@ class Dataflow:
 
     def overwriters(self, value: Value, until: int) -> set[int]:
         """The operators that may change a value before the operator `until` runs."""
-        return {index for index, _, _ in self._overlapping(value.grid, value.index, until)}
+        return {index for index, _, _ in self._overlapping(value.grid, value.op_index, until)}
 
     def must_materialize(self, write: Write) -> bool:
         """Whether a result must be stored anyway, so that computing it again in its readers would gain nothing."""
@@ -200,7 +200,7 @@ class Dataflow:
         """How a value was computed, if that is known and `wanted`. Raises `Split` if its rows differ in that."""
         if not any(write.expression and wanted(write) for _, write in self._writers[value.grid.buffer]):
             return None
-        for index, write, where in self._overlapping(value.grid, 0, value.index):
+        for index, write, where in self._overlapping(value.grid, 0, value.op_index):
             if not where.known or write.expression is None or not wanted(write):
                 return None
             if not (where.inside | where.outside).all():

@@ -99,10 +99,10 @@ class Matcher:
         """
         if isinstance(node, Term):
             if node.name in NORMS:
-                return 3, node.index
+                return 3, node.op_index
             ranks = [self._activation_rank(arg) for arg in node.args]
             best = max(ranks)
-            return (max(best[0], 2), node.index) if len(ranks) > 1 and best[0] >= 0 else best
+            return (max(best[0], 2), node.op_index) if len(ranks) > 1 and best[0] >= 0 else best
         sample = node._replace(grid=node.grid.take(slice(2)))
         if _is_broadcast(sample.grid):
             return -1, 0
@@ -125,7 +125,7 @@ class Matcher:
                 if term is None:
                     break
                 node = term
-            absorbed |= {node.index}
+            absorbed |= {node.op_index}
             if len(node.args) == 2 and f"{node.name} tensors" not in names:
                 break
             args = node.args if node.name == "rope" or len(node.args) == 1 else self._main_first(node.args)

@@ -9,6 +9,7 @@ from torch import nn
 from ...units import counted
 from ..graph import Attention, Collection, Given, Graph, Leaf, Parameter
 from ..host import Host
+from ..passes.counts import Counts
 from ..trace.leaves import Start
 from .plan import Plan, Schedule
 from .steps import Attend, Fetch, Frame, Recorded, Step, getter
@@ -99,7 +100,7 @@ class Pieces(list[Plan | str]):
     def counts(self) -> str:
         """As `Plan.counts`, for all of them together."""
         counts = [plan.counts for plan in self if isinstance(plan, Plan)]
-        parts = [str(counts[0]._make(map(sum, zip(*counts, strict=True))))] if counts else []
+        parts = [str(Counts(*map(sum, zip(*counts, strict=True))))] if counts else []
         parts.append(f"around {counted(max(len(self) - 1, 0), 'call')} of other nodes' code")
         if reasons := [reason for reason in self if isinstance(reason, str)]:
             parts.append(f"{counted(len(reasons), 'piece')} unfused because {reasons[0]}")

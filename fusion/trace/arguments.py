@@ -81,7 +81,7 @@ class Arguments:
         """A list of callables is a list of patches. They are called for real, even those of the host's own nodes."""
         return self._opaque(value) if callable(value) and id(value) not in self._parts else self._describe(value)
 
-    def _opaque(self, value: Any) -> Hashable:
+    def _opaque(self, value: Any) -> tuple[str, type]:
         self.values.append(value)
         return ("opaque", type(value))
 

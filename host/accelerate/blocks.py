@@ -1,4 +1,4 @@
-"""Finding a model's blocks, and running each of them fused where that is possible."""
+"""Running each of a model's blocks fused, where that is possible."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from ...fusion.trace.shadow import EntryPoint, is_own_method
 from .comfy_host import ComfyHost
 
 _HOST = ComfyHost()
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _FEWEST_LINEARS = 2
 _MEMORY_PATCHES = {
     re.compile(r"ffnChunkPatch\.", re.IGNORECASE): "Chunk FeedForward",
@@ -35,7 +35,7 @@ def _linears(module: nn.Module) -> int:
 
 
 @functools.cache
-def _other_entry_points(kind: Any) -> tuple[str, ...]:
+def _other_entry_points(kind: type) -> tuple[str, ...]:
     """A block's methods such as `forward_gen`, which the model calls because the block's other methods do not."""
     methods = {name: getattr(kind, name) for name in dir(kind) if not hasattr(nn.Module, name) or name == "forward"}
     named = {name: method.__code__.co_names for name, method in methods.items() if hasattr(method, "__code__")}
@@ -67,7 +67,8 @@ def fusing(blocks: Iterable[tuple[Runner, nn.Module]]) -> Iterator[None]:
             state, patch = vars(module), None if is_own_method(module, "forward") else module.forward
             replaced.append((state, "forward", state.get("forward")))
             state["forward"] = functools.partial(block.run, module, patch)
-            for name in _other_entry_points(type(module)):
+            kind: type = type(module)
+            for name in _other_entry_points(kind):
                 if patch is None and isinstance(block, Block) and is_own_method(module, name):
                     replaced.append((state, name, state.get(name)))
                     state[name] = EntryPoint(block.run_method, name, module, None)
@@ -125,7 +126,7 @@ class Block:
             self._fused, self._outcome = True, plan
             return run()
         if self._parts is None:
-            children = [(name, child) for name, child in module.named_children() if type(child) not in _CONTAINERS[:2]]
+            children = [(name, child) for name, child in module.named_children() if type(child) not in _CONTAINERS]
             self._parts = {name: Block(True) for name, child in children if _linears(child) >= _FEWEST_LINEARS}
         with fusing((part, module._modules[name]) for name, part in self._parts.items() if name in module._modules):  # type: ignore[misc]
             return patch(*args, **kwargs) if patch else getattr(type(module), method)(module, *args, **kwargs)
