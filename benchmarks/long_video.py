@@ -8,9 +8,6 @@ The weights stay in VRAM. Octavo runs in chunks only when memory is short, so th
 
 import argparse
 import dataclasses
-import itertools
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,6 +19,8 @@ import torch
 import comfy.model_management  # isort: skip
 import random_models  # isort: skip
 from families import FAMILIES  # isort: skip
+from patches import with_replaced_attention  # isort: skip
+from step_loop import time_steps  # isort: skip
 
 from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.nodes.accelerate import OctavoAccelerate
@@ -40,22 +39,13 @@ def peak_gb(model: Any, sample: Callable[..., torch.Tensor]) -> tuple[torch.Tens
     return sample(model, steps=1), (torch.cuda.max_memory_allocated() - resting) / 1e9
 
 
-def step_ms(model: Any, sample: Callable[..., torch.Tensor], count: int) -> float:
-    def mark(*_: Any) -> None:
-        torch.cuda.synchronize()
-        marks.append(time.perf_counter())
-
-    marks: list[float] = []
-    sample(model, steps=count + 1, callback=mark)
-    return 1e3 * statistics.median(end - start for start, end in itertools.pairwise(marks))
-
-
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("family", choices=LATENTS)
     parser.add_argument("--blocks", type=int, default=2, help="default: 2")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, or 0 for none (default: 3)")
+    parser.add_argument("--replace-attention", action="store_true", help="on both sides, as another node would")
     args = parser.parse_args()
     family, device = FAMILIES[args.family], comfy.model_management.get_torch_device()
     size = dataclasses.replace(family.published, latents=LATENTS[args.family])
@@ -63,12 +53,15 @@ def main() -> None:
     weights = random_models.random_weights(family.outline(size, args.blocks), torch.bfloat16, device)
     stock = steps.stock(steps.load(weights), "int8")
     del weights
+    if args.replace_attention:
+        stock = with_replaced_attention(stock)
     ours, latents = OctavoAccelerate.execute(stock, True, "fastest")[0], {}
     for name, model in {"stock int8": stock, "in chunks": ours, "whole": ours}.items():
         with mock.patch.object(chunking, "is_short_of_memory", lambda *_, name=name: name == "in chunks"):
             first = peak_gb(model, sample)[1]
             latents[name], later = peak_gb(model, sample)
-            timing = f", {step_ms(model, sample, args.steps):.1f} ms" if args.steps and model is ours else ""
+            is_timed = args.steps and model is ours
+            timing = f", {time_steps(partial(sample, model), args.steps)[1]:.1f} ms" if is_timed else ""
         print(
             f"{family.title}, {name}: {first:.2f} GB in the first step, {later:.2f} in later ones{timing}", flush=True
         )

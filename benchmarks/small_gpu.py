@@ -119,7 +119,7 @@ def run(server: Server, family: str, nodes: list[Node], workflow: int) -> Result
         prompt[str(100 * workflow + len(prompt))] = {"class_type": kind, "inputs": inputs | link}
     before, start = psutil.Process(server.process.pid).memory_info().rss / 1e9, time.time()
     figures = json.loads(server.run(prompt)[next(reversed(prompt))]["text"][0])
-    loaded, *_, done = (mark - start for mark in figures.pop("marks"))
+    loaded, done = (moment - start for moment in figures.pop("times"))
     times = {"result s": done, "nodes s": loaded, "stall s": done - STEPS * figures["step ms"] / 1e3}
     return Result(times | {"RAM before GB": before} | figures, torch.load(server.base / "latent.pt"))
 

@@ -1,10 +1,10 @@
 """The ComfyUI extension with which small_gpu.py samples inside its server."""
 
-import itertools
 import json
 import re
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import folder_paths
 import random_models
 import torch
 from families import FAMILIES
+from step_loop import WARM_STEPS, time_steps
 
 _models: set[Any] = set()
 
@@ -37,19 +38,13 @@ class TimedSampler:
 
     def sample(self, model: Any, family: str, steps: int, workflow: int) -> dict[str, Any]:
         """`workflow` only keeps ComfyUI from taking the result from its cache."""
-
-        def mark(*_: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            marks.append(time.time())
-
         _models.add(model.clone_base_uuid)
-        chosen, marks = FAMILIES[family], [time.time()]
+        chosen, start = FAMILIES[family], time.time()
         inputs = chosen.latent(chosen.published), chosen.conditioning(chosen.published)
-        latent = random_models.sample(model, *inputs, steps, chosen.cfg, callback=mark)
+        latent, step_ms = time_steps(partial(random_models.sample, model, *inputs, cfg=chosen.cfg), steps - WARM_STEPS)
         facts = {
-            "marks": [*marks, time.time()],
-            "step ms": 1e3 * statistics.median(end - start for start, end in itertools.pairwise(marks[3:])),
+            "times": [start, time.time()],
+            "step ms": step_ms,
             **_ram(),
             "model GB": model.model_size() / 1e9,
             "in VRAM": model.loaded_size() / model.model_size(),

@@ -11,10 +11,8 @@ Every contender stays in VRAM beside the bf16 model, so a GPU under 80 GB needs 
 import argparse
 import concurrent.futures
 import gc
-import itertools
 import json
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -39,7 +37,9 @@ import random_models  # noqa: E402
 from comfy_api.torch_helpers import set_torch_compile_wrapper  # noqa: E402
 from families import FAMILIES, Family  # noqa: E402
 from held_out import HELD_OUT  # noqa: E402
+from patches import with_nag, with_replaced_attention  # noqa: E402
 from published_files import KINDS, as_published  # noqa: E402
+from step_loop import time_steps  # noqa: E402
 
 from comfyui_octavo.cli.benchmarks import stand_in  # noqa: E402
 from comfyui_octavo.cli.support.diagnosis import versions  # noqa: E402
@@ -53,11 +53,10 @@ from comfyui_octavo.runtime import compile_queue  # noqa: E402
 from comfyui_octavo.runtime.accuracy import relative_error  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 
-WARM_STEPS = 2
 MORE_TOKENS = 13  # in the prompt of another length
 PROFILED_KERNELS = 16
 
-_OTHER_WEIGHTS = ("LoRA", "Q8_0", "Q4_K")  # in the names of contenders that are not meant to match bf16
+_OTHER_WEIGHTS = ("LoRA", "NAG", "Q8_0", "Q4_K")  # in the names of contenders that are not meant to match bf16
 
 
 def load(weights: dict[str, torch.Tensor]) -> Any:
@@ -123,15 +122,16 @@ def contenders(model: Any, latent: Any, positive: list[Any], args: argparse.Name
 
     def for_kind(kind: str) -> dict[str, Callable[[], Any]]:
         file = partial(latest_file, kind)
-        return {
-            f"stock {kind}": file,
-            f"stock {kind}, cuDNN": lambda: with_cudnn(file()),
-            f"stock {kind} + LoRA, cuDNN": with_lora(lambda: with_cudnn(file())),
-            f"{kind}, as saved": faster(file),
-            f"{kind}, as int8": faster(file, precision="int8"),
-            f"{kind} + LoRA, as int8": faster(with_lora(file), precision="int8"),
-            f"{kind}, the click": faster(file, "8-bit", "int8"),
+        patched = {
+            f"{kind} + LoRA": with_lora(file),
+            f"{kind} + NAG": lambda: with_nag(file()),
+            f"{kind} + replaced attention": lambda: with_replaced_attention(file()),
         }
+        found = {f"stock {kind}": file, f"{kind}, as saved": faster(file)}
+        for name, make in {kind: file, **patched}.items():
+            found[f"stock {name}, cuDNN"] = lambda make=make: with_cudnn(make())
+            found[f"{name}, as int8"] = faster(make, precision="int8")
+        return found | {f"{kind}, the click": faster(file, "8-bit", "int8")}
 
     def with_lora(make: Callable[[], Any]) -> Callable[[], Any]:
         return lambda: random_models.with_lora(make(), lora())
@@ -172,21 +172,14 @@ def timed(action: Callable[[], Any]) -> tuple[Any, float]:
 
 def measure(make: Callable[[], Any], sample: Callable[..., torch.Tensor], steps: int, longer: Any) -> dict[str, Any]:
     """`longer` is a prompt of a length that the contender has not seen."""
-
-    def mark(*_: Any) -> None:
-        marks.append(torch.cuda.Event(enable_timing=True))
-        marks[-1].record()
-
     patcher, make_seconds = timed(make)
     output, first_seconds = timed(partial(sample, patcher, steps=1))
     concurrent.futures.wait(list(compile_queue.unfinished.values()))  # kernels for other prompt lengths
-    marks: list[torch.cuda.Event] = []
     torch.cuda.reset_peak_memory_stats()
     resting = torch.cuda.memory_allocated()
-    timed(partial(sample, patcher, steps=WARM_STEPS + steps, callback=mark))
-    times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks[WARM_STEPS - 1 :])]
+    step_ms = time_steps(partial(sample, patcher), steps)[1]
     peak = patcher.model_size() + torch.cuda.max_memory_allocated() - resting
-    result = {"ms": statistics.median(times), "peak_gb": peak / 1e9, "make_s": make_seconds, "first_s": first_seconds}
+    result = {"ms": step_ms, "peak_gb": peak / 1e9, "make_s": make_seconds, "first_s": first_seconds}
     result |= {"size_gb": patcher.model_size() / 1e9, "output": output, "new_prompt_s": None}
     result |= {"notes": [*accelerate.layer_status(patcher), *accelerate.status(patcher)]}
     if result["notes"]:
@@ -208,7 +201,7 @@ def print_profile(sample: Callable[[], Any]) -> None:
 def print_result(name: str, result: dict[str, Any]) -> None:
     columns = {"ms": 1, "size_gb": 2, "peak_gb": 2, "snr_db": 1, "make_s": 1, "first_s": 1, "new_prompt_s": 2}
     cells = ("" if result[key] is None else f"{result[key]:.{digits}f}" for key, digits in columns.items())
-    print(f"{name:<33}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
+    print(f"{name:<40}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
 
 
 def race(family: Family, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
@@ -223,7 +216,7 @@ def race(family: Family, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     if unknown := {*names, *args.profile} - makers.keys():
         raise SystemExit(f"No contender is called {unknown.pop()!r}. Choose from: {'; '.join(makers)}")
     headings = ("ms", "size GB", "peak GB", "SNR dB", "make s", "first s", "prompt s")
-    print(f"{family.title:<33}" + "".join(f"{heading:>9}" for heading in headings))
+    print(f"{family.title:<40}" + "".join(f"{heading:>9}" for heading in headings))
     for number, name in enumerate(dict.fromkeys(["stock bf16", *names])):
         longer = family.conditioning(size, size.text[0] + MORE_TOKENS + number)
         result = results[name] = measure(makers[name], sample, args.steps, longer)
