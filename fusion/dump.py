@@ -97,9 +97,9 @@ class Dump:
             case FusedLinear():
                 prologue = _segments(work for _, (_, work) in step.inputs)
                 epilogue = _segments(work for _, work in step.outputs)
-                before = "" if prologue == "[copy]" else f"{prologue} "
-                shared = "" if step.shared is None else " (shared input)"
-                return f"{before}linear {self._paths[step.part]} {epilogue}{shared}"
+                before = "" if prologue == "[copy]" else prologue
+                shared = "" if step.shared is None else "(shared input)"
+                return " ".join(filter(None, (before, f"linear {self._paths[step.part]}", epilogue, shared)))
             case Pass():
                 return f"pass {_segments(work for _, work, _ in step.segments)}"
             case Attend():

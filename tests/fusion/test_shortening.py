@@ -62,7 +62,7 @@ def test_a_block_with_a_mask_is_checked_short_and_runs_in_chunks(fuse, kind, mas
 
 
 def test_a_sequence_that_is_as_long_as_the_block_is_wide_is_checked_whole(fuse, flux):
-    assert fuse(SingleStreamBlock, torch.zeros(1, 1, 1), picture=flux.hidden_size - TEXT)
+    assert fuse(SingleStreamBlock, torch.zeros(1, 1, flux.hidden_size), picture=flux.hidden_size - TEXT)
 
 
 def test_a_cut_that_does_not_fit_leaves_the_verdict_to_the_whole_call(fuse, monkeypatch):
