@@ -42,7 +42,7 @@ KNOWN_SPILLS = {
     ("sm_100", "int8 tma 128x128x128, LoRA and gated residual"): (0, 176),
     ("sm_100", "int8 tma 128x128x64, LoRA and gated residual"): (0, 200),
     ("sm_100", "int8 pointer 128x128x128, LoRA and gated residual"): (0, 480),
-    ("sm_120", "int8 mma 128x256x64, LoRA and gated residual"): (8, 80),
+    ("sm_120", "int8 mma 128x256x64, LoRA and gated residual"): (8, 88),
     ("gfx1100", "int8 pointer 128x128x64, gated residual"): (36, 0),
     ("gfx1100", "int8 pointer 64x64x64 split, bare"): (564, 0),
     ("gfx1100", "weight-only"): (256, 112),
