@@ -26,10 +26,16 @@ export function isOn(node) {
   return node.mode === LiteGraph.ALWAYS && (node.graph === app.rootGraph || instancesOf(node.graph).some(isOn));
 }
 
+/** The link that ComfyUI sends for an input. A subgraph's own `getInputLink` answers for its outputs instead. */
+export function linkInto(node, input) {
+  const slot = node.inputs?.indexOf(input) ?? -1;
+  return slot < 0 ? null : LiteGraph.LGraphNode.prototype.getInputLink.call(node, slot);
+}
+
 /** A widget's values. A subgraph's own widget overrides the one inside it, in each place that uses the subgraph. */
 export function valuesOf(node, name) {
   const input = node.inputs?.find(({ widget }) => widget?.name === name);
-  const outer = node.graph.getLink(input?.link)?.resolve(node.graph).subgraphInput;
+  const outer = linkInto(node, input)?.resolve(node.graph).subgraphInput;
   const overrides = outer ? instancesOf(node.graph).flatMap((instance) => valuesOf(instance, outer.name)) : [];
   const own = (node.widgets ?? []).filter((widget) => widget.name === name).map((widget) => widget.value);
   return [...new Set(overrides.length ? overrides : own)];

@@ -9,19 +9,37 @@ function boxOf({ pos, size }) {
   return [pos[0] - GAP, pos[1] - title - GAP, pos[0] + size[0], pos[1] + Math.min(size[1] * TALLER, size[1] + 80)];
 }
 
-/** The free position that is nearest to the right of `source`. */
-function freePosition(graph, source, size) {
-  const { nodes, inputNode, outputNode } = graph;
-  const taken = [...nodes, inputNode, outputNode].filter(Boolean).map(boxOf);
+const cornersOf = ({ pos, size }) => [pos[0], pos[1], pos[0] + size[0], pos[1] + size[1]];
+const areApart = (a, b) => a[2] <= b[0] || b[2] <= a[0] || a[3] <= b[1] || b[3] <= a[1];
+const holds = ([left, top, right, bottom], [x, y]) => left <= x && x < right && top <= y && y < bottom;
+
+/** A node belongs to the groups that hold this point. */
+function centreOf({ pos, size, flags }) {
+  const title = LiteGraph.NODE_TITLE_HEIGHT;
+  const [width, height] = flags?.collapsed ? [LiteGraph.NODE_COLLAPSED_WIDTH, 0] : size;
+  return [pos[0] + width / 2, pos[1] + (height - title) / 2];
+}
+
+/** Positions around the right of `source`, the nearest first. */
+function positionsNear(source) {
   const offsets = [];
   for (let x = -REACH; x <= REACH; x++) for (let y = -REACH; y <= REACH; y++) offsets.push([x * STEP, y * STEP]);
   offsets.sort((a, b) => Math.hypot(...a) - Math.hypot(...b));
-  const positions = offsets.map(([x, y]) => [source.pos[0] + source.size[0] + STEP + x, source.pos[1] + y]);
-  const isFree = (pos) => {
-    const [left, top, right, bottom] = boxOf({ pos, size });
-    return taken.every((box) => right <= box[0] || box[2] <= left || bottom <= box[1] || box[3] <= top);
-  };
-  return positions.find(isFree) ?? positions[0];
+  return offsets.map(([x, y]) => [source.pos[0] + source.size[0] + STEP + x, source.pos[1] + y]);
+}
+
+/** A free position near `source`. Groups are muted and moved whole, so it is in no group but those of `source`, and
+ * in as many of those as have room. */
+function freePosition(graph, source, size) {
+  const groups = graph.groups.map(cornersOf);
+  const own = groups.filter((group) => holds(group, centreOf(source)));
+  const nodes = [...graph.nodes, graph.inputNode, graph.outputNode].filter(Boolean).map(boxOf);
+  const taken = [...nodes, ...groups.filter((group) => !own.includes(group))];
+  const isFree = (box) => taken.every((other) => areApart(box, other));
+  const groupsAt = (pos) => own.filter((group) => holds(group, centreOf({ pos, size }))).length;
+  const positions = positionsNear(source);
+  const free = positions.filter((pos) => isFree(boxOf({ pos, size })));
+  return free.reduce((best, pos) => (groupsAt(pos) > groupsAt(best) ? pos : best), free[0] ?? positions[0]);
 }
 
 /** A saved workflow's link counter may be below its ids, and a new link would then replace an old one.

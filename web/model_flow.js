@@ -4,7 +4,7 @@
 // subgraph nodes that the model entered on its way there.
 // A use, { from, link, node, input, role }, is an input that takes the model from an outlet. A subgraph's output has
 // no `node`, and a broadcast has no `link`.
-import { allNodes, instancesOf } from "./graphs.js";
+import { allNodes, instancesOf, linkInto } from "./graphs.js";
 import { holdsModel, isBroadcaster, isModel, roleOf } from "./readers.js";
 
 /** The slot itself, which has a `type`. */
@@ -19,23 +19,27 @@ export function outletsOf(node, path = []) {
 export function usesOf(from) {
   const use = (link, node, input) => ({ from, link, node, input, role: roleOf(node, input) });
   if (isBroadcaster(from.node)) {
-    const unlinked = (node) => (node.inputs ?? []).filter((input) => isModel(input) && input.link == null);
+    const unlinked = (node) => (node.inputs ?? []).filter((input) => isModel(input) && !linkInto(node, input));
     const readers = from.graph.nodes.filter((node) => !isBroadcaster(node));
     return readers.flatMap((node) => unlinked(node).map((input) => use(undefined, node, input)));
   }
-  const ids = from.node === from.graph.inputNode ? slotOf(from).linkIds : slotOf(from).links;
-  return [...new Set(ids)].flatMap((id) => {
-    const link = from.graph.getLink(id);
-    if (link?.targetIsIoNode) return [use(link, undefined, from.graph.outputs[link.target_slot])];
-    const { inputNode, input } = link?.resolve(from.graph) ?? {};
-    return input ? [use(link, inputNode, input)] : [];
+  const leaves = (link) => link.origin_slot === from.slot && String(link.origin_id) === String(from.node.id);
+  // A saved workflow may hold links that their inputs no longer know of, so each is checked at its far end.
+  return [...from.graph.links.values()].filter(leaves).flatMap((link) => {
+    if (link.targetIsIoNode) {
+      const output = from.graph.outputs[link.target_slot];
+      return output?.getLinks()[0] === link ? [use(link, undefined, output)] : [];
+    }
+    const node = from.graph.getNodeById(link.target_id);
+    const input = node?.inputs?.find((each) => linkInto(node, each) === link);
+    return input ? [use(link, node, input)] : [];
   });
 }
 
 /** The outputs of the Get nodes that repeat what a Set node takes, found as ComfyUI finds them when it queues. */
 function gettersOf({ from, link }) {
   const getters = allNodes().filter((node) => node.isVirtualNode && !node.subgraph && !node.inputs?.length);
-  const connected = getters.flatMap((node) => outletsOf(node)).filter((outlet) => slotOf(outlet).links?.length);
+  const connected = getters.flatMap((node) => outletsOf(node)).filter(({ node, slot }) => node.isOutputConnected(slot));
   const repeats = ({ node, slot }) => {
     const source = node.resolveVirtualOutput?.(slot);
     return source ? source.node === from.node && source.slot === from.slot : node.getInputLink(slot) === link;
@@ -59,12 +63,15 @@ export function outletsAfter(use) {
   return [...outletsOf(node, from.path), ...(node.isVirtualNode ? gettersOf(use) : [])];
 }
 
+/** The same text for the same outlet, reached through the same subgraph nodes. */
+export const keyOf = ({ graph, node, slot, path }) => [graph.id, node.id, slot, ...path.map(({ id }) => id)].join();
+
 /** These uses and all that come after them, each once. The walk does not go on from one that `stopsAt` accepts. */
 export function follow(uses, stopsAt = () => false) {
   const [found, seen] = [[...uses], new Set()];
   for (const use of found) {
     for (const outlet of stopsAt(use) ? [] : outletsAfter(use)) {
-      const key = [outlet.graph.id, outlet.node.id, outlet.slot, ...outlet.path.map(({ id }) => id)].join();
+      const key = keyOf(outlet);
       if (!seen.has(key)) found.push(...usesOf(outlet));
       seen.add(key);
     }

@@ -3,7 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const SECONDS = { info: 8, success: 20, warn: 20, error: 60 };
-const QUEUE_POLL_MS = 100;
+const [QUEUE_POLL_MS, QUEUE_PATIENCE_MS] = [100, 120_000];
 const OUR_ERRORS = /\.Octavo\w*Error$/; // errors.py holds every subclass to such a name
 
 /** `detail` is shown as plain text. */
@@ -26,17 +26,26 @@ api.addEventListener("execution_error", ({ detail: { exception_type, exception_m
   if (OUR_ERRORS.test(exception_type)) toast("error", "Octavo", exception_message.trim());
 });
 
-// It hides a node's reason for refusing to be queued too, and sends no event when that happens.
-let isQueueing = false;
-api.addEventListener("promptQueueing", async () => {
-  if (isQueueing) return;
-  isQueueing = true;
-  do await new Promise((resolve) => setTimeout(resolve, QUEUE_POLL_MS));
-  while (app.processingQueue);
-  isQueueing = false;
-  const ours = Object.values(app.lastNodeErrors ?? {}).filter((node) => node.class_type?.startsWith("Octavo"));
+function showRefusals(nodeErrors) {
+  const ours = Object.values(nodeErrors).filter((node) => node.class_type?.startsWith("Octavo"));
   for (const { type, details, extra_info } of ours.flatMap((node) => node.errors)) {
     if (type !== "custom_validation_failed") continue;
     toast("error", "Octavo", details.replace(`${extra_info.input_name} - `, ""));
   }
+}
+
+// It hides a node's reason for refusing to be queued too. No event tells of that, so its errors are watched until
+// there are new ones or the workflow is queued.
+let [watcher, deadline] = [undefined, 0];
+api.addEventListener("promptQueued", () => (deadline = 0));
+api.addEventListener("promptQueueing", () => {
+  const before = app.extensionManager.lastNodeErrors;
+  deadline = Date.now() + QUEUE_PATIENCE_MS;
+  clearInterval(watcher);
+  watcher = setInterval(() => {
+    const errors = app.extensionManager.lastNodeErrors;
+    const areNew = errors && errors !== before;
+    if (areNew || Date.now() > deadline) clearInterval(watcher);
+    if (areNew) showRefusals(errors);
+  }, QUEUE_POLL_MS);
 });

@@ -1,8 +1,9 @@
 // Where Accelerate belongs in the open workflow, and how it should be set. Nothing here edits the workflow.
-import { allNodes, isOn, valuesOf } from "./graphs.js";
+import { allNodes, isOn, linkInto, valuesOf } from "./graphs.js";
 import {
   follow,
   isSampling,
+  keyOf,
   outletsAfter,
   outletsOf,
   reachesSampler,
@@ -10,7 +11,7 @@ import {
   usesAfter,
   usesOf,
 } from "./model_flow.js";
-import { ACCELERATE, isModel, QUANTIZERS } from "./readers.js";
+import { ACCELERATE, isModel, isOptional, QUANTIZERS } from "./readers.js";
 
 const MODEL_FILE = /\.(safetensors|sft|gguf|ckpt|pt|pth|bin)$/i;
 const SETS_PRECISION = [...QUANTIZERS, "OctavoLoadDiffusionModel", "OctavoLoadCheckpoint"];
@@ -27,10 +28,24 @@ function namesOf(uses) {
 
 /** The connected outputs at which models start. Not those that unpack a model from a bundle, or switch between two. */
 function sources() {
-  const makers = allNodes().filter((node) => !node.subgraph && !node.isVirtualNode && !node.inputs?.some(isModel));
+  const isUnused = (node, input) => isOptional(node, input) && !linkInto(node, input); // as a loader's model_override
+  const takesModel = (node) => node.inputs?.some((input) => isModel(input) && !isUnused(node, input));
+  const makers = allNodes().filter((node) => !node.subgraph && !node.isVirtualNode && !takesModel(node));
   const outlets = makers.flatMap((node) => outletsOf(node)).filter(givesModel);
   const reached = new Set(follow(outlets.flatMap(usesOf)).map((use) => use.node));
   return outlets.filter((outlet) => !reached.has(outlet.node) && usesOf(outlet).length > 0);
+}
+
+/** The switches between loaders that are worked by muting all but one. An Accelerate straight before one would fail
+ * with its loader muted, so it goes after. Not if an Octavo node is before it, as its models then differ in settings. */
+function loaderSwitches(starts) {
+  const isSwitch = ({ node, input, role }) =>
+    node && role === "indifferent" && isOptional(node, input) && node.outputs?.some(isModel);
+  const switchesIn = (uses) => [...new Set(uses.filter(isSwitch).map((use) => use.node))];
+  const reached = starts.flatMap((start) => switchesIn(follow(usesOf(start))));
+  const ours = allNodes().filter((node) => [ACCELERATE, ...SETS_PRECISION].includes(node.type));
+  const afterOurs = switchesIn(ours.flatMap(usesAfter));
+  return reached.filter((node, index) => reached.indexOf(node) < index && !afterOurs.includes(node));
 }
 
 /** A loader's files, or its title if it names none or gives several models. */
@@ -56,22 +71,22 @@ function settingsFor(use) {
   return { values, words: `${choosers.length ? kept : "at int8"}, with ${attention}` };
 }
 
-/** The earliest outlets from which some links lead to samplers and to nothing that keeps the model, with those uses. */
-function placesFrom(outlet, seen = []) {
-  if (seen.some(({ node, slot }) => node === outlet.node && slot === outlet.slot)) return [];
-  seen.push(outlet);
+/** The earliest outlets from which some links lead to samplers and to no use that `comesFirst`, with those uses. */
+function placesFrom(outlet, comesFirst, seen = new Set()) {
+  if (seen.has(keyOf(outlet))) return [];
+  seen.add(keyOf(outlet));
   // An edit inside a subgraph shows in every place that uses it, so the path is left out.
-  const mayChange = (use) => !follow([{ ...use, from: { ...outlet, path: [] } }]).some(isKeeping);
+  const mayChange = (use) => !follow([{ ...use, from: { ...outlet, path: [] } }]).some(comesFirst);
   const uses = usesOf(outlet);
   const free = givesModel(outlet) ? uses.filter(mayChange) : [];
   const mixed = uses.filter((use) => !free.includes(use) && !isSampling(use) && reachesSampler(use));
-  const later = mixed.flatMap(outletsAfter).flatMap((next) => placesFrom(next, seen));
+  const later = mixed.flatMap(outletsAfter).flatMap((next) => placesFrom(next, comesFirst, seen));
   return free.some(reachesSampler) ? [{ outlet, uses: free, ...settingsFor(free[0]) }, ...later] : later;
 }
 
 function aboutAccelerate(use) {
   if (!isOn(use.node)) return "its Accelerate node is switched off";
-  const isAsSaved = valuesOf(use.node, "precision").includes("as_saved") && !choosersBefore(use).length;
+  const isAsSaved = valuesOf(use.node, "precision").includes("as_saved") && !choosersBefore(use).some(isOn);
   return isAsSaved ? "its Accelerate is at as_saved; set its precision to int8 for full speed" : "already accelerated";
 }
 
@@ -81,7 +96,7 @@ function aboutPlace({ outlet, words }, loader) {
 }
 
 /** For one source: the `places` that get Accelerate, and `words` for the user. */
-function planFor(source) {
+function planFor(source, switches) {
   const first = usesOf(source);
   const all = follow(first);
   const [samplers, keepers] = [all.filter(isSampling), all.filter((use) => isKeeping(use) && !isQuantizer(use))];
@@ -98,7 +113,8 @@ function planFor(source) {
   const [places, words] = [[], accelerates.map(aboutAccelerate)];
   if (!accelerates.length) {
     const starts = last.length ? last.filter(({ node }) => isOn(node)).flatMap(outletsAfter) : [source];
-    places.push(...starts.flatMap((outlet) => placesFrom(outlet)));
+    const comesFirst = (use) => isKeeping(use) || (switches.includes(use.node) && reachesSampler(use));
+    places.push(...starts.flatMap((outlet) => placesFrom(outlet, comesFirst)));
     words.push(...places.map((place) => aboutPlace(place, source.node)));
     words.push(...last.filter(({ node }) => !isOn(node)).map(({ node }) => `its ${node.title} node is switched off`));
   }
@@ -118,8 +134,10 @@ function planFor(source) {
 /** The places for Accelerate, each { outlet, uses, values }, and a line for the user about each model. */
 export function planWorkflow() {
   const [places, lines] = [new Map(), new Set()];
-  for (const source of sources()) {
-    const plan = planFor(source);
+  const starts = sources();
+  const switches = loaderSwitches(starts);
+  for (const source of starts) {
+    const plan = planFor(source, switches);
     for (const place of plan.places) places.set(slotOf(place.outlet), place); // two models may share one
     lines.add(`${labelOf(source.node)}: ${[...new Set(plan.words)].join("; ")}.`);
   }

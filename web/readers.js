@@ -14,6 +14,12 @@ const ONLY_LOOKS = ["OctavoReport", "AddNoise"];
 export const isModel = (slot) => slot?.type === "MODEL";
 export const holdsModel = (slot) => HOLDS_MODEL.test(slot?.type);
 
+/** Whether a node is known to run without this input. Switches add such inputs as they are connected. */
+export function isOptional(node, input) {
+  const declared = node.constructor.nodeData?.input;
+  return Boolean(declared) && !node.subgraph && !Object.hasOwn(declared.required ?? {}, input.name);
+}
+
 /** The nodes of Use Everywhere, which hand what they take to the inputs that have no link. */
 export const isBroadcaster = (node) => /^Anything Everywhere/.test(node.type);
 

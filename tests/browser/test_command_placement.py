@@ -5,6 +5,7 @@ import json
 import pytest
 
 from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
+from comfyui_octavo.cli.support.linking import FOLDER_NAME
 from comfyui_octavo.cli.support.server import api_workflow
 from comfyui_octavo.demo import MODEL
 from support import snr
@@ -14,7 +15,7 @@ from support.server import draw_demo, official_template, pixels, shared_server
 
 LOADER = {"class_type": "UNETLoader", "inputs": {"unet_name": MODEL.name, "weight_dtype": "default"}}
 SAMPLING = {"steps": ["INT", {}], "sampler_name": [["euler"], {}]}
-OTHER_PACKS = {  # the inputs and outputs that matter, of nodes that people use
+OTHER_PACKS = {  # the inputs, outputs and optional inputs that matter, of nodes that people use
     "UltimateSDUpscale": ({"model": ["MODEL", {}], **SAMPLING}, ["IMAGE"]),
     "KSampler (Efficient)": ({"model": ["MODEL", {}], **SAMPLING}, ["MODEL", "LATENT"]),
     "ScheduledCFGGuider": ({"model": ["MODEL", {}]}, ["GUIDER", "SIGMAS"]),
@@ -25,11 +26,13 @@ OTHER_PACKS = {  # the inputs and outputs that matter, of nodes that people use
     "Anything Everywhere": ({"anything": ["*", {}]}, []),
     "TeaCache": ({"model": ["MODEL", {}], "steps": ["INT", {}]}, ["MODEL"]),
     "DepthEstimator": ({"model": ["MODEL", {}]}, ["IMAGE"]),
+    "FirstModel": ({}, ["MODEL"], {"any_01": ["MODEL", {}], "any_02": ["MODEL", {}]}),  # a switch, once connected
+    "FullLoader": ({}, ["MODEL"], {"model_override": ["MODEL", {}]}),
 }
 REGISTER = """async packs => {
-  for (const [name, [required, output]] of Object.entries(packs)) {
+  for (const [name, [required, output, optional]] of Object.entries(packs)) {
     const definition = {name, display_name: name, category: "test", description: "", python_module: "custom_nodes.x"};
-    await app.registerNodeDef(name, {...definition, input: {required}, output, output_name: output});
+    await app.registerNodeDef(name, {...definition, input: {required, optional}, output, output_name: output});
   }
   class SetNode extends LGraphNode {
     isVirtualNode = true;
@@ -53,11 +56,17 @@ BUILD = """chains => {
     return Object.assign(made[name], label && {title: label});
   };
   for (const chain of chains) chain.map(nodeFor).reduce((from, to) => {
-    const slot = Math.max(0, to.findInputSlotByType(from.outputs[0].type));
+    if (from.getOutputNodes(0)?.includes(to)) return to;
+    const slot = Math.max(0, to.findInputSlotByType(from.outputs[0].type, false, true));
     if (!from.connect(0, to, slot)) throw Error(`cannot connect ${to.type}`);
     return to;
   });
 }"""
+GROUP_MEMBERS = """() => app.graph.groups.map(group => {
+  app.graph.nodes.forEach(node => node.updateArea());
+  group.recomputeInsideNodes();
+  return group.nodes.map(node => node.type).sort();
+})"""
 INTO_SUBGRAPH = """types => {
   app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(node => types.includes(node.type))));
 }"""
@@ -170,6 +179,18 @@ def test_a_subgraph_that_serves_a_detector_too_is_not_edited(page):
     assert changed == ["KSampler", "ModelSamplingSD3"] and "and to no sampler" in said
 
 
+def test_each_use_of_a_subgraph_is_followed_to_its_own_sampler(page):
+    build(page, "UNETLoader > ModelSamplingSD3 > KSampler", "ModelSamplingSD3 > ModelSave")
+    use_twice = """() => {
+      const {node} = app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("ModelSamplingSD3")));
+      const add = type => app.graph.add(LiteGraph.createNode(type)), second = add(node.type);
+      app.graph.findNodesByType("UNETLoader")[0].connect(0, second, 0);
+      for (const type of ["KSamplerAdvanced", "ModelSave"]) second.connect(0, add(type), "model");
+    }"""
+    page.evaluate(use_twice)
+    assert accelerated(page)[1] == ["KSampler", "KSamplerAdvanced"]
+
+
 def test_a_link_straight_through_a_subgraph_is_followed_and_split(page):
     build(page, "UNETLoader > ModelSamplingSD3 > KSampler", "UNETLoader > ModelSave")
     page.evaluate(INTO_SUBGRAPH, ["ModelSamplingSD3", "ModelSave"])
@@ -198,6 +219,87 @@ def test_a_reroute_point_that_feeds_both_keeps_one_source(page):
     page.evaluate(share_a_point)
     assert accelerated(page)[1] == ["KSampler"]
     assert page.evaluate("[...app.graph.reroutes.values()].map(point => point.linkIds.size)") == [1]
+
+
+def test_the_node_stays_out_of_a_group_that_its_loader_is_not_in(page):
+    """Muting that group would cut the sampler off from its model."""
+    build(page, "UNETLoader > KSampler")
+    add_groups = """() => {
+      const [loader, sampler] = app.graph.nodes;
+      [loader.pos, sampler.pos] = [[0, 0], [3000, 0]];
+      for (const [title, pos, size] of [["All", [-900, -900], [5000, 2000]], ["Upscale", [300, -200], [900, 600]]])
+        app.graph.add(Object.assign(new LiteGraph.LGraphGroup(title), {pos, size}));
+    }"""
+    page.evaluate(add_groups)
+    accelerate(page)
+    assert sorted(page.evaluate(GROUP_MEMBERS)) == [[], ["KSampler", ACCELERATE, "UNETLoader"]]
+
+
+def test_the_node_joins_its_loaders_group_where_that_has_room(page):
+    """The nearest free place is outside it."""
+    build(page, "UNETLoader > KSampler")
+    add_group = """() => {
+      const [loader, sampler] = app.graph.nodes;
+      [loader.pos, sampler.pos] = [[0, 0], [3000, 0]];
+      app.graph.add(Object.assign(new LiteGraph.LGraphGroup("Load"), {pos: [-20, -80], size: [400, 900]}));
+    }"""
+    page.evaluate(add_group)
+    accelerate(page)
+    assert page.evaluate(GROUP_MEMBERS) == [[ACCELERATE, "UNETLoader"]]
+
+
+@pytest.mark.parametrize("before_switch", ["", " > LoraLoaderModelOnly"], ids=["straight", "with a LoRA"])
+def test_either_loader_of_a_switch_can_still_be_muted(page, before_switch):
+    build(page, "UNETLoader > FirstModel > KSampler", f"CheckpointLoaderSimple{before_switch} > FirstModel")
+    set_mode = "([type, mode]) => { app.graph.findNodesByType(type)[0].mode = mode; }"
+    page.evaluate(set_mode, ["CheckpointLoaderSimple", 2])
+    said, changed = accelerated(page)
+    assert changed == ["KSampler"] and "added Accelerate after FirstModel" in said
+    page.evaluate(set_mode, ["CheckpointLoaderSimple", 0])
+    page.evaluate(set_mode, ["UNETLoader", 2])
+    prompt = api_format(page)
+    assert prompt[node_id(prompt, ACCELERATE)]["inputs"]["model"] == [node_id(prompt, "FirstModel"), 0]
+    assert "already accelerated" in accelerate(page)
+
+
+def test_a_switchs_models_that_differ_in_settings_get_a_node_each(page):
+    build(page, "UNETLoader > FirstModel > KSampler", "OctavoLoadDiffusionModel > FirstModel")
+    accelerated(page)
+    assert sorted(settings(api_format(page))) == [("as_saved", "8-bit"), ("int8", "8-bit")]
+
+
+@pytest.mark.parametrize("chain", ["FullLoader", "UNETLoader > FullLoader"])
+def test_a_loader_with_an_optional_model_input_is_a_loader_while_that_is_empty(page, chain):
+    build(page, f"{chain} > KSampler")
+    assert accelerated(page)[1] == sorted([*chain.split(" > ")[1:], "KSampler"])
+    assert ours(api_format(page)) == [ACCELERATE]
+
+
+def test_a_dead_link_in_a_saved_workflow_is_not_followed(page):
+    """Its sampler's input has another link, which is the one that ComfyUI sends."""
+    build(page, "UNETLoader > KSampler", "CheckpointLoaderSimple > SAM3_Detect")
+    workflow = json.loads(page.evaluate("JSON.stringify(app.graph.serialize())"))
+    nodes = {node["type"]: node for node in workflow["nodes"]}
+    nodes["CheckpointLoaderSimple"]["outputs"][0]["links"].append(99)
+    workflow["links"].append([99, nodes["CheckpointLoaderSimple"]["id"], 0, nodes["KSampler"]["id"], 0, "MODEL"])
+    open_workflow(page, workflow)
+    assert accelerated(page)[1] == ["KSampler"]
+
+
+def test_links_are_not_read_from_slots_which_newer_front_ends_deprecate(page):
+    build(page, "UNETLoader > SetNode#m", "GetNode#m > KSampler#1", "UNETLoader > Anything Everywhere", "KSampler#2")
+    plan_and_watch = """async folder => {
+      const reads = [], {planWorkflow} = await import(`${folder}/placement.js`);
+      for (const {inputs, outputs} of app.graph.nodes) {
+        for (const [name, slots] of [["link", inputs], ["links", outputs]]) for (const slot of slots) {
+          let value = slot[name];
+          const get = () => (Error().stack.split("\\n")[2].includes(folder) && reads.push(name), value);
+          Object.defineProperty(slot, name, {get, set: next => value = next});
+        }
+      }
+      return [planWorkflow().places.length, reads];
+    }"""
+    assert page.evaluate(plan_and_watch, f"/extensions/{FOLDER_NAME}") == [1, []]
 
 
 def test_set_and_get_nodes_are_followed(page):

@@ -121,6 +121,40 @@ def test_saving_is_announced_once_with_its_folder_even_in_another_tab(page):
     assert not toasts(page).filter(has_text="saved").count()
 
 
+def test_a_prefix_is_expanded_as_on_comfyuis_own_save_node(page):
+    add_loader_and_save(page)
+    expand_on_both = """prefixes => {
+      const [loader, ours] = app.graph.nodes, theirs = app.graph.add(LiteGraph.createNode("ModelSave"));
+      loader.title = "Mine";
+      loader.widgets.find(widget => widget.name === "keep_float").value = 'a/b:*"c';
+      const RealDate = Date;
+      window.Date = class extends RealDate { constructor() { super(2031, 2, 4, 15, 6, 7); } };
+      try {
+        return [ours, theirs].map(node => prefixes.map(value => {
+          const prefix = node.widgets.find(widget => widget.name === "filename_prefix");
+          return Object.assign(prefix, {value}).serializeValue();
+        }));
+      } finally { window.Date = RealDate; }
+    }"""
+    dates = ["%date:yyyy-MM-dd hh-mm-ss%", "%date:yy M d h m s%/%date:MMM%"]
+    widgets = [f"%{LOADER}.precision%", "%Mine.keep_float%", "%Mine.precision.more%", "%Mine.none%", "%None.seed%"]
+    ours, theirs = page.evaluate(expand_on_both, [*dates, *widgets, "%year%_%Mine%_100%"])
+    assert ours == theirs and ours[0] == "2031-03-04 15-06-07" and ours[3] == "a_b___c"
+
+
+def test_a_refusal_to_queue_is_on_screen_though_the_server_is_slow(page):
+    add_loader_and_save(page)
+    set_widget(page, "OctavoSaveModel", "filename_prefix", "../slow")
+    held = []
+    page.route("**/api/prompt", lambda route: held.append(route), times=1)
+    record_toasts(page)
+    with page.expect_request("**/api/prompt"):
+        page.evaluate("() => { app.queuePrompt(0); }")
+    page.wait_for_timeout(1000)
+    held[0].continue_()
+    assert len(wait_for_toasts(page, "../slow")) == 1
+
+
 @pytest.mark.parametrize("fault", ["in the loader", "in the prefix"])
 def test_a_refusal_is_on_screen_and_the_last_saved_file_is_not(page, fault):
     (shared_server().base / "output" / "octavo_recipes").mkdir(parents=True, exist_ok=True)
