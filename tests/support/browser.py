@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+_TOAST = ".p-toast-message, [data-toast-kind]"  # in older and newer front ends
 _SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Workflow.Persist": False}
 
 
@@ -68,19 +69,20 @@ def node_boxes(page):
 
 
 def toasts(page):
-    return page.locator(".p-toast-message")
+    return page.locator(_TOAST)
 
 
 def record_toasts(page):
     """Clear the toasts, and from now on keep each new one's text, since a toast may go before a test looks."""
     clear_toasts(page)
     page.evaluate(
-        """() => {
+        """toast => {
           window.seenToasts = new Map();
-          const note = () => document.querySelectorAll(".p-toast-message").forEach(t => seenToasts.set(t, t.innerText));
+          const note = () => document.querySelectorAll(toast).forEach(t => seenToasts.set(t, t.innerText));
           window.toastWatcher ??= new MutationObserver(note);
           toastWatcher.observe(document.body, {childList: true, subtree: true});
-        }"""
+        }""",
+        _TOAST,
     )
 
 
@@ -92,8 +94,8 @@ def wait_for_toasts(page, words=""):
 
 
 def clear_toasts(page):
-    page.evaluate("app.extensionManager.toast.removeAll()")
-    page.wait_for_function("!document.querySelector('.p-toast-message')")
+    page.evaluate("() => { const {toast} = app.extensionManager; (toast.dismissAll ?? toast.removeAll)(); }")
+    page.wait_for_function("toast => !document.querySelector(toast)", arg=_TOAST)
 
 
 def run(page):
