@@ -37,7 +37,7 @@ function sources() {
 }
 
 /** The switches between loaders that are worked by muting all but one. An Accelerate straight before one would fail
- * with its loader muted, so it goes after. Not if an Octavo node is before it, as its models then differ in settings. */
+ * with its loader muted, so it goes after. Not if an Octavo node is before it, as the settings then differ. */
 function loaderSwitches(starts) {
   const isSwitch = ({ node, input, role }) =>
     node && role === "indifferent" && isOptional(node, input) && node.outputs?.some(isModel);

@@ -32,11 +32,14 @@ function showText(node, output) {
   if (box && output?.text) box.value = output.text.join("\n");
 }
 
+const forgotten = new WeakMap(); // by node, the text that was last taken off it
+
 /** Take the results off these nodes, and out of what ComfyUI hands back on a change of tab. */
 function forget(isStale) {
   for (const [id, output] of Object.entries(app.nodeOutputs)) {
     const node = nodeOf(id);
-    if (!output?.text || !Object.hasOwn(NODES, node?.comfyClass ?? "") || !isStale(node)) continue;
+    if (!output?.text?.length || !Object.hasOwn(NODES, node?.comfyClass ?? "") || !isStale(node)) continue;
+    forgotten.set(node, output.text.join("\n"));
     output.text = [];
     showText(node, output);
   }
@@ -52,6 +55,13 @@ for (const event of ["execution_error", "execution_interrupted"]) {
 }
 // A workflow that ComfyUI refuses never starts, and must not look saved either.
 api.addEventListener("promptQueueing", () => forget((node) => node.comfyClass === "OctavoSaveModel"));
+// A cached run may end before its request is answered. Newer front ends then drop its results, so ours is put back.
+api.addEventListener("executed", ({ detail: { node: id, output } }) => {
+  const node = nodeOf(id);
+  if (!forgotten.has(node) || forgotten.get(node) !== output?.text?.join?.("\n")) return;
+  if (app.nodeOutputs[id]) app.nodeOutputs[id].text = output.text;
+  showText(node, output);
+});
 
 app.registerExtension({
   name: "octavo.text",

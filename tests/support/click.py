@@ -12,7 +12,7 @@ ACCELERATE, QUANTIZE = "OctavoAccelerate", "OctavoQuantizeModel"
 def accelerate(page, just_before=""):
     """Run the command, straight after the script `just_before`, and return the toasts so far."""
     record_toasts(page)
-    page.evaluate(f"() => {{ {just_before}; return {START}; }}")
+    page.evaluate(f"async () => {{ {just_before}; return {START}; }}")
     page.wait_for_function("[...seenToasts.values()].some(text => /^(Octavo (added|changed)|Accelerate)/.test(text))")
     return "\n".join(wait_for_toasts(page))
 
