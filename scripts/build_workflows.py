@@ -1,7 +1,7 @@
 """Rebuild workflows/ from workflow_graphs.py: each template, its thumbnail and its copy in API format.
 
 ComfyUI's own front end makes the nodes and writes both formats, so widget order and defaults are never guessed.
-Needs Chromium and the `dev` extra.
+Needs Chromium and the `dev` extra. With names, such as octavo_demo, as arguments, it rebuilds only those.
 """
 
 import json
@@ -25,12 +25,11 @@ from support.browser import api_format, new_workflow, node_boxes, open_page, ope
 BUILD = """({title, note, nodes, downloads}) => {
   const noteNode = LiteGraph.createNode("MarkdownNote", title);
   const made = {}, sizes = [
-    [/Save(Image|Video)|PreviewImage/, 340, 380], [/TextEncode$/, 300, 130], [/H3ImageToVideo/, 340, 280],
+    [/Save(Image|Video)|PreviewImage/, 340, 380], [/TextEncode$/, 300, 130], [/H3ImageToVideo|Image21/, 340, 280],
     [/(CLIP|UNET|Encoder|VAE)Loader|LoaderSimple|OctavoLoad|Lora/, 340, 0],
   ];
   for (const [id, {class_type, inputs, _meta}] of Object.entries(nodes)) {
     const node = made[id] = LiteGraph.createNode(class_type, _meta?.title);
-    if (!node) throw Error(`${title}: there is no node ${class_type}`);
     node.id = Number(id);
     app.graph.add(node);
     for (const [name, value] of Object.entries(inputs)) {
@@ -140,9 +139,15 @@ def write_json(path: Path, entries: dict[str, object]) -> None:
 def main() -> None:
     folder = PACKAGE / "workflows"
     with tempfile.TemporaryDirectory() as base, serve(Path(base)) as server, open_page(server) as page:
+        known = server.json("/object_info")
         for make in GRAPHS:
             graph: Graph = make()
             name = "octavo_" + make.__name__
+            if sys.argv[1:] and name not in sys.argv[1:]:
+                continue
+            if unknown := {node["class_type"] for node in graph.nodes.values()} - known.keys():
+                print(f"{name} is left as it was: this ComfyUI has no {', '.join(sorted(unknown))}.")
+                continue
             downloads = {key: graph.downloads(key) for key in graph.nodes}
             parts = {"title": graph.title, "note": graph.note, "nodes": graph.nodes, "downloads": downloads}
             new_workflow(page)  # in a used one, a node would get the values of an earlier node with its id

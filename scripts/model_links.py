@@ -33,10 +33,20 @@ _REPOSITORIES = {
         "split_files/text_encoders/qwen_2.5_vl_7b_fp8_scaled",
         "split_files/vae/qwen_image_vae",
     ],
+    "Comfy-Org/Qwen-Image-2.1": [
+        "diffusion_models/qwen_image_2.1_int8_convrot",
+        "text_encoders/qwen3vl_8b_int8_convrot",
+        "vae/qwen_image_2.1_vae_bf16",
+    ],
     "Comfy-Org/flux1-dev": ["flux1-dev"],
     "comfyanonymous/flux_text_encoders": ["clip_l", "t5xxl_fp16"],
     "Comfy-Org/flux2-klein": ["split_files/diffusion_models/flux-2-klein-4b"],
     "Comfy-Org/flux2-dev": ["split_files/vae/flux2-vae"],
+    "black-forest-labs/flux-3-image-klein-comfy": [
+        "diffusion_models/flux3-image-klein-int8-convrot",
+        "text_encoders/qwen3vl_4b_int8_convrot",
+        "vae/flux2-vae",
+    ],
     "stabilityai/stable-diffusion-xl-base-1.0": ["sd_xl_base_1.0"],
 }
 _DIRECTORIES = {  # of the files that their repository keeps in no folder
@@ -57,6 +67,8 @@ def _link(repository: str, path: str) -> dict[str, str]:
     }
 
 
-_ALL = [_link(repository, path) for repository, paths in _REPOSITORIES.items() for path in paths]
-LINKS = {link["name"]: link for link in _ALL}
-"""By file name, as an entry of a node's `properties.models`."""
+def link_to(name: str, preferred: str = "") -> dict[str, str]:
+    """A file as an entry of a node's `properties.models`: from the `preferred` repository, or the first that has it."""
+    repositories = sorted(_REPOSITORIES, key=lambda repository: repository != preferred)
+    links = (_link(repository, path) for repository in repositories for path in _REPOSITORIES[repository])
+    return next(link for link in links if link["name"] == name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from model_links import LINKS
+from model_links import link_to
 
 from comfyui_octavo.demo import MODEL, SUBJECTS
 from comfyui_octavo.quant.formats import AS_SAVED
@@ -27,6 +27,7 @@ class Graph:
     title: str
     note: str = ""
     nodes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    repository: str = ""  # where to download a file that several repositories offer
 
     def add(self, class_type: str, title: str = "", /, **inputs: object) -> Link:
         """Add a node and return its first output. Inputs that are left out take their defaults."""
@@ -71,7 +72,7 @@ class Graph:
     def downloads(self, key: str) -> list[dict[str, str]]:
         """One node's `properties.models`, from which ComfyUI offers the files that are missing."""
         names = [value for value in self.nodes[key]["inputs"].values() if str(value).endswith(".safetensors")]
-        return [LINKS[name] for name in names if name != MODEL.name]
+        return [link_to(name, self.repository) for name in names if name != MODEL.name]
 
     def describe(self, summary: str) -> None:
         """Write the note: the summary, and where each model file of the graph goes."""
@@ -256,6 +257,18 @@ def qwen_image() -> Graph:
     return g
 
 
+def qwen_image21() -> Graph:
+    g = Graph("Qwen-Image 2.1")
+    model = g.load("qwen_image_2.1_int8_convrot.safetensors")
+    clip = g.encoder("qwen3vl_8b_int8_convrot.safetensors", "qwen_image")
+    text = g.add("TextEncodeQwenImage21", "Prompt", clip=clip, prompt=PROMPT)
+    latent = g.add("EmptyLatentImage", width=1024, height=1024)
+    samples = g.sample(model, latent_image=latent, steps=25, positive=text, negative=[text[0], 1])
+    g.save(samples, g.vae("qwen_image_2.1_vae_bf16.safetensors"))
+    g.describe("Qwen-Image 2.1, which needs ComfyUI 0.37.2 or later. Accelerate runs the int8 file.")
+    return g
+
+
 def flux1() -> Graph:
     g = Graph("Flux.1")
     model = g.load("flux1-dev.safetensors")
@@ -277,6 +290,16 @@ def flux2_klein() -> Graph:
     return g
 
 
+def flux3() -> Graph:
+    g = Graph("Flux 3 Klein", repository="black-forest-labs/flux-3-image-klein-comfy")
+    model = g.load("flux3-image-klein-int8-convrot.safetensors")
+    prompts = g.prompts(g.encoder("qwen3vl_4b_int8_convrot.safetensors", "flux3"), negative=False)
+    latent = g.add("EmptyFlux2LatentImage", width=1024, height=1024)
+    g.save(g.sample(model, latent_image=latent, steps=16, **prompts), g.vae("flux2-vae.safetensors"))
+    g.describe("The distilled Flux 3 Klein, which needs ComfyUI 0.41 or later. Accelerate runs the int8 file.")
+    return g
+
+
 def sdxl() -> Graph:
     g = Graph("SDXL")
     checkpoint = g.add("OctavoLoadCheckpoint", ckpt_name="sd_xl_base_1.0.safetensors", precision="int8")
@@ -293,6 +316,6 @@ def sdxl() -> Graph:
 
 GRAPHS: tuple[Callable[[], Graph], ...] = (
     *(demo, compare, benchmark, calibrate),
-    *(minimax_h3, ltx2, wan22, z_image, krea2, qwen_image, flux1, flux2_klein, sdxl),
+    *(minimax_h3, ltx2, wan22, z_image, krea2, qwen_image, qwen_image21, flux1, flux2_klein, flux3, sdxl),
     *(small_gpu, lora),
 )

@@ -23,7 +23,7 @@ from support.click import (
     settings,
     without_accelerate,
 )
-from support.server import WORKFLOWS, draw_demo, official_template, pixels, shared_server
+from support.server import WORKFLOWS, draw_demo, lacks_a_node, official_template, pixels, shared_server
 
 QUESTION = "**/octavo/machine"
 FASTEST = ("int8", "8-bit")
@@ -84,7 +84,7 @@ def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page)
     page.evaluate("() => { app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('UNETLoader'))); }")
 
     record_toasts(page)
-    page.locator(".comfy-menu-button-wrapper").click()
+    page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").click()
     page.get_by_role("menuitem", name="Octavo").hover()
     page.get_by_role("menuitem", name="Accelerate this workflow").click()
     (said,) = wait_for_toasts(page, "Octavo added")
@@ -102,6 +102,25 @@ def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page)
     wait_for_toasts(page, "s a step")  # the node is out of sight
     shown = page.evaluate("id => app.nodeOutputs[id]", node_id(after, "SaveImage"))
     assert 25 < snr(pixels(shared_server().pictures(shown)[0]), draw_demo(shared_server(), None)) < 80
+
+
+def test_the_right_click_menu_inside_a_subgraph_adds_the_node_and_undo_takes_it_back(page):
+    open_prompt(page, demo_prompt(None, "sailboat"))
+    go_inside = f"""() => {{
+      const {{subgraph, node}} = app.graph.convertToSubgraph(new Set(app.graph.findNodesByType("UNETLoader")));
+      {ACTIVE_TAB}.changeTracker.captureCanvasState();
+      app.canvas.openSubgraph(subgraph, node);
+    }}"""
+    page.evaluate(go_inside)
+    before = api_format(page)
+    record_toasts(page)
+    page.mouse.click(800, 780, button="right")
+    page.get_by_text("Accelerate this workflow").click()
+    wait_for_toasts(page, "Octavo added")
+    assert ours(api_format(page)) == [ACCELERATE]
+    page.keyboard.press("Control+z")
+    page.wait_for_function(f"!JSON.stringify({ACTIVE_TAB}.activeState).includes('Octavo')")
+    assert api_format(page) == before
 
 
 def test_one_undo_takes_back_every_node(page):
@@ -160,8 +179,17 @@ def test_an_accelerate_at_as_saved_is_left_and_the_user_is_told_to_set_int8(page
     assert api_format(page) == before
 
 
+def test_an_accelerate_at_as_saved_after_a_bypassed_quantizer_is_not_called_accelerated(page):
+    open_prompt(page, api_workflow("octavo_compare"))
+    page.evaluate("type => { app.graph.findNodesByType(type)[0].mode = 4; }", QUANTIZE)
+    said = accelerate(page)
+    assert "set its precision to int8" in said and "already accelerated" not in said
+
+
 @pytest.mark.parametrize("name", [name for name in WORKFLOWS if ACCELERATE in ours(api_workflow(name))])
 def test_our_templates_are_set_as_the_command_sets_them(page, name):
+    if lacks_a_node(name):
+        pytest.skip("needs a newer ComfyUI")
     prompt = api_workflow(name)
     open_prompt(page, without_accelerate(prompt))
     accelerate(page)
@@ -175,7 +203,9 @@ def test_a_files_name_is_shown_as_text(page):
 
 
 def test_a_workflow_is_accelerated_while_comfyui_still_opens_its_tab(page):
-    assert "added" in accelerate(page, just_before=load_script(demo_prompt(None, "sailboat")))
+    until_it_has_nodes = "while (!app.graph.nodes.length) await new Promise(resolve => setTimeout(resolve))"
+    load = load_script(demo_prompt(None, "sailboat"))
+    assert "added" in accelerate(page, just_before=f"{load}; {until_it_has_nodes}")
     page.wait_for_function(f"{ACTIVE_TAB} !== lastTab")
     assert ours(api_format(page)) == [ACCELERATE]
 

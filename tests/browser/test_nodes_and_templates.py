@@ -10,7 +10,7 @@ from comfyui_octavo.cli.support.demo_run import node_id
 from comfyui_octavo.cli.support.linking import FOLDER_NAME, PACKAGE
 from comfyui_octavo.cli.support.server import api_workflow
 from support.browser import api_format, new_workflow, node_boxes, use_node_style
-from support.server import WORKFLOWS, shared_server
+from support.server import WORKFLOWS, lacks_a_node, shared_server
 
 SCREEN_POINT = """([type, method]) => {
   const point = app.graph.findNodesByType(type)[0][method](0), {scale, offset} = app.canvas.ds;
@@ -90,6 +90,8 @@ def test_nodes_are_added_wired_explained_and_run(page):
 
 @pytest.mark.parametrize("name", WORKFLOWS)
 def test_a_workflow_opens_as_its_api_reference(page, name):
+    if lacks_a_node(name):
+        pytest.skip("needs a newer ComfyUI")
     drop(page, f"{name}.json", "application/json", (PACKAGE / "workflows" / f"{name}.json").read_bytes())
     assert (
         page.evaluate("app.graph.nodes.map(n => n.type).filter(type => !LiteGraph.registered_node_types[type])") == []
@@ -108,7 +110,7 @@ def test_templates_open_with_readable_text_and_no_overlaps(page, modern, tmp_pat
     }"""
     use_node_style(page, modern)
     try:
-        for name in WORKFLOWS:
+        for name in itertools.filterfalse(lacks_a_node, WORKFLOWS):
             page.evaluate(as_a_template, [name, (PACKAGE / "workflows" / f"{name}.json").read_text(encoding="utf-8")])
             for (one, a), (other, b) in itertools.combinations(node_boxes(page).items(), 2):
                 overlap = all(a[i] < b[i] + b[i + 2] and b[i] < a[i] + a[i + 2] for i in (0, 1))

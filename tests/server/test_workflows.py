@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from comfyui_octavo.checkpoint.pipeline import on_disk
+from comfyui_octavo.cli.support.demo_run import node_id
 from comfyui_octavo.cli.support.linking import FOLDER_NAME, PACKAGE
 from comfyui_octavo.cli.support.server import api_workflow
 from comfyui_octavo.quant.formats import Fp8, Int8
@@ -21,15 +22,21 @@ from support.server import WORKFLOWS, official_template, official_templates, sha
 FAMILY = {
     "octavo_flux1": "flux",
     "octavo_flux2_klein": "klein",
+    "octavo_flux3": "flux3",
     "octavo_krea2": "krea2",
     "octavo_lora": "krea2",
     "octavo_ltx2": "ltx2",
     "octavo_minimax_h3": "h3",
     "octavo_qwen_image": "qwen",
+    "octavo_qwen_image21": "qwen21",
     "octavo_sdxl": "sdxl",
     "octavo_small_gpu": "z_image",
     "octavo_wan22": "wan",
     "octavo_z_image": "z_image",
+}
+NEWER = {  # than the oldest ComfyUI, with the official template that each follows
+    "octavo_flux3": "image_flux3_klein_distilled_t2i",
+    "octavo_qwen_image21": "image_qwen_image_2_1_t2i",
 }
 WITH_THE_DEMO_MODEL = {"octavo_benchmark", "octavo_calibrate", "octavo_compare", "octavo_demo"}  # test_demo.py
 LOADERS = ("UNETLoader", "CheckpointLoaderSimple", "OctavoLoadCheckpoint")
@@ -40,11 +47,35 @@ def template(name):
     return json.loads((PACKAGE / "workflows" / f"{name}.json").read_text(encoding="utf-8"))
 
 
-def downloads(workflow):
+def nodes_of(workflow):
     graphs = [workflow, *workflow.get("definitions", {}).get("subgraphs", [])]
-    return [
-        file for graph in graphs for node in graph["nodes"] for file in node.get("properties", {}).get("models", [])
-    ]
+    return [node for graph in graphs for node in graph["nodes"]]
+
+
+def downloads(workflow):
+    return [file for node in nodes_of(workflow) for file in node.get("properties", {}).get("models", [])]
+
+
+def note_of(name):
+    [note] = (node["widgets_values"][0] for node in template(name)["nodes"] if node["type"] == "MarkdownNote")
+    return note
+
+
+def is_too_new(name):
+    return name in NEWER and FAMILY[name] not in families.FAMILIES
+
+
+def with_an_older_encoder(prompt):
+    """The text encoder is all that keeps an older ComfyUI from accepting a newer family's workflow."""
+    for key, node in prompt.items():
+        inputs = node["inputs"]
+        if node["class_type"] == "CLIPLoader":
+            inputs["type"] = "flux2"
+        elif node["class_type"] == "TextEncodeQwenImage21":
+            prompt[key] = {"class_type": "CLIPTextEncode", "inputs": {"clip": inputs["clip"], "text": inputs["prompt"]}}
+        elif node["class_type"] == "KSampler":
+            inputs["negative"] = [inputs["negative"][0], 0]
+    return prompt
 
 
 def model_paths(name):
@@ -91,6 +122,10 @@ def shrunk(name):
             save_file(models.lora(families.load(family), share=0.3), paths[inputs["lora_name"]])
         elif kind == "CLIPTextEncode":
             put(key, "StandInText", text=inputs["text"], family=family)
+        elif kind == "TextEncodeQwenImage21":
+            put(key, "StandInText", text=inputs["prompt"], family=family)
+            sampler = prompt[node_id(prompt, "KSampler")]["inputs"]
+            sampler["negative"] = sampler["positive"]  # the stand-in has one output
         elif kind == "MiniMaxH3ImageToVideo":
             put(key, "StandInText", text=inputs["prompt"], family=family)
             put("latent", "EmptyMiniMaxH3LatentAV", width=128, height=128, length=5)
@@ -117,7 +152,8 @@ def without_octavo(prompt):
 def test_the_server_accepts_the_workflow_once_the_files_that_it_offers_are_there(name):
     for path in model_paths(name).values():
         path.touch()
-    assert shared_server().json("/stand_in/validate", api_workflow(name)) == {"valid": True, "errors": {}}
+    prompt = with_an_older_encoder(api_workflow(name)) if is_too_new(name) else api_workflow(name)
+    assert shared_server().json("/stand_in/validate", prompt) == {"valid": True, "errors": {}}
 
 
 def test_every_download_is_one_that_an_official_template_offers():
@@ -131,8 +167,24 @@ def test_every_download_is_one_that_an_official_template_offers():
         assert ours and ours <= official, name
 
 
+@pytest.mark.parametrize(("name", "source"), NEWER.items())
+def test_a_newer_familys_template_has_the_official_ones_files_encoder_and_comfyui_version(name, source):
+    ours, official = template(name), official_template(source)
+    assert all(file in downloads(official) for file in downloads(ours))
+    theirs = [(node["type"], node.get("widgets_values")) for node in nodes_of(official)]
+    for node in ours["nodes"]:
+        if node["type"].endswith("Loader"):
+            assert (node["type"], node["widgets_values"]) in theirs
+        elif "Encode" in node["type"] or "Latent" in node["type"]:
+            assert (node["type"], len(node["widgets_values"])) in [(kind, len(values or [])) for kind, values in theirs]
+    [entry] = (each for group in official_template("index") for each in group["templates"] if each["name"] == source)
+    assert f"ComfyUI {entry['minComfyUIVersion'].removesuffix('.0')} or later" in note_of(name)
+
+
 @pytest.mark.parametrize("name", sorted(set(WORKFLOWS) - WITH_THE_DEMO_MODEL))
 def test_the_workflow_runs_accelerated_on_a_small_model_and_stays_close_to_stock(name):
+    if is_too_new(name):
+        pytest.skip("needs a newer ComfyUI")
     server, prompt = shared_server(), shrunk(name)
     accelerate = [key for key, node in prompt.items() if node["class_type"] == "OctavoAccelerate"]
     reports = {f"report{key}": {"class_type": "OctavoReport", "inputs": {"model": [key, 0]}} for key in accelerate}
@@ -177,5 +229,5 @@ def test_the_help_pages_match_the_schemas(tmp_path):
 
 
 def test_the_sdxl_note_says_that_steps_gain_little():
-    [note] = (node["widgets_values"][0] for node in template("octavo_sdxl")["nodes"] if node["type"] == "MarkdownNote")
+    note = note_of("octavo_sdxl")
     assert "take about as long" in note and "Benchmark (Octavo)" in note

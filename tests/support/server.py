@@ -23,7 +23,7 @@ import torch
 
 from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
 from comfyui_octavo.cli.support.linking import PACKAGE
-from comfyui_octavo.cli.support.server import serve
+from comfyui_octavo.cli.support.server import api_workflow, serve
 
 WORKFLOWS = sorted(path.stem for path in (PACKAGE / "workflows").glob("*.json"))
 
@@ -37,6 +37,12 @@ def shared_server():
     (base / "custom_nodes").mkdir()
     shutil.copy(Path(__file__).with_name("stand_in_nodes.py"), base / "custom_nodes")
     return stack.enter_context(serve(base, ["--preview-method", "latent2rgb"]))
+
+
+def lacks_a_node(name):
+    """Whether a shipped workflow has one of the nodes that came after the oldest ComfyUI, and this one lacks it."""
+    newer = {node["class_type"] for node in api_workflow(name).values()} & {"TextEncodeQwenImage21"}
+    return any(not shared_server().json(f"/object_info/{kind}") for kind in newer)
 
 
 def _official_folder():
