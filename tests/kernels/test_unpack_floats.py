@@ -64,7 +64,9 @@ def test_each_code_is_the_rotated_value_to_little_more_than_half_a_step(ops, sou
     assert ((values(unpacked.codes, unpacked.scale) - rotated).abs() <= (0.5 + slack) * steps + 1e-30).all()
     ideal = (rotated / steps).nan_to_num().round() * steps
     if ON_GPU or slack < 1:
-        assert snr(values(unpacked.codes, unpacked.scale), rotated) > snr(ideal, rotated) - (0.3 if slack < 0.5 else 0.5)
+        assert snr(values(unpacked.codes, unpacked.scale), rotated) > snr(ideal, rotated) - (
+            0.3 if slack < 0.5 else 0.5
+        )
 
 
 @both_ops
