@@ -16,7 +16,7 @@ from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
 from .check import agrees
 from .dump import explain_plan, explain_refusal
-from .graph import Attention, Collection, Failed, Graph, Leaf, Unsupported
+from .graph import Attention, Collection, Failed, Graph, Leaf, Unsupported, Untraceable
 from .host import Host
 from .run.piecewise import Piece, Pieces
 from .run.plan import Plan
@@ -40,6 +40,13 @@ class _Block(NamedTuple):
     tree: Tree
     modules: tuple[nn.Module, ...]
     method: str
+
+
+class _Refusal(NamedTuple):
+    """An `Unsupported` as it is cached, without the traceback that holds a call's tensors."""
+
+    kind: type[Unsupported]
+    reason: str
 
 
 def _share_memory(plan: Plan, values: list[Any]) -> bool:
@@ -79,10 +86,10 @@ class Fuser:
         self._definitions = Definitions()
         self._trees: weakref.WeakKeyDictionary[nn.Module, tuple[Tree, int]] = weakref.WeakKeyDictionary()
         self._signatures: dict[Hashable, int] = {}
-        self._calls: dict[Hashable, Plan | Piece | str] = {}
+        self._calls: dict[Hashable, Plan | Piece | _Refusal] = {}
 
     def _forget_refusals(self) -> None:
-        self._calls = {key: plan for key, plan in self._calls.items() if isinstance(plan, Plan)}
+        self._calls = {key: plan for key, plan in self._calls.items() if not isinstance(plan, _Refusal)}
 
     def _tree(self, block: nn.Module, vocabulary: Vocabulary) -> tuple[Tree, int]:
         """The block's tree, and a number for its signature."""
@@ -110,22 +117,12 @@ class Fuser:
         modules = (block, *tree.descendants)
         if tree.patched:
             raise Unsupported(f"another node has replaced its {quoted(tree.patched)}")
-        variables = tuple([vars(modules[index]).get(name) for index, name in tree.variables])
-        arguments = Arguments((args, tuple(kwargs.items()), variables), vocabulary, self._host.package, tree.numbers)
+        given = args, tuple(kwargs.items()), _variables(tree, modules)
+        arguments = Arguments(given, vocabulary, self._host.package, tree.numbers)
         key = (signature, method, arguments.key, torch.is_autocast_enabled())
         plan = self._calls.get(key)
         if plan is None:
-            try:
-                plan = self._first_call(_Block(tree, modules, method), arguments, args, kwargs)
-            except VocabularyGrew:
-                plan = None
-            except Unsupported as reason:
-                if self._is_shortening:  # it says nothing about a real call of that length
-                    raise
-                plan = str(reason)
-                explain_refusal(block, plan)
-                if isinstance(reason, Failed):
-                    self._failures.add((signature, plan), plan)
+            plan = self._new_call(_Block(tree, modules, method), signature, arguments, args, kwargs)
             if plan is None:
                 return self.prepare(block, args, kwargs, method)
             self._calls[key] = plan
@@ -133,10 +130,40 @@ class Fuser:
             if plan.changed_slots and _share_memory(plan, arguments.values):
                 raise Unsupported(_SHARES_MEMORY)
             return plan, lambda: plan.run(self._host, modules, tree.smoothing, arguments.values)
-        if isinstance(plan, str) or type(block) in self._interrupted:
-            raise Unsupported(plan if isinstance(plan, str) else self._interrupted[type(block)])
+        if isinstance(plan, _Refusal):
+            raise plan.kind(plan.reason)
+        if type(block) in self._interrupted:
+            raise Unsupported(self._interrupted[type(block)])
         pieces = Pieces()
         return pieces, lambda: self._run_pieces(_Block(tree, modules, method), plan, arguments.values, pieces)
+
+    def _new_call(
+        self, block: _Block, signature: int, arguments: Arguments, args: tuple, kwargs: dict[str, Any]
+    ) -> Plan | Piece | _Refusal | None:
+        """What to cache for a new kind of call. None if it must be described again.
+
+        A closure that cannot be recorded, such as one that fills a cache, differs for every block and prompt. So its
+        refusal stands for every call with a closure like it, until that is due to be tried again.
+        """
+        closures = arguments.closures()
+        for closure in closures:
+            if (signature, closure) in self._failures:
+                raise Untraceable(self._failures[signature, closure])
+        try:
+            return self._first_call(block, arguments, args, kwargs)
+        except VocabularyGrew:
+            return None
+        except Unsupported as refusal:
+            if self._is_shortening:  # it says nothing about a real call of that length
+                raise
+            kind, reason = type(refusal), str(refusal)
+            explain_refusal(block.modules[0], reason)
+            if kind is Failed:
+                self._failures.add((signature, reason), reason)
+            for code, types in closures:
+                if code in refusal.stopped_in and kind is Untraceable:
+                    self._failures.add((signature, (code, types)), reason)
+            return _Refusal(kind, reason)
 
     def _first_call(self, block: _Block, arguments: Arguments, args: tuple, kwargs: dict[str, Any]) -> Plan | Piece:
         """The checked plan for a new kind of call, or its first piece if it has leaves."""

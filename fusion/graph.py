@@ -9,6 +9,7 @@ Throughout this package, an operator's `index` is its place in `Graph.ops`.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,15 @@ import torch
 
 class Unsupported(Exception):
     """The block must run its own code. The message completes "it runs unfused, because ..."."""
+
+    def __init__(self, reason: str, stopped_in: frozenset[CodeType] = frozenset()) -> None:
+        """`stopped_in` has the functions that were running when a recording stopped."""
+        super().__init__(reason)
+        self.stopped_in = stopped_in
+
+
+class Untraceable(Unsupported):
+    """The reason is what the host's own code does, so there is nothing that the user could change."""
 
 
 class Failed(Unsupported):

@@ -91,3 +91,21 @@ def _fresh_start(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(autotune, "path", lambda: races)
     torch.manual_seed(0)
     forget_warnings()
+
+
+@pytest.fixture
+def own_fuser(monkeypatch):
+    """Accelerate starts with no recording."""
+    from comfyui_octavo.host.accelerate import blocks
+
+    monkeypatch.setattr(blocks, "fuser", blocks.Fuser(blocks.ComfyHost()))
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """A list that gets an entry for each recording of a block."""
+    from comfyui_octavo.fusion.trace.leaves import Recorder
+
+    seen, record = [], Recorder.record
+    monkeypatch.setattr(Recorder, "record", lambda *args: seen.append(1) or record(*args))
+    return seen

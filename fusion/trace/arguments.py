@@ -6,9 +6,9 @@ tried to use it, so that a new seed, sigma or block number does not look like a 
 
 import enum
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ ATOMS = _FLAGS | {int, float, str, torch.device, torch.Size}
 class Vocabulary:
     """What recordings have been seen to read. It only grows."""
 
-    keys: set[Hashable] = field(default_factory=set)  # of dicts
+    keys: set[Hashable] = field(default_factory=set)  # of dicts, and the cells of closures
     attributes: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
@@ -44,6 +44,15 @@ def _activation_settings(module: nn.Module) -> list[tuple[str, Any]] | None:
     settings = [(name, value) for name, value in vars(module).items() if type(value) in ATOMS]
     others = (value for value in vars(module).values() if type(value) not in ATOMS)
     return settings if all(isinstance(value, dict | set) and not value for value in others) else None
+
+
+def _closure_values(function: FunctionType) -> Iterator[Any]:
+    """None for a variable that has not been set yet, or has been deleted."""
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            yield None
 
 
 class Arguments:
@@ -100,9 +109,8 @@ class Arguments:
             if (value.__module__ or "").startswith("torch"):
                 return ("constant", value)
             if kind is FunctionType and (home := value.__globals__.get("__name__", "")).startswith(self._prefix):
-                cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
                 defaults = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
-                return ("function", value.__code__, home, self._describe(cells), self._describe(defaults))
+                return ("function", value.__code__, home, self._cells(value), self._describe(defaults))
         elif kind.__module__ == nn.ReLU.__module__ and (settings := _activation_settings(value)):
             return ("activation", kind, *settings)
         elif kind.__module__.startswith(self._prefix) and not isinstance(value, nn.Module | Tensor | dict | list):
@@ -110,6 +118,20 @@ class Arguments:
                 return ("opaque", kind)
             return ("object", kind, *self._entries(attributes_of(value), self._vocabulary.attributes))
         return ("opaque", kind)
+
+    def _cells(self, function: FunctionType) -> tuple:
+        """A closure may hold its block's number, so an integer stays out until it is read."""
+        cells: list[Hashable] = []
+        for index, value in enumerate(_closure_values(function)):
+            name = function.__code__, index
+            is_unread = type(value) is int and name not in self._vocabulary.keys
+            cells.append(("unread", name) if is_unread else self._describe(value))
+        return ("tuple", *cells)
+
+    def closures(self) -> list[tuple[CodeType, tuple[type, ...]]]:
+        """Each function among the arguments, with the types of what it holds. These are the same at every size."""
+        functions = (value for value in self.values if type(value) is FunctionType)
+        return [(function.__code__, tuple(map(type, _closure_values(function)))) for function in functions]
 
     def _entries(self, entries: dict[Any, Any], read: set[Any]) -> list[tuple]:
         """(name, description) for those that are read, and (name,) for the rest."""

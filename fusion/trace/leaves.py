@@ -118,7 +118,7 @@ class Recorder(Tracer):
             args = tuple(map(self._with_a_slot, args))
             kwargs = {name: self._with_a_slot(value) for name, value in kwargs.items()}
             if torch.is_autocast_enabled(self.device.type):
-                self._refuse("it runs under autocast")
+                self._refuse("it runs under autocast", Unsupported)
             self._require_unchanged()
             self.leaves_met += 1
             if self.leaves_met < len(self._starts):

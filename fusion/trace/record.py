@@ -13,6 +13,7 @@ import functools
 import gc
 import operator
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -24,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...errors import first_line, quoted
-from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Part, Unsupported, View
+from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Part, Unsupported, Untraceable, View
 from ..host import Host
 from .arguments import ATOMS, Vocabulary
 from .shadow import Tree, named_tensors, other_attributes, shadow_tree
@@ -61,6 +62,7 @@ class Tracer(TorchDispatchMode):
         self._weights: list[tuple[Tensor, Parameter | str]] = []  # each with its fetch, or why it must not be read
         self._results: list[weakref.ref[Tensor]] = []
         self._unsupported: tuple[type[Unsupported], str] | None = None
+        self._stopped_in: frozenset[CodeType] = frozenset()
 
     def _start_graph(self) -> None:
         self._ops: list[Op] = []
@@ -80,7 +82,7 @@ class Tracer(TorchDispatchMode):
     def _call_leaf(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A stand-in for the result of a call that is not recorded."""
 
-    def _refuse(self, reason: str, kind: type[Unsupported] = Unsupported) -> NoReturn:
+    def _refuse(self, reason: str, kind: type[Unsupported] = Untraceable) -> NoReturn:
         self._unsupported = self._unsupported or (kind, reason)
         raise Abort
 
@@ -178,7 +180,8 @@ class Tracer(TorchDispatchMode):
         elif module.startswith("torch.nn.modules."):
             self.code[frame.f_code] = module
         elif package not in _TRUSTED and package not in self._host.libraries and not self._is_plumbing(module):
-            self._refuse(f"it calls {quoted(frame.f_code.co_name)} of {quoted(module)}, which is not ComfyUI's")
+            function = f"{quoted(frame.f_code.co_name)} of {quoted(module)}"
+            self._refuse(f"it calls {function}, which is not ComfyUI's", Unsupported)
 
     def _is_plumbing(self, module: str) -> bool:
         generated = module.startswith("namedtuple_")  # the constructor of any named tuple
@@ -188,6 +191,8 @@ class Tracer(TorchDispatchMode):
         sys.setprofile(None)
         try:
             return self._operator(func, args, kwargs or {})
+        except NotImplementedError:  # as for a copy to another device
+            self._refuse(f"it reads a tensor's values ({func})")
         except Exception as error:  # the block might catch it, and go on another way than it really does
             self._refuse(f"{func} cannot be recorded ({first_line(error)})", Failed)
         finally:
@@ -198,7 +203,7 @@ class Tracer(TorchDispatchMode):
         if name in _READS_VALUES:
             self._refuse("it reads a tensor's values")
         if torch.is_autocast_enabled(self._device.type):
-            self._refuse("it runs under autocast")
+            self._refuse("it runs under autocast", Unsupported)
         if name == "lift_fresh" and args[0].is_cpu and args[0].dim() == 0:  # a Python number, made a tensor
             func, args, kwargs = torch.ops.aten.scalar_tensor.default, (args[0].item(),), {"dtype": args[0].dtype}
             kwargs["device"] = META
@@ -330,10 +335,10 @@ class Tracer(TorchDispatchMode):
         self._first_state = self._state()
         try:
             return self._run(getattr(shadows[0], method), args, dict(keywords))
-        except Abort:
-            return None
-        except Exception as error:
-            self._unsupported = self._unsupported or (Failed, f"it cannot be recorded ({first_line(error)})")
+        except (Abort, Exception) as error:
+            self._stopped_in = frozenset(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+            if isinstance(error, Exception):
+                self._unsupported = self._unsupported or (Failed, f"it cannot be recorded ({first_line(error)})")
             return None
         finally:
             for code in self.code:
@@ -351,8 +356,10 @@ class Tracer(TorchDispatchMode):
         return graph
 
     def _raise_refusal(self) -> None:
-        if self._stand_ins.unknown:
-            raise Unsupported(f"it uses another node's object (a {quoted(self._stand_ins.unknown.__name__)})")
+        if unknown := self._stand_ins.unknown:
+            if unknown.__module__.partition(".")[0] == self._host.package:
+                raise Untraceable(f"it uses an object from outside it (a {quoted(unknown.__name__)})", self._stopped_in)
+            raise Unsupported(f"it uses another node's object (a {quoted(unknown.__name__)})")
         if self._unsupported:
             kind, reason = self._unsupported
-            raise kind(reason)
+            raise kind(reason, self._stopped_in)

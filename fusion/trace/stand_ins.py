@@ -132,6 +132,8 @@ class StandIns:
             return tuple(map(self._build, rest))
         if tag == "same":
             return self._built[rest[0]]
+        if tag == "unread":
+            return self.unread(rest[0], self._vocabulary.keys)
         slot = len(self._built)
         if tag in ("list", "dict", "object"):  # registered while empty, since they may hold themselves
             container = [] if tag == "list" else {} if tag == "dict" else object.__new__(rest.pop(0))

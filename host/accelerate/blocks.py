@@ -11,7 +11,7 @@ from torch import nn
 
 from ...errors import warn_once
 from ...fusion.fuser import Fuser
-from ...fusion.graph import Unsupported
+from ...fusion.graph import Unsupported, Untraceable
 from ...fusion.run.piecewise import Pieces
 from ...fusion.run.plan import Plan
 from ...fusion.trace.shadow import EntryPoint, is_own_method
@@ -102,11 +102,11 @@ class Block:
         parts = [name for name, part in (self._parts or {}).items() if part._fused]
         return f"{self._outcome}; fused by themselves: {', '.join(parts)}" if parts else str(self._outcome)
 
-    def step_back(self, module: nn.Module, reason: str) -> None:
+    def _step_back(self, module: nn.Module, reason: Unsupported) -> None:
         self._fused, self._outcome = False, f"not fused, because {reason}"
         for part in (self._parts or {}).values():
             part._fused = False
-        if not self._is_part:
+        if not self._is_part and not isinstance(reason, Untraceable):
             warn_once(f"some {type(module).__name__} blocks run unfused, because {reason}.")
 
     def run_method(
@@ -120,7 +120,7 @@ class Block:
                 raise Unsupported("another node has replaced its forward")
             plan, run = fuser.prepare(module, args, kwargs, method)
         except Unsupported as reason:
-            self.step_back(module, str(reason))
+            self._step_back(module, reason)
         else:
             comfy.ops.run_every_op()
             self._fused, self._outcome = True, plan

@@ -1,5 +1,6 @@
 """Calibrating a ComfyUI model: it runs under the host's own sampler, however the host has loaded it."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 import comfy.model_management
 import torch
 
-from ...calibration import Calibration, Settings, calibrate
+from ...calibration import Calibration, Run, Settings, calibrate
 from ...calibration.mixing import MEASURED_AT
 from ...checkpoint.layer import Layer
 from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
@@ -37,6 +38,8 @@ _SEEDS = (0x0C7A70, 0x0C7A71)  # of the noise that is fitted on, and of the nois
 _SPARE_BYTES = 8 << 30  # of free device memory, beyond what we would keep there
 # Wrappers under which a Linear's `forward` may not run.
 _SKIPS_LAYERS = (ACCELERATE_KEY, "torch.compile", *CACHES)
+# The option of ComfyUI's own node, without which Qwen-Image 2.1's blocks see the prompt only in the first run.
+_NO_PREFIX_CACHE = {"qwen_image21_cache": {"device": "off"}}
 
 
 def _runner(model: Patcher) -> Patcher:
@@ -44,7 +47,18 @@ def _runner(model: Patcher) -> Patcher:
     runner = without_wrappers(model, _SKIPS_LAYERS)
     runner.remove_injections("bypass_lora")
     runner.remove_additional_models("multigpu")
+    runner.model_options.setdefault("transformer_options", {}).update(_NO_PREFIX_CACHE)
     return runner
+
+
+def _runs(denoiser: Denoiser, steps: int, seed: int) -> list[Run]:
+    """Each step of a trajectory, with the blocks that run before the first, such as Flux 3's text blocks."""
+
+    def whole(step: Run) -> torch.Tensor:
+        denoiser.encode_conditioning()
+        return step()
+
+    return [functools.partial(whole, step) for step in denoiser.trajectory(steps, seed)]
 
 
 def _without_hooks(conditioning: Conditioning) -> Conditioning:
@@ -134,8 +148,7 @@ def calibrate_model(
         store = denoiser.device if roomy else torch.device("cpu")
         subject = subject_of(runner)
         with running_in_float(subject, rounded & planned.keys()):
-            fit_on = list(denoiser.trajectory(steps, _SEEDS[0]))
-            held_out = list(denoiser.trajectory(_HELD_OUT_STEPS, _SEEDS[1]))
+            fit_on, held_out = _runs(denoiser, steps, _SEEDS[0]), _runs(denoiser, _HELD_OUT_STEPS, _SEEDS[1])
             return calibrate(subject, plan, fit_on, held_out, settings, store, share_reporter(), size)
 
     scene = Scene(_without_hooks(positive), _without_hooks(negative), latent, cfg)

@@ -48,10 +48,19 @@ class Denoiser:
     model: Any  # what a k-diffusion sampler is given to call
     extra_args: Mapping[str, Any]
     sampling: Any
+    latent_shapes: list[torch.Size]  # of each stream, such as video and audio
 
     @property
     def device(self) -> torch.device:
         return self.model.latent_image.device
+
+    def encode_conditioning(self) -> None:
+        """Repeat what ComfyUI does to the conditioning before the first step, in which some models run blocks."""
+        guider, seed = self.model.inner_model, self.extra_args["seed"]
+        encode, latent = guider.inner_model.extra_conds, self.model.latent_image
+        given = {"latent_image": latent, "denoise_mask": None, "seed": seed, "latent_shapes": self.latent_shapes}
+        for name, conds in guider.conds.items():
+            comfy.samplers.encode_model_conds(encode, conds, self.model.noise, self.device, name, **given)
 
     def slope(self, x: Tensor, sigma: Tensor) -> Tensor:
         """One step's output: the direction in which Euler's method moves."""
@@ -75,7 +84,8 @@ def while_loaded(model: Patcher, scene: Scene, steps: int, seed: int, work: Call
     sampling, results = model.get_model_object("model_sampling"), []
 
     def sampler(denoiser: Any, x: Tensor, sigmas: Tensor, extra_args: Any, **_: Any) -> Tensor:
-        results.append(work(Denoiser(denoiser, extra_args, sampling)))
+        shapes = [stream.shape for stream in (samples.unbind() if samples.is_nested else [samples])]
+        results.append(work(Denoiser(denoiser, extra_args, sampling, shapes)))
         return x
 
     latent = scene.latent

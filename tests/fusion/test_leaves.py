@@ -20,7 +20,6 @@ from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.fusion.run.linear_step import FusedLinear
-from comfyui_octavo.fusion.trace import leaves
 from comfyui_octavo.host.accelerate import blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 
@@ -31,13 +30,6 @@ STEPS = 4
 def inference():
     with torch.inference_mode():
         yield
-
-
-@pytest.fixture
-def recordings(monkeypatch):
-    seen, original = [], leaves.Recorder.record
-    monkeypatch.setattr(leaves.Recorder, "record", lambda *args: seen.append(1) or original(*args))
-    return seen
 
 
 def block_of(kind, **options):

@@ -21,7 +21,6 @@ from comfyui_octavo.fusion import fuser
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.fusion.run import steps
-from comfyui_octavo.fusion.trace import leaves
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.kernels import allocation
 from comfyui_octavo.quant.formats import Int8
@@ -38,18 +37,11 @@ def run():
         yield lambda block, arguments: own.prepare(block, arguments, {})[1]()
 
 
-@pytest.fixture
-def recordings(monkeypatch):
-    seen, original = [], leaves.Recorder.record
-    monkeypatch.setattr(leaves.Recorder, "record", lambda *args: seen.append(1) or original(*args))
-    return seen
-
-
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
         ("reads_a_value", "reads a tensor's values"),
-        ("reads_a_list", "cannot be recorded"),
+        ("reads_a_list", "reads a tensor's values"),
         ("catches_the_error", "reads a tensor's values"),
         ("counts", "changes one of its arguments or attributes"),
         ("caches", "changes one of its arguments or attributes"),

@@ -22,11 +22,9 @@ from comfy.ldm.wan import model_multitalk
 from comfy_extras.nodes_nag import NAGuidance
 
 from comfyui_octavo.fusion import fuser
-from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.fusion.trace import leaves
 from comfyui_octavo.host.accelerate import accelerate, blocks, status
-from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.linear import Layer, OctavoLinear
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.formats import Int8
@@ -34,10 +32,7 @@ from comfyui_octavo.quant.plan import Options
 
 SAME = 35  # dB between two sound runs that round differently
 
-
-@pytest.fixture(autouse=True)
-def own_fuser(monkeypatch):
-    monkeypatch.setattr(blocks, "fuser", Fuser(ComfyHost()))
+pytestmark = pytest.mark.usefixtures("own_fuser")
 
 
 def quantized(name):

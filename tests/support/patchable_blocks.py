@@ -49,11 +49,33 @@ class Block(FutureBlock):
         h = options["patch"](self.a(x))
         return self.b(x * x.max().item() if h is None else h)
 
+    def attends_through(self, x, vec, rope, options, attend):
+        return x + self.b(attend(self.a(self.norm(x))))
+
     def forward_first(self, x):
         return self.forward_inner(x) + x
 
     def forward_inner(self, x):
         return self.b(F.silu(self.a(x)))
+
+
+class Cache:
+    def __init__(self):
+        self.blocks = {}
+
+    def put(self, index, tensor):
+        self.blocks[index] = tensor.to("cpu", copy=True)
+
+
+def attention_for(index, prefix, cache=None):
+    """As Qwen-Image 2.1 hands each block: it holds the block's number, and may fill a cache."""
+
+    def attend(h):
+        if cache is not None:
+            cache.put(index, h)
+        return optimized_attention(h, h[:, :prefix], h[:, :prefix], HEADS)
+
+    return attend
 
 
 class H3Block(h3.DiTBlock):
