@@ -5,6 +5,6 @@
 3. `run` replays the resulting steps as a plan, and `check` compares each distinct plan once with the block itself.
 
 `dump` prints a graph, its plan, and why each match failed. A block that cannot be fused raises `graph.Unsupported` with
-the reason, which the report shows. `fuser` ties these together and keeps the caches. What is particular to ComfyUI
-comes in through `host.Host`.
+the reason, which the report shows. `fuser` ties these together and keeps the plans, and `verdicts` the checks' results.
+What is particular to ComfyUI comes in through `host.Host`.
 """

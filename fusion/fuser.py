@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..errors import OctavoError, first_line, is_out_of_memory, quoted
+from ..errors import OctavoError, first_line, quoted
 from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
-from .check import agrees
 from .dump import explain_plan, explain_refusal
 from .graph import Attention, Collection, Failed, Graph, Leaf, Unsupported, Untraceable
 from .host import Host
@@ -26,12 +25,12 @@ from .trace.arguments import Arguments, Outcome, Vocabulary
 from .trace.definitions import Definitions
 from .trace.leaves import Recorder, Recording, Start, VocabularyGrew, next_guesses
 from .trace.shadow import Tree
+from .verdicts import SHARES_MEMORY, Verdicts
 
 _MOST_CALLS = 4096
 _USUAL_PLANS, _MOST_PLANS = 48, 1024
 _MOST_OUTCOMES = 64  # of one leaf
 _MOST_GUESSES = 24
-_SHARES_MEMORY = "it writes to an argument that shares its memory with another"
 
 
 class _Block(NamedTuple):
@@ -47,13 +46,6 @@ class _Refusal(NamedTuple):
 
     kind: type[Unsupported]
     reason: str
-
-
-def _share_memory(plan: Plan, values: list[Any]) -> bool:
-    """Whether an argument that the block writes to shares its storage with another, which a plan does not expect."""
-    storages = [values[slot].untyped_storage().data_ptr() for _, slot in plan.graph.inputs]
-    written = (values[slot] for slot in plan.changed_slots)
-    return any(x.numel() and storages.count(x.untyped_storage().data_ptr()) > 1 for x in written)
 
 
 def _variables(tree: Tree, modules: tuple[nn.Module, ...]) -> tuple:
@@ -75,9 +67,8 @@ class Fuser:
         self._vocabularies: dict[type, Vocabulary] = defaultdict(Vocabulary)  # by class of block
         self._plans: dict[Graph, Plan] = {}
         self._room, self._dropped = _USUAL_PLANS, set[int]()  # see `_make_room`
-        self._verdicts: dict[tuple, bool] = {}
-        self._failures = Failures(self._forget_refusals)  # of checks, by their verdict's key, and of calls
-        self._agreed: set[tuple] = set()
+        self._failures = Failures(self._forget_refusals)  # of calls, and of checks
+        self._verdicts = Verdicts(host, self._failures)
         self._interrupted: dict[type, str] = {}  # classes of block that could not be recorded after a leaf, and why
         self._is_shortening = False
         self._forget_recordings()
@@ -89,7 +80,8 @@ class Fuser:
         self._calls: dict[Hashable, Plan | Piece | _Refusal] = {}
 
     def _forget_refusals(self) -> None:
-        self._calls = {key: plan for key, plan in self._calls.items() if not isinstance(plan, _Refusal)}
+        """Pieces go too, since each keeps the verdict on its plan."""
+        self._calls = {key: plan for key, plan in self._calls.items() if isinstance(plan, Plan)}
 
     def _tree(self, block: nn.Module, vocabulary: Vocabulary) -> tuple[Tree, int]:
         """The block's tree, and a number for its signature."""
@@ -122,13 +114,13 @@ class Fuser:
         key = (signature, method, arguments.key, torch.is_autocast_enabled())
         plan = self._calls.get(key)
         if plan is None:
-            plan = self._new_call(_Block(tree, modules, method), signature, arguments, args, kwargs)
+            plan = self._new_call(_Block(tree, modules, method), arguments, args, kwargs)
             if plan is None:
                 return self.prepare(block, args, kwargs, method)
             self._calls[key] = plan
         if isinstance(plan, Plan):
-            if plan.changed_slots and _share_memory(plan, arguments.values):
-                raise Unsupported(_SHARES_MEMORY)
+            if plan.shares_memory(arguments.values):
+                raise Unsupported(SHARES_MEMORY)
             return plan, lambda: plan.run(self._host, modules, tree.smoothing, arguments.values)
         if isinstance(plan, _Refusal):
             raise plan.kind(plan.reason)
@@ -138,17 +130,17 @@ class Fuser:
         return pieces, lambda: self._run_pieces(_Block(tree, modules, method), plan, arguments.values, pieces)
 
     def _new_call(
-        self, block: _Block, signature: int, arguments: Arguments, args: tuple, kwargs: dict[str, Any]
+        self, block: _Block, arguments: Arguments, args: tuple, kwargs: dict[str, Any]
     ) -> Plan | Piece | _Refusal | None:
         """What to cache for a new kind of call. None if it must be described again.
 
         A closure that cannot be recorded, such as one that fills a cache, differs for every block and prompt. So its
         refusal stands for every call with a closure like it, until that is due to be tried again.
         """
-        closures = arguments.closures()
+        owner, closures = type(block.modules[0]), arguments.closures()
         for closure in closures:
-            if (signature, closure) in self._failures:
-                raise Untraceable(self._failures[signature, closure])
+            if (owner, closure) in self._failures:
+                raise Untraceable(self._failures[owner, closure])
         try:
             return self._first_call(block, arguments, args, kwargs)
         except VocabularyGrew:
@@ -159,10 +151,10 @@ class Fuser:
             kind, reason = type(refusal), str(refusal)
             explain_refusal(block.modules[0], reason)
             if kind is Failed:
-                self._failures.add((signature, reason), reason)
+                self._failures.add((owner, reason), reason)
             for code, types in closures:
                 if code in refusal.stopped_in and kind is Untraceable:
-                    self._failures.add((signature, (code, types)), reason)
+                    self._failures.add((owner, (code, types)), reason)
             return _Refusal(kind, reason)
 
     def _first_call(self, block: _Block, arguments: Arguments, args: tuple, kwargs: dict[str, Any]) -> Plan | Piece:
@@ -180,7 +172,8 @@ class Fuser:
                 short = self.prepare(root, cut.of(args), cut.of_keywords(kwargs), block.method)[0]
                 if isinstance(short, Plan) and short.structure == plan.structure:
                     break
-        self._check(block, plan, arguments.values, lambda: getattr(type(root), block.method)(root, *args, **kwargs))
+        unfused = functools.partial(getattr(type(root), block.method), root, *args, **kwargs)
+        self._verdicts.require(block.tree, block.modules, plan, arguments.values, unfused, self._is_shortening)
         return plan
 
     def _record(self, block: _Block, device: torch.device, starts: Sequence[Start], values: list[Any]) -> Recording:
@@ -223,8 +216,8 @@ class Fuser:
         while True:
             frame = Frame(self._host, block.modules, block.tree.smoothing, values, [])
             plan = piece.plan
-            if isinstance(plan, Plan) and plan.changed_slots and _share_memory(plan, values):
-                plan = _SHARES_MEMORY
+            if isinstance(plan, Plan) and plan.shares_memory(values):
+                plan = SHARES_MEMORY
             pieces.append(plan)
             runner = plan if isinstance(plan, Plan) else piece.as_recorded
             result = runner.run(self._host, block.modules, block.tree.smoothing, values)
@@ -250,7 +243,10 @@ class Fuser:
             if len(known) >= _MOST_OUTCOMES:
                 known.clear()
             starts = (*piece.starts, Start(outcome.key, tree.variables, leaf))
-            following = known[key] = self._next_piece(block, device, starts, values)
+            words = len(vocabulary)
+            following = self._next_piece(block, device, starts, values)
+            if len(vocabulary) == words:  # or it has read something that the key lacks
+                known[key] = following
         return block, following
 
     def _next_piece(self, block: _Block, device: torch.device, starts: tuple[Start, ...], values: list[Any]) -> Piece:
@@ -290,9 +286,10 @@ class Fuser:
 
     def _check_piece(self, block: _Block, piece: Piece, values: list[Any]) -> None:
         unfused = functools.partial(piece.as_recorded.run, self._host, block.modules, block.tree.smoothing, values)
-        self._check(block, self._plan(block, piece.graph), values, unfused, is_piece=True)
+        plan = self._plan(block, piece.graph)
+        self._verdicts.require(block.tree, block.modules, plan, values, unfused, self._is_shortening, is_piece=True)
 
-    # The first-use check
+    # Checking a long call on a shorter one
 
     def _cuts(self, plan: Plan) -> list[Cut]:
         """The unfused block may not fit at full length. A shorter call of the same structure settles the verdict."""
@@ -307,37 +304,3 @@ class Fuser:
                 yield
         finally:
             self._is_shortening = False
-
-    def _check(
-        self, block: _Block, plan: Plan, values: list[Any], unfused: Callable[[], Any], is_piece: bool = False
-    ) -> None:
-        """Raise if a plan must not be used, from running it beside `unfused`. Plans of one structure share a verdict.
-
-        A plan that agreed in one format is only compiled for another: the rewriting is the same for all, and
-        `runtime/check.py` checks each format's kernels.
-        """
-        tree, modules, _ = block
-        weights = [self._host.stored_weight(modules[index]) for index in tree.quantized]
-        rewriting = (type(modules[0]), plan.structure, tuple(weight and weight.shape for weight in weights))
-        key: tuple = (rewriting, tuple(weight and weight.format for weight in weights))
-        if key in self._failures:
-            raise Unsupported(self._failures[key])
-        if key not in self._verdicts:
-            if _share_memory(plan, values):
-                raise Failed(_SHARES_MEMORY)
-            try:
-                with lasting_allocations(), self._host.without_side_effects(modules, values):
-                    plan.precompile(self._host, modules)
-                    self._verdicts[key] = rewriting in self._agreed or agrees(
-                        plan, values, unfused, lambda: plan.run(self._host, modules, tree.smoothing, values), is_piece
-                    )
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                reason = str(error) if isinstance(error, Failed) else f"its fused form failed ({first_line(error)})"
-                if not self._is_shortening:
-                    self._failures.add(key, reason)
-                raise Unsupported(reason) from error
-        if not self._verdicts[key]:
-            raise Unsupported("its fused result differs from ComfyUI's")
-        self._agreed.add(rewriting)

@@ -1,44 +1,15 @@
 """Running a block as a chain of pieces, with a real call of a leaf between each and the next."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from torch import nn
-
 from ...units import counted
-from ..graph import Attention, Collection, Given, Graph, Leaf, Parameter
-from ..host import Host
+from ..graph import Collection, Given, Graph, Leaf
 from ..passes.counts import Counts
 from ..trace.leaves import Start
 from .plan import Plan, Schedule
-from .steps import Attend, Fetch, Frame, Recorded, Step, getter
-
-
-class AsRecorded:
-    """A graph's operators one by one, as the block runs them. It stands in for the block's code, which cannot start
-    or stop at a leaf: as what a piece's plan is checked against, and as what runs where the plan must not.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        steps: list[Step] = []
-        for op in graph.ops:
-            if isinstance(op.target, Parameter):
-                steps.append(Fetch(op, graph.device))
-            else:
-                steps.append((Attend if isinstance(op.target, Attention) else Recorded)(op, graph.buffers))
-        self._graph, self._schedule = graph, Schedule(graph, steps, list(graph.buffers))
-        self._result = getter(graph.result, graph.buffers)
-
-    def run(self, host: Host, modules: Sequence[nn.Module], smoothing: dict[int, int], values: Sequence[Any]) -> Any:
-        frame = Frame(host, modules, smoothing, values, [None] * len(self._graph.buffers))
-        for buffer, slot in self._graph.inputs:
-            frame.buffers[buffer] = values[slot]
-        for step, unused in self._schedule.steps:
-            step(frame)
-            for buffer in unused:
-                frame.buffers[buffer] = None
-        return self._result(frame)
+from .steps import Frame, as_recorded, getter
 
 
 class LeafCall:
@@ -89,8 +60,14 @@ class Piece:
         return [value if slot in slots else None for slot, value in enumerate(values)]
 
     @functools.cached_property
-    def as_recorded(self) -> AsRecorded:
-        return AsRecorded(self.graph)
+    def as_recorded(self) -> Schedule:
+        """Its operators one by one, in place of the block's code, which cannot start or stop at a leaf.
+
+        It is what the plan is checked against, and what runs where the plan must not.
+        """
+        graph = self.graph
+        steps = (as_recorded(op, graph.buffers, graph.device) for op in graph.ops)
+        return Schedule(graph, list(steps), list(graph.buffers))
 
 
 class Pieces(list[Plan | str]):

@@ -49,6 +49,19 @@ class Schedule:
             if isinstance(step, Attend):
                 step.last_uses = unused
         self.grouped_steps = in_groups(self.steps, buffers)
+        self._result = getter(graph.result, graph.buffers)
+
+    def run(self, host: Host, modules: Sequence[nn.Module], smoothing: dict[int, int], values: Sequence[Any]) -> Any:
+        """The graph's result. Like the block, it may change its arguments in place."""
+        buffers: list[Any] = [None] * len(self.buffers)
+        for buffer, slot in self.graph.inputs:
+            buffers[buffer] = values[slot]
+        frame = Frame(host, modules, smoothing, values, buffers)
+        for step, unused in self.grouped_steps:
+            step(frame)
+            for buffer in unused:
+                buffers[buffer] = None
+        return self._result(frame)
 
     @functools.cached_property
     def peak_bytes(self) -> int:
@@ -77,7 +90,6 @@ class Plan:
         self.whole = Schedule(graph, self._steps, rewrite.buffers)
         self.structure: Hashable = (graph.device, tuple(step.label for step, _ in self.whole.steps))
         self.changed_slots = [slot for _, slot in graph.changed_inputs]
-        self._result = getter(graph.result, graph.buffers)
         self._failures = Failures()
         self.tokens = _long_sequence(self._steps)
         """The length of its longest sequence, if it has enough rows to be run in chunks."""
@@ -104,6 +116,14 @@ class Plan:
         """It follows the memory that is free now. That changes no bit, except in layers that a library's GEMM runs."""
         return self.tokens is not None and chunking.is_short_of_memory(self.graph.device, self.whole.peak_bytes)
 
+    def shares_memory(self, values: Sequence[Any]) -> bool:
+        """Whether an argument that the block writes to shares its storage with another, which no plan expects."""
+        if not self.changed_slots:
+            return False
+        storages = [values[slot].untyped_storage().data_ptr() for _, slot in self.graph.inputs]
+        written = (values[slot] for slot in self.changed_slots)
+        return any(x.numel() and storages.count(x.untyped_storage().data_ptr()) > 1 for x in written)
+
     def precompile(self, host: Host, modules: Sequence[nn.Module]) -> None:
         """Start compiling the plan's kernels, all at once, so that its first run does not wait for each in turn."""
         device = self.graph.device
@@ -119,14 +139,5 @@ class Plan:
                     (triton_ops().norm_rope if isinstance(work, HeadOps) else triton_ops().transform_rows)(x, work, out)
 
     def run(self, host: Host, modules: Sequence[nn.Module], smoothing: dict[int, int], values: Sequence[Any]) -> Any:
-        """The block's result. Like the block, it may change its arguments in place."""
         schedule = self._chunked_if_possible() if self.needs_chunks() else self.whole
-        buffers: list[Any] = [None] * len(schedule.buffers)
-        for buffer, slot in self.graph.inputs:
-            buffers[buffer] = values[slot]
-        frame = Frame(host, modules, smoothing, values, buffers)
-        for step, unused in schedule.grouped_steps:
-            step(frame)
-            for buffer in unused:
-                buffers[buffer] = None
-        return self._result(frame)
+        return schedule.run(host, modules, smoothing, values)

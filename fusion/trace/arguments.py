@@ -78,6 +78,9 @@ class Arguments:
             return ("same", self._slots[id(value)])
         self._slots[id(value)] = len(self.values)
         self.values.append(value)
+        return self._describe_contents(value, kind)
+
+    def _describe_contents(self, value: Any, kind: type) -> Hashable:
         if kind is Tensor or kind is nn.Parameter:
             return ("tensor", value.shape, value.stride(), value.dtype, value.device)
         if kind is dict:
@@ -162,12 +165,9 @@ class Outcome(Arguments):
         return self.key
 
     def _describe_again(self, value: Any) -> Hashable:
-        if isinstance(value, Tensor):
-            return ("tensor", value.shape, value.stride(), value.dtype, value.device)
-        if type(value) is dict:
-            return ("dict", *self._entries(value, self._vocabulary.keys))
-        if type(value) is list:
-            return ("list", *map(self._describe_patch if value and callable(value[0]) else self._describe, value))
+        kind = Tensor if isinstance(value, Tensor) else type(value)
+        if kind in (Tensor, dict, list):
+            return self._describe_contents(value, kind)
         return ("object", *self._entries(attributes_of(value), self._vocabulary.attributes))
 
     def _describe_result(self, result: Any) -> Hashable:

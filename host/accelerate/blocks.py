@@ -99,13 +99,21 @@ class Block:
             return "not run yet"
         if isinstance(self._outcome, Plan | Pieces):
             return f"fused ({self._outcome.counts})"
-        parts = [name for name, part in (self._parts or {}).items() if part._fused]
-        return f"{self._outcome}; fused by themselves: {', '.join(parts)}" if parts else str(self._outcome)
+        parts = ", ".join(self._fused_parts(""))
+        return f"{self._outcome}; fused by themselves: {parts}" if parts else str(self._outcome)
+
+    def _fused_parts(self, prefix: str) -> Iterator[str]:
+        for name, part in (self._parts or {}).items():
+            yield from [prefix + name] if part._fused else part._fused_parts(f"{prefix}{name}.")
+
+    def _mark_unfused(self) -> None:
+        self._fused = False
+        for part in (self._parts or {}).values():
+            part._mark_unfused()
 
     def _step_back(self, module: nn.Module, reason: Unsupported) -> None:
-        self._fused, self._outcome = False, f"not fused, because {reason}"
-        for part in (self._parts or {}).values():
-            part._fused = False
+        self._mark_unfused()
+        self._outcome = f"not fused, because {reason}"
         if not self._is_part and not isinstance(reason, Untraceable):
             warn_once(f"some {type(module).__name__} blocks run unfused, because {reason}.")
 

@@ -6,7 +6,7 @@ import torch
 from support.fusion import make_arguments, make_block  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import collect_warnings
-from comfyui_octavo.fusion import check, fuser
+from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
@@ -25,13 +25,13 @@ def prepare(monkeypatch):
     def prepare(in_block=None, in_plan=None, place=(0, 1, 3)):
         def agrees(plan, values, run_block, run_plan, _):
             runs = lambda: spoiled(run_block, in_block, place), lambda: spoiled(run_plan, in_plan, place)
-            return check.agrees(plan, values, *runs)
+            return compare(plan, values, *runs)
 
-        monkeypatch.setattr(fuser, "agrees", agrees)
+        monkeypatch.setattr(check, "agrees", agrees)
         with collect_warnings(), torch.inference_mode():
             return own.prepare(block, make_arguments(), {})
 
-    own, block = Fuser(ComfyHost()), make_block("geglu", weight_only=False)
+    own, block, compare = Fuser(ComfyHost()), make_block("geglu", weight_only=False), check.agrees
     return prepare
 
 

@@ -21,7 +21,7 @@ from comfy.ldm.modules import attention as host_attention
 from comfy.nested_tensor import NestedTensor
 
 from comfyui_octavo import fallback
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.host.accelerate import accelerate, blocks
@@ -119,8 +119,8 @@ def test_with_a_lora(precision, short_of_memory):
 
 @pytest.mark.parametrize("name", ["h3", "ltx2"])
 def test_the_first_use_check_runs_on_fewer_tokens(name, short_of_memory, monkeypatch):
-    checked, agrees = [], fuser.agrees
-    monkeypatch.setattr(fuser, "agrees", lambda plan, *rest: checked.append(plan) or agrees(plan, *rest))
+    checked, agrees = [], check.agrees
+    monkeypatch.setattr(check, "agrees", lambda plan, *rest: checked.append(plan) or agrees(plan, *rest))
     short_of_memory(True)
     sample(name, fused(name))
     longest = max(blocks.fuser._plans.values(), key=lambda plan: plan.tokens or 0)
@@ -188,7 +188,7 @@ def has_the_same_bits_in_chunks(program, batch):
         patch.setattr(chunking, "CHUNK_ROWS", 72)
         patch.setattr(chunking, "FEWEST_CHUNKS", 2)
         patch.setattr(fallback, "warn_once", pytest.fail)
-        patch.setattr(fuser, "agrees", lambda *_: True)
+        patch.setattr(check, "agrees", lambda *_: True)
         for short in (False, True):
             patch.setattr(chunking, "is_short_of_memory", lambda *_, short=short: short)
             arguments = make_arguments(batch, tokens=160)

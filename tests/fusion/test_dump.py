@@ -8,7 +8,7 @@ import torch
 
 from support.fusion import make_arguments, make_block  # isort: skip  (starts ComfyUI)
 
-from comfyui_octavo.fusion import dump, fuser
+from comfyui_octavo.fusion import check, dump, fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 
@@ -18,7 +18,7 @@ def explained(monkeypatch, caplog):
     """Prepares a kind of block twice, and gives all that has been logged."""
     monkeypatch.setenv("OCTAVO_EXPLAIN", "1")
     monkeypatch.setattr(dump, "_refusals", set())
-    monkeypatch.setattr(fuser, "agrees", lambda *_: True)
+    monkeypatch.setattr(check, "agrees", lambda *_: True)
     caplog.set_level(logging.INFO, "octavo")
     own = fuser.Fuser(ComfyHost())
 

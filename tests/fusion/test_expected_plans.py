@@ -8,7 +8,7 @@ import torch
 
 from support import families  # isort: skip  (starts ComfyUI)
 
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check, fuser
 from comfyui_octavo.fusion.dump import Dump
 from comfyui_octavo.host.accelerate import accelerate, blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
@@ -27,7 +27,7 @@ def test_a_family_gets_its_expected_plans(name, monkeypatch):
             outlines.append("\n  ".join([type(block).__name__, *steps]) + "\n")
 
     monkeypatch.setattr(blocks, "fuser", fuser.Fuser(ComfyHost()))
-    monkeypatch.setattr(fuser, "agrees", lambda *_: True)  # other tests check the results
+    monkeypatch.setattr(check, "agrees", lambda *_: True)  # other tests check the results
     monkeypatch.setattr(fuser, "explain_plan", keep)
     model = quantize_model(families.load(name, torch.bfloat16), Options())
     families.sample(name, accelerate(model, attention="unchanged"), cfg=1.0)

@@ -11,7 +11,7 @@ from support.backends import correct_product, failures, own_device_state, raises
 from support.fusion import make_arguments, make_block  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import collect_warnings
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check, fuser
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.run import chunking, steps
 from comfyui_octavo.fusion.run.linear_step import FusedLinear
@@ -82,7 +82,7 @@ def test_a_pass_in_torch_is_reported_in_every_run_until_its_kernel_works(run, mo
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(record.Tracer, "_operator"), (record.Tracer, "_host_call"), (fuser.Plan, "__init__"), (fuser, "agrees")],
+    [(record.Tracer, "_operator"), (record.Tracer, "_host_call"), (fuser.Plan, "__init__"), (check, "agrees")],
     ids=["an operator", "the recording", "the rewriting", "the check"],
 )
 def test_a_block_that_an_error_left_unfused_is_fused_in_the_next_run(run, monkeypatch, owner, name):
@@ -98,7 +98,7 @@ def test_a_block_that_an_error_left_unfused_is_fused_in_the_next_run(run, monkey
 def test_a_plan_that_was_wrong_once_is_not_tried_again(run, monkeypatch):
     block = make_block("geglu")
     with monkeypatch.context() as patch:
-        patch.setattr(fuser, "agrees", lambda *_: False)
+        patch.setattr(check, "agrees", lambda *_: False)
         run(block)
     assert all("differs from ComfyUI's" in text for text in run(block))
 

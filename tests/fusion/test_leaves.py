@@ -16,7 +16,7 @@ from support import DEVICE, snr
 from support.fusion import future, make_arguments, make_block, patchable  # isort: skip  (starts ComfyUI)
 
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check, fuser
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.fusion.run.linear_step import FusedLinear
@@ -147,7 +147,7 @@ INSTRUCTION = st.tuples(NAME, st.integers(-2, 3), st.integers(-3, 3), st.integer
 def test_any_block_with_patches(program):
     block, results = block_of("interpret", program=tuple(program)), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fuser, "agrees", lambda *_: True)  # which would hide a wrong plan
+        patch.setattr(check, "agrees", lambda *_: True)  # which would hide a wrong plan
         for run in (lambda *args: Fuser(ComfyHost()).prepare(block, args, {})[1](), block):
             arguments = make_arguments(patches=PATCHES)
             results.append([*run(*arguments), arguments[0]])
@@ -209,6 +209,14 @@ def test_a_patchs_argument_is_freed_before_the_next_piece_runs(monkeypatch):
     monkeypatch.setattr(FusedLinear, "run_with", lambda *args: freed.append(given[-1]() is None) or launch(*args))
     own.prepare(block, make_arguments(patch=patch), {})[1]()
     assert len(freed) == 2 and freed[1]
+
+
+def test_a_setting_that_is_first_read_after_a_patch_is_not_taken_for_another_blocks():
+    own, first, second = Fuser(ComfyHost()), block_of("scaled_if_declined"), block_of("scaled_if_declined")
+    first.gain = 3.0
+    for block in (first, second):
+        arguments = make_arguments(patch=lambda _: None)
+        assert snr(own.prepare(block, arguments, {})[1](), block(*arguments)) > 50
 
 
 def test_a_patchs_own_error_reaches_the_user():

@@ -17,7 +17,7 @@ import comfy.memory_management
 import comfy.ops
 from comfy.model_patcher import LowVramPatch
 
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
 from comfyui_octavo.fusion.run import steps
@@ -201,7 +201,7 @@ def test_the_check_leaves_a_prefetched_weight_with_one_dose_of_its_lora(run, mon
         return snr(run_plan(), run_plan()) > 50
 
     monkeypatch.setattr(ComfyHost, "fetch", prefetched)
-    monkeypatch.setattr(fuser, "agrees", both_agree)
+    monkeypatch.setattr(check, "agrees", both_agree)
     assert snr(run(block, make_arguments()), expected) > 50
 
 
@@ -237,7 +237,7 @@ def test_running_out_of_memory_in_the_check_is_not_held_against_a_block(run, mon
         raise RuntimeError("CUDA error: out of memory")
 
     with monkeypatch.context() as patched, pytest.raises(RuntimeError, match="out of memory"):
-        patched.setattr(fuser, "agrees", full)
+        patched.setattr(check, "agrees", full)
         run(make_block("geglu"), make_arguments())
     assert run(make_block("geglu"), make_arguments()).isfinite().all()
 

@@ -14,7 +14,7 @@ from support import DEVICE, snr
 
 from support.fusion import future, make_arguments, make_block  # isort: skip  (starts ComfyUI)
 
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.passes.counts import Counts
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
@@ -26,7 +26,7 @@ FLOOR = 55 if DEVICE.type == "cuda" else 95  # the GPU's weight-only kernel roun
 @pytest.fixture(autouse=True)
 def _without_the_check(monkeypatch):
     """The first-use check would hide a wrong plan behind the block's own code."""
-    monkeypatch.setattr(fuser, "agrees", lambda *_: True)
+    monkeypatch.setattr(check, "agrees", lambda *_: True)
 
 
 @torch.inference_mode()

@@ -7,7 +7,7 @@ from support import DEVICE, models, snr  # isort: skip  (starts ComfyUI)
 
 from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
 
-from comfyui_octavo.fusion import fuser, shortening
+from comfyui_octavo.fusion import check, shortening
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
@@ -31,11 +31,11 @@ def flux():
 @pytest.fixture
 def fuse(flux, monkeypatch):
     """Runs one of Flux's blocks in chunks, and returns whether it was checked at full length."""
-    checked, agrees = [], fuser.agrees
+    checked, agrees = [], check.agrees
     monkeypatch.setattr(chunking, "CHUNK_ROWS", 72)
     monkeypatch.setattr(chunking, "FEWEST_CHUNKS", 2)
     monkeypatch.setattr(chunking, "is_short_of_memory", lambda *_: True)
-    monkeypatch.setattr(fuser, "agrees", lambda plan, *rest: checked.append(plan) or agrees(plan, *rest))
+    monkeypatch.setattr(check, "agrees", lambda plan, *rest: checked.append(plan) or agrees(plan, *rest))
 
     @torch.inference_mode()
     def fuse(kind, mask, picture=PICTURE):

@@ -18,7 +18,7 @@ from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_custom_sampler import DualModelGuider
 
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.passes import rewrite
 from comfyui_octavo.fusion.run.plan import Plan
@@ -320,7 +320,7 @@ def test_an_earlier_wrapper_may_pass_the_options_by_name(quantized):
 def test_a_block_that_agreed_in_one_format_is_only_compiled_for_another(own_fuser, monkeypatch):
     model, events = families.load("flux"), []
     monkeypatch.setattr(Plan, "precompile", lambda *_: events.append("compiled"))
-    monkeypatch.setattr(fuser, "agrees", lambda *_: events.append("checked") or precision != "mxfp8")
+    monkeypatch.setattr(check, "agrees", lambda *_: events.append("checked") or precision != "mxfp8")
     for tokens, precision, expected in [
         (20, "mxfp8", {"compiled", "checked"}),
         (21, "int8", {"compiled", "checked"}),

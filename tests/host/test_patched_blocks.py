@@ -21,7 +21,7 @@ from comfy.ldm.modules.attention import optimized_attention
 from comfy.ldm.wan import model_multitalk
 from comfy_extras.nodes_nag import NAGuidance
 
-from comfyui_octavo.fusion import fuser
+from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.run import chunking
 from comfyui_octavo.fusion.trace import leaves
 from comfyui_octavo.host.accelerate import accelerate, blocks, status
@@ -203,8 +203,8 @@ def test_sparse_attention():
 
 
 def test_a_long_video_is_checked_short_and_runs_in_chunks_around_sparse_attention(monkeypatch):
-    checked, agrees = [], fuser.agrees
-    monkeypatch.setattr(fuser, "agrees", lambda plan, *rest: checked.append(plan) or agrees(plan, *rest))
+    checked, agrees = [], check.agrees
+    monkeypatch.setattr(check, "agrees", lambda plan, *rest: checked.append(plan) or agrees(plan, *rest))
     monkeypatch.setattr(chunking, "CHUNK_ROWS", 72)
     monkeypatch.setattr(chunking, "FEWEST_CHUNKS", 2)
     monkeypatch.setattr(chunking, "is_short_of_memory", lambda *_: True)

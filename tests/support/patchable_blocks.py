@@ -49,6 +49,13 @@ class Block(FutureBlock):
         h = options["patch"](self.a(x))
         return self.b(x * x.max().item() if h is None else h)
 
+    def scaled_if_declined(self, x, vec, rope, options, _):
+        h = options["patch"](self.a(x))
+        return self.b(self._scaled(x) if h is None else h)
+
+    def _scaled(self, x):
+        return x * getattr(self, "gain", 1.0)
+
     def attends_through(self, x, vec, rope, options, attend):
         return x + self.b(attend(self.a(self.norm(x))))
 
