@@ -15,7 +15,7 @@ from ..errors import OctavoError, first_line, quoted
 from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
 from .dump import explain_plan, explain_refusal
-from .graph import Attention, Collection, Failed, Graph, Leaf, Unsupported, Untraceable
+from .graph import Attention, Collection, Failed, Graph, Leaf, Unavoidable, Unsupported
 from .host import Host
 from .run.piecewise import Piece, Pieces
 from .run.plan import Plan
@@ -137,10 +137,11 @@ class Fuser:
         A closure that cannot be recorded, such as one that fills a cache, differs for every block and prompt. So its
         refusal stands for every call with a closure like it, until that is due to be tried again.
         """
-        owner, closures = type(block.modules[0]), arguments.closures()
+        owner: type = type(block.modules[0])
+        closures = arguments.closures()
         for closure in closures:
             if (owner, closure) in self._failures:
-                raise Untraceable(self._failures[owner, closure])
+                raise Unavoidable(self._failures[owner, closure])
         try:
             return self._first_call(block, arguments, args, kwargs)
         except VocabularyGrew:
@@ -153,7 +154,7 @@ class Fuser:
             if kind is Failed:
                 self._failures.add((owner, reason), reason)
             for code, types in closures:
-                if code in refusal.stopped_in and kind is Untraceable:
+                if code in refusal.stopped_in and kind is Unavoidable:
                     self._failures.add((owner, (code, types)), reason)
             return _Refusal(kind, reason)
 

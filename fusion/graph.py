@@ -24,8 +24,8 @@ class Unsupported(Exception):
         self.stopped_in = stopped_in
 
 
-class Untraceable(Unsupported):
-    """The reason is what the host's own code does, so there is nothing that the user could change."""
+class Unavoidable(Unsupported):
+    """The reason lies in the model itself, so there is nothing that the user could change."""
 
 
 class Failed(Unsupported):

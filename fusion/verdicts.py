@@ -8,13 +8,20 @@ from torch import nn
 from ..errors import first_line, is_out_of_memory
 from ..fallback import Failures
 from ..kernels.allocation import lasting_allocations
+from ..runtime.dispatch import FEW_ROWS
 from . import check
-from .graph import Failed, Unsupported
+from .graph import Failed, Linear, Unavoidable, Unsupported
 from .host import Host
 from .run.plan import Plan
 from .trace.shadow import Tree
 
 SHARES_MEMORY = "it writes to an argument that shares its memory with another"
+
+
+def _has_few_rows(plan: Plan) -> bool:
+    """Then the check's measure of each channel's noise is so rough that a sound plan may fail."""
+    rows = [op.args[0].rows for op in plan.graph.ops if isinstance(op.target, Linear)]
+    return bool(rows) and max(rows) <= FEW_ROWS
 
 
 class Verdicts:
@@ -46,7 +53,7 @@ class Verdicts:
         key: tuple = (rewriting, tuple(weight and weight.format for weight in weights))
         if key in self._failures:
             raise Unsupported(self._failures[key])
-        if key not in self._known:
+        if is_new := key not in self._known:
             if plan.shares_memory(values):
                 raise Failed(SHARES_MEMORY)
             try:
@@ -62,6 +69,9 @@ class Verdicts:
                 if not is_shortened:
                     self._failures.add(key, reason)
                 raise Unsupported(reason) from error
+        if not self._known[key] and is_new and _has_few_rows(plan):
+            del self._known[key]
+            raise Unavoidable("it has too few tokens for its fused form to be checked")
         if not self._known[key]:
             raise Unsupported("its fused result differs from ComfyUI's")
         self._agreed.add(rewriting)

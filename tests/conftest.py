@@ -60,6 +60,7 @@ SLOW = (
     "host/test_mapping.py",
     "host/test_narrow.py",
     "host/test_quantize_model.py",
+    "host/test_recordings.py",
     "host/test_round_trip.py",
     "host/test_saving.py",
     "host/test_schedule.py",

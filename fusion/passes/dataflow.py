@@ -148,7 +148,10 @@ class Dataflow:
         for view in views_in((graph.result, [(op.args, op.kwargs) for op in graph.ops])):
             if view.dtype != graph.buffers[view.buffer].dtype:
                 self.retyped.add(view.buffer)
-        self.visible = {view.buffer for view in views_in(graph.result)} | {buffer for buffer, _ in graph.inputs}
+        self._arguments = {buffer for buffer, _ in graph.inputs}
+        self.visible = {view.buffer for view in views_in(graph.result)} | self._arguments
+        returned = self.sources_of_views(graph.result, len(graph.ops))
+        self._returned = {id(write) for index in returned for write in self.writes[index]}  # and not overwritten
 
     def _overlapping(self, grid: Grid, start: int, stop: int) -> Iterator[tuple[int, Write, _Coordinates]]:
         """The writes of a range of operators that may touch a grid, latest first."""
@@ -174,7 +177,8 @@ class Dataflow:
             return
         covered = np.zeros(len(value.grid.rows), bool)
         for index, _, where in self._overlapping(value.grid, 0, value.op_index):
-            yield index
+            if not (where.known and (covered | where.outside).all()):  # or later writes have replaced all of it
+                yield index
             if where.known and np.logical_or(covered, where.inside, out=covered).all():
                 return
 
@@ -194,7 +198,8 @@ class Dataflow:
         """Whether a result must be stored anyway, so that computing it again in its readers would gain nothing."""
         readers = [self.graph.ops[index].target for index in self.readers[write.view.buffer]]
         shared = len(readers) > 1 and not all(isinstance(target, Linear) for target in readers)
-        return write.view.buffer in self.visible or (shared and _adds_whole_tensors(write.expression))
+        is_visible = write.view.buffer in self._arguments or id(write) in self._returned
+        return is_visible or (shared and _adds_whole_tensors(write.expression))
 
     def expand(self, value: Value, wanted: Callable[[Write], bool]) -> Term | None:
         """How a value was computed, if that is known and `wanted`. Raises `Split` if its rows differ in that."""

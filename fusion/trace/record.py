@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...errors import first_line, quoted
-from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Part, Unsupported, Untraceable, View
+from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Part, Unavoidable, Unsupported, View
 from ..host import Host
 from .arguments import ATOMS, Vocabulary
 from .shadow import Tree, named_tensors, other_attributes, shadow_tree
@@ -82,7 +82,7 @@ class Tracer(TorchDispatchMode):
     def _call_leaf(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A stand-in for the result of a call that is not recorded."""
 
-    def _refuse(self, reason: str, kind: type[Unsupported] = Untraceable) -> NoReturn:
+    def _refuse(self, reason: str, kind: type[Unsupported] = Unavoidable) -> NoReturn:
         self._unsupported = self._unsupported or (kind, reason)
         raise Abort
 
@@ -358,7 +358,7 @@ class Tracer(TorchDispatchMode):
     def _raise_refusal(self) -> None:
         if unknown := self._stand_ins.unknown:
             if unknown.__module__.partition(".")[0] == self._host.package:
-                raise Untraceable(f"it uses an object from outside it (a {quoted(unknown.__name__)})", self._stopped_in)
+                raise Unavoidable(f"it uses an object from outside it (a {quoted(unknown.__name__)})", self._stopped_in)
             raise Unsupported(f"it uses another node's object (a {quoted(unknown.__name__)})")
         if self._unsupported:
             kind, reason = self._unsupported

@@ -11,7 +11,7 @@ from torch import nn
 
 from ...errors import warn_once
 from ...fusion.fuser import Fuser
-from ...fusion.graph import Unsupported, Untraceable
+from ...fusion.graph import Unavoidable, Unsupported
 from ...fusion.run.piecewise import Pieces
 from ...fusion.run.plan import Plan
 from ...fusion.trace.shadow import EntryPoint, is_own_method
@@ -114,7 +114,7 @@ class Block:
     def _step_back(self, module: nn.Module, reason: Unsupported) -> None:
         self._mark_unfused()
         self._outcome = f"not fused, because {reason}"
-        if not self._is_part and not isinstance(reason, Untraceable):
+        if not self._is_part and not isinstance(reason, Unavoidable):
             warn_once(f"some {type(module).__name__} blocks run unfused, because {reason}.")
 
     def run_method(

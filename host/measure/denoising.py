@@ -81,7 +81,8 @@ class Denoiser:
 
 def while_loaded(model: Patcher, scene: Scene, steps: int, seed: int, work: Callable[[Denoiser], _T]) -> _T:
     """Have ComfyUI prepare to sample for `steps` steps, and do `work` in place of the sampler."""
-    sampling, results = model.get_model_object("model_sampling"), []
+    sampling = model.get_model_object("model_sampling")
+    results: list[_T] = []
 
     def sampler(denoiser: Any, x: Tensor, sigmas: Tensor, extra_args: Any, **_: Any) -> Tensor:
         shapes = [stream.shape for stream in (samples.unbind() if samples.is_nested else [samples])]

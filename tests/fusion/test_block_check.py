@@ -9,6 +9,7 @@ from comfyui_octavo.errors import collect_warnings
 from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.graph import Unsupported
+from comfyui_octavo.host.accelerate import blocks
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 
 
@@ -57,3 +58,15 @@ def test_a_call_that_comfyui_cannot_compute_settles_nothing(prepare, spoiled):
     with pytest.raises(Unsupported, match="cannot be checked"):
         prepare(*spoiled)
     assert prepare()[1]().isfinite().all()
+
+
+@torch.inference_mode()
+def test_a_failure_on_a_few_rows_gives_no_warning_and_settles_nothing(own_fuser, monkeypatch, caplog):
+    block, runner = make_block("geglu"), blocks.Block()
+    with blocks.fusing([(runner, block)]):
+        with monkeypatch.context() as patch:
+            patch.setattr(check, "agrees", lambda *_: False)
+            block(*make_arguments(tokens=2))
+        assert "too few tokens" in runner.status and "unfused" not in caplog.text
+        block(*make_arguments(tokens=3))
+    assert runner.status.startswith("fused")

@@ -199,7 +199,8 @@ def _sparse_attention(patcher, calls):
 
 
 def test_sparse_attention():
-    assert_fused_and_the_same("h3", _sparse_attention, _h3_that_takes_an_attention())
+    (line,) = assert_fused_and_the_same("h3", _sparse_attention, _h3_that_takes_an_attention())
+    assert "3 operators left to torch" in line  # the gates. The norm and modulation before the patch are passes.
 
 
 def test_a_long_video_is_checked_short_and_runs_in_chunks_around_sparse_attention(monkeypatch):
