@@ -122,14 +122,14 @@ def contenders(model: Any, latent: Any, positive: list[Any], args: argparse.Name
 
     def for_kind(kind: str) -> dict[str, Callable[[], Any]]:
         file = partial(latest_file, kind)
-        patched = {
+        patched: dict[str, Callable[[], Any]] = {
             f"{kind} + LoRA": with_lora(file),
             f"{kind} + NAG": lambda: with_nag(file()),
             f"{kind} + replaced attention": lambda: with_replaced_attention(file()),
         }
-        found = {f"stock {kind}": file, f"{kind}, as saved": faster(file)}
+        found: dict[str, Callable[[], Any]] = {f"stock {kind}": file, f"{kind}, as saved": faster(file)}
         for name, make in {kind: file, **patched}.items():
-            found[f"stock {name}, cuDNN"] = lambda make=make: with_cudnn(make())
+            found[f"stock {name}, cuDNN"] = partial(lambda make: with_cudnn(make()), make)
             found[f"{name}, as int8"] = faster(make, precision="int8")
         return found | {f"{kind}, the click": faster(file, "8-bit", "int8")}
 

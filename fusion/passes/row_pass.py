@@ -22,5 +22,7 @@ def row_pass(matcher: Matcher, index: int) -> Replacement | None:
 
     segments = matcher.on_output(index, out, segment)
     replacement = Replacement([Pass([match.work for _, match in segments])]).including("input", segments)
-    require(len(replacement.absorbed) > 1, "one operator alone gains nothing")
+    is_gated_add = all([op.name for op in match.work[1].ops] == ["mul", "add"] for _, match in segments)
+    # torch does not vectorize a broadcast gate, so that one operator takes it half as long again as it takes us.
+    require(len(replacement.absorbed) > 1 or is_gated_add, "one operator alone gains nothing")
     return replacement

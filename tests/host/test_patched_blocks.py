@@ -52,7 +52,10 @@ def assert_fused_and_the_same(name, patch, plain=None, **options):
     (_, expected, expected_calls), (fused, found, calls) = sample(plain.clone()), sample(accelerate(plain))
     lines = status(fused)[1:]
     print(name, f"{snr(found, expected):.1f} dB, without the patch {snr(unpatched, expected):.1f}", *lines, sep="\n")
-    assert snr(found, expected) > SAME and snr(found, expected) > snr(unpatched, expected) + 6
+    assert snr(found, expected) > snr(unpatched, expected) + 6
+    if snr(found, expected) <= SAME:  # a patch can magnify the rounding, which differs more on a GPU
+        truth = sample(families.load(name))[1]
+        assert snr(found, truth) > snr(expected, truth) - 1
     assert calls == expected_calls and all(": fused" in line and "unfused" not in line for line in lines)
     around = [line for line in lines if "of other nodes' code" in line]
     assert around
@@ -200,7 +203,7 @@ def _sparse_attention(patcher, calls):
 
 def test_sparse_attention():
     (line,) = assert_fused_and_the_same("h3", _sparse_attention, _h3_that_takes_an_attention())
-    assert "3 operators left to torch" in line  # the gates. The norm and modulation before the patch are passes.
+    assert "left to torch" not in line
 
 
 def test_a_long_video_is_checked_short_and_runs_in_chunks_around_sparse_attention(monkeypatch):
