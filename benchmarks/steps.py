@@ -123,12 +123,13 @@ def contenders(model: Any, latent: Any, positive: list[Any], args: argparse.Name
     def for_kind(kind: str) -> dict[str, Callable[[], Any]]:
         file = partial(latest_file, kind)
         patched: dict[str, Callable[[], Any]] = {
+            kind: file,
             f"{kind} + LoRA": with_lora(file),
             f"{kind} + NAG": lambda: with_nag(file()),
             f"{kind} + replaced attention": lambda: with_replaced_attention(file()),
         }
         found: dict[str, Callable[[], Any]] = {f"stock {kind}": file, f"{kind}, as saved": faster(file)}
-        for name, make in {kind: file, **patched}.items():
+        for name, make in patched.items():
             found[f"stock {name}, cuDNN"] = partial(lambda make: with_cudnn(make()), make)
             found[f"{name}, as int8"] = faster(make, precision="int8")
         return found | {f"{kind}, the click": faster(file, "8-bit", "int8")}

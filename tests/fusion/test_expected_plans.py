@@ -31,8 +31,9 @@ def test_a_family_gets_its_expected_plans(name, monkeypatch):
     monkeypatch.setattr(fuser, "explain_plan", keep)
     model = quantize_model(families.load(name, torch.bfloat16), Options())
     families.sample(name, accelerate(model, attention="unchanged"), cfg=1.0)
-    found, path = "".join(dict.fromkeys(outlines)), PLANS / f"{name}.txt"
-    found = found.replace("comfy_kitchen.rms_adaln", "pass [rms_norm, mul(add 1), add]")  # one operator in 0.33's LTX
+    found = "".join(dict.fromkeys(outlines))
+    variant = "_adaln" if "comfy_kitchen.rms_adaln" in found else ""  # ComfyUI 0.33 rewrote LTX's norms
+    path = PLANS / f"{name}{variant}.txt"
     if os.environ.get("OCTAVO_WRITE_PLANS"):
         path.write_text(found, encoding="utf-8")
     assert found == path.read_text(encoding="utf-8"), "If that is meant, run this test with OCTAVO_WRITE_PLANS=1."
