@@ -14,6 +14,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ...errors import OctavoError, quoted
+from ...fusion.trace.shadow import is_own_method
 from ..protocols import Executor, Patcher
 
 _KEY = "octavo_parent"
@@ -28,12 +29,12 @@ def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _hooks(model: nn.Module) -> set[tuple[str, int]]:
     """Each hook, and each `forward` that replaces a class's, with the name of its module."""
-    return {
-        (name, id(hook))
-        for name, module in model.named_modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), vars(module).get("forward"))
-        if hook is not None
-    }
+    found: set[tuple[str, int]] = set()
+    for name, module in model.named_modules():
+        replaced = () if is_own_method(module, "forward") else (module.forward,)
+        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *replaced)
+        found.update((name, id(hook)) for hook in hooks)
+    return found
 
 
 class _Guard:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import types
 import weakref
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import torch
 
 from support import models, snr  # isort: skip  (starts ComfyUI)
 
+import comfy.model_management
 from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
 
 from comfyui_octavo.errors import OctavoError
@@ -198,3 +200,19 @@ def test_a_module_out_of_reach_is_refused_with_the_remedy(patch, node, monkeypat
     with pytest.raises(OctavoError, match=r"still uses 'diffusion_model\..*straight after the loader"):
         models.sample(NODES[node](model))
     assert torch.equal(models.sample(model), truth)
+
+
+def test_the_parent_may_be_unloaded_to_make_room():
+    """Taking its object patches off leaves a `forward` on each module that had one, which is no new hook."""
+    model = models.load()
+    mlp = model.get_model_object("diffusion_model.double_blocks.0.img_mlp")
+    halved = types.MethodType(lambda self, x: type(self).forward(self, x) / 2, mlp)
+    model.add_object_patch("diffusion_model.double_blocks.0.img_mlp.forward", halved)
+    ours, truth = NODES["Accelerate"](model), models.sample(model)
+
+    def make_room(executor, *args, **kwargs):
+        comfy.model_management.unload_all_models()
+        return executor(*args, **kwargs)
+
+    ours.add_wrapper(WrappersMP.PREPARE_SAMPLING, make_room)
+    assert snr(models.sample(ours), truth) > 33
