@@ -237,7 +237,8 @@ def test_infinite_talk(monkeypatch):
         )
     talk.load_state_dict(random_models.random_weights(talk, torch.float32))
     model_patch, unraisable = comfy.model_patcher.ModelPatcher(talk, DEVICE, torch.device("cpu")), []
-    audio, masks = torch.randn(1, 3, 8, 32, device=DEVICE), torch.eye(3).repeat(1, 9)[:, :25]
+    audio, masks = torch.randn(1, 3, 8, 32, device=DEVICE), torch.zeros(3, 25)
+    masks[0, ::3] = 1  # with random weights, rounding would decide which of several speakers a token belongs to
     monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
 
     def patch(patcher, _):
