@@ -32,7 +32,8 @@ def tiles_for(backend: Backend, call: Call, rows: int) -> frozenset[Tile]:
     if backend.kernel is None:
         return frozenset()
     if backend.kernel == "weight_only":
-        return frozenset([choose_weight_only_tile(device, rows, n, call.lora is not None)])
+        is_4bit = call.weight.format.scale_kind == "nvfp4"
+        return frozenset([choose_weight_only_tile(device, rows, n, call.lora is not None, is_4bit)])
     kernel = "pointer" if n % 8 else backend.kernel
     return frozenset(span.tile for span in choose_tiles(device, kernel, rows, n, k, call.dtype.itemsize))
 

@@ -4,6 +4,7 @@ On a GPU that Octavo was not tuned on, `race` reorders our own GEMMs, and may gi
 """
 
 import functools
+import math
 import os
 import traceback
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ import torch
 from ..errors import OctavoError, is_out_of_memory, quoted, warn_once
 from ..kernels import hardware
 from ..kernels.operands import E4M3
-from ..quant.formats import Format
+from ..quant.formats import Format, Weight
 from ..system.availability import triton_unsupported
 from ..system.device import device_state
 from . import race
@@ -29,6 +30,7 @@ T = TypeVar("T")
 FEW_ROWS = 16
 """Up to here reading the weight is all the cost, so quantizing the activations would lose accuracy for nothing."""
 
+_PROMPT_ROWS, _LARGE_WEIGHT = 128, 1 << 23
 _MANY_ROWS = 1024  # from here on, torch's float GEMM gains more than decoding a whole weight costs
 _ALSO_SKIPS = {  # a released name covers the later back end that runs the same kind of kernel
     "triton_int8": "triton_int8_mma",
@@ -87,9 +89,18 @@ def _picked(device: torch.device, format: Format, weight_only: bool) -> str:
     return pick.name
 
 
+def few_rows(weight: Weight) -> int:
+    """Calls of up to this many rows run weight-only.
+
+    For a prompt's rows, rounding a large fp8 or NVFP4 weight to int8 would take longer than the int8 GEMM then saves.
+    """
+    is_rounded_at_each_use = weight.format.has_weight_only_kernel and not weight.format.unpacks_exactly
+    return _PROMPT_ROWS if is_rounded_at_each_use and math.prod(weight.shape) >= _LARGE_WEIGHT else FEW_ROWS
+
+
 def _is_weight_only(call: Call, weight_only: bool, rows: int) -> bool:
     """A few rows are too, except without Triton, where a library's 8-bit Linear is far quicker than torch's."""
-    if weight_only or rows > FEW_ROWS:
+    if weight_only or rows > few_rows(call.weight):
         return weight_only
     device, format = call.x.device, call.weight.format
     has_library = BACKENDS[_picked(device, format, False)].activations == "plain"

@@ -14,7 +14,7 @@ from ..kernels.hardware import is_capturing
 from ..kernels.operands import SMALLEST_AMAX
 from ..system.availability import quantizer_ops
 from .call import Call
-from .dispatch import FEW_ROWS
+from .dispatch import few_rows
 
 ENOUGH_DB = 35
 """Ordinary inputs give about 41. At 35, rounding the weight included, int8 is still as close as fp8 activations are."""
@@ -68,7 +68,8 @@ class Trial:
 
     def judge(self, calls: list[Call]) -> None:
         """Check the calls that make up one use of the layer. A few rows run weight-only in any case."""
-        if self.weight_only or sum(len(call.x) for call in calls) <= FEW_ROWS or is_capturing(calls[0].x.device):
+        rows, first = sum(len(call.x) for call in calls), calls[0]
+        if self.weight_only or rows <= few_rows(first.weight) or is_capturing(first.x.device):
             return
         snr = activation_snr(calls)
         if not snr >= ENOUGH_DB:

@@ -146,16 +146,18 @@ def choose_tiles(device: torch.device, kernel: str, m: int, n: int, k: int, out_
     return min(plans, key=lambda plan: sum(map(cost, plan)))
 
 
-def choose_weight_only_tile(device: torch.device, m: int, n: int, has_lora: bool) -> Tile:
+def choose_weight_only_tile(device: torch.device, m: int, n: int, has_lora: bool, is_4bit: bool) -> Tile:
     """The weight-only kernel's tile for an m x n output. A tile one row high is the GEMV, which cannot add a LoRA."""
     gpu = hardware.gpu_of(device)
-    stages = 2 if gpu.arch.startswith("gfx") else 3
+    is_amd = gpu.arch.startswith("gfx")
+    stages = 2 if is_amd else 3
     if m == 1 and not has_lora:
         return Tile("weight_only", 1, 8, 512, 4, stages)
     if m <= 16:
         return Tile("weight_only", 16, 64, 128, 4, stages)
     if round_up(m, 64) * n < gpu.sms * 128 * 128:
-        return Tile("weight_only", 64, 64, 64, 4, stages)
+        # So few tiles wait for latency, and long steps are over twice as quick. Four bits cost more to decode again.
+        return Tile("weight_only", 64 if is_4bit or is_amd else 32, 64, 64 if is_amd else 256, 4, stages)
     if gpu.sm == 90:
         return Tile("weight_only", 256, 128, 64, 8, 4)
     return Tile("weight_only", 128, 128, 64, 4, stages)

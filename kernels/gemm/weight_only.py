@@ -108,7 +108,7 @@ def weight_only_gemm(
         raise ValueError(f"MXFP8 weights need bfloat16 codes for the activations, not {a.dtype}.")
     job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
     m, n, _ = job.sizes
-    tile = choose_weight_only_tile(a.device, m, n, has_lora=job.operands.rank > 0)
+    tile = choose_weight_only_tile(a.device, m, n, has_lora=job.operands.rank > 0, is_4bit=b_scale.kind == "nvfp4")
     spec = job.pointer_spec(tile)
     grid = (tile.count_in(m, n), 1)
     args = (job.a, job.b, job.out, job.residual, m, *job.operands)

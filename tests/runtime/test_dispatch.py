@@ -14,6 +14,7 @@ from comfyui_octavo.kernels import hardware
 from comfyui_octavo.kernels.operands import Epilogue
 from comfyui_octavo.kernels.reference import torch_ops
 from comfyui_octavo.quant.formats import W4A8, Fp8, Int8, MxFp8, mxfp8
+from comfyui_octavo.quant.formats.rerounded import Rerounded
 from comfyui_octavo.runtime import activated, backends, dispatch
 from comfyui_octavo.runtime.call import Call
 from comfyui_octavo.runtime.linear import dense, linear, multiply
@@ -238,3 +239,11 @@ def test_fp8_on_a_gpu_without_it_says_once_that_int8_would_be_faster(monkeypatch
         dispatch.backend_for(call, False, 40)
         forget_warnings()  # as each sampling run does
     assert caplog.text.count("precision to int8") == times
+
+
+@pytest.mark.parametrize(("shape", "rows", "is_exact"), [(8192, 128, True), (8192, 129, False), (1024, 128, False)])
+def test_a_prompts_rows_spare_a_large_weight_its_second_rounding(shape, rows, is_exact):
+    weight = Rerounded.of_weight(Fp8().quantize(torch.randn(shape, 1024, device=DEVICE)))
+    x = torch.randn(rows, 1024, device=DEVICE)
+    found = snr(linear(x, weight), x @ weight.dequantize().T)
+    assert found > 55 if is_exact else 35 < found < 45

@@ -99,6 +99,8 @@ def other_calls(gpu):
     yield None, "pad_columns", partial(pad_columns, empty(M, 2520, dtype=torch.int8))
     yield "float", "weight-only", weight_only(M, torch.float16, INT8_WEIGHT)
     yield "float", "weight-only, few rows", weight_only(8, torch.bfloat16, MX_WEIGHT)
+    yield "float", "weight-only, a prompt", weight_only(96, torch.bfloat16, MX_WEIGHT)
+    yield "float", "weight-only, a prompt, NVFP4", weight_only(96, torch.float16, NVFP4_WEIGHT)
     yield None, "weight-only GEMV", weight_only(1, torch.bfloat16, MX_WEIGHT)
     yield "float", "dequantize_rows", partial(ops.dequantize_rows, *INT8_WEIGHT, torch.bfloat16, 256)
     sums = empty(M, N, dtype=torch.int32), empty(M, dtype=torch.float32), INT8_WEIGHT[1]
