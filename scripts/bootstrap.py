@@ -2,7 +2,7 @@
 
     python3 scripts/bootstrap.py demo [options of `octavo demo`]
     python3 scripts/bootstrap.py test [options of pytest]
-    python3 scripts/bootstrap.py test -m "not slow"        (the quick lane)
+    python3 scripts/bootstrap.py test --long        (also the slow tests: every family, template and GPU, and packaging)
 
 Packages go into .venv in this checkout, so your own torch and comfy-kitchen are never touched. ComfyUI is
 COMFYUI_PATH, else the one that encloses this checkout, else a hash-pinned copy, unpacked into .comfyui.

@@ -12,6 +12,7 @@ import torch
 from hypothesis import settings
 
 ROOT = Path(__file__).resolve().parents[1]
+DEFAULT_LANE = "not slow"
 
 # With the root on the path, our nodes/ would hide ComfyUI's nodes.py.
 sys.path[:] = [str(ROOT / "tests"), *(entry for entry in sys.path if Path(entry).resolve() != ROOT)]
@@ -40,38 +41,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-SLOW = (
-    "browser/",
-    "server/",
-    "test_package.py",
-    "kernels/test_compile.py",
-    "fusion/test_chunking.py",
-    "host/test_accelerate.py",
-    "host/test_any_file_in_int8.py",
-    "host/test_attention_8bit.py",
-    "host/test_benchmark.py",
-    "host/test_calibrate.py",
-    "host/test_calibrated_patches.py",
-    "host/test_gguf_models.py",
-    "host/test_graph.py",
-    "host/test_incomplete_files.py",
-    "host/test_load_clip.py",
-    "host/test_loading.py",
-    "host/test_mapping.py",
-    "host/test_narrow.py",
-    "host/test_quantize_model.py",
-    "host/test_recordings.py",
-    "host/test_round_trip.py",
-    "host/test_saving.py",
-    "host/test_schedule.py",
-)
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that support/lanes.py marks as slow")
+
+
+def pytest_configure(config):
+    """Whoever picks tests by marker or by name gets those tests."""
+    if not (config.getoption("long") or config.option.markexpr or any("::" in word for word in config.args)):
+        config.option.markexpr = DEFAULT_LANE
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.markexpr == DEFAULT_LANE:
+        terminalreporter.write_line("This was the default lane. Add --long for the slow tests too.")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` picks tests by their markers
 def pytest_collection_modifyitems(items):
+    from support.lanes import slow_tests
+
+    for item in slow_tests(items):
+        item.add_marker(pytest.mark.slow)
     for item in items:
-        if item.path.resolve().relative_to(ROOT / "tests").as_posix().startswith(SLOW):
-            item.add_marker(pytest.mark.slow)
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

@@ -1,4 +1,4 @@
-"""A wheel and an install from git each hold all of Octavo, and run the demo far from the checkout."""
+"""A wheel and an install from git each hold all of Octavo, which runs the demo far from the checkout."""
 
 import os
 import shutil
@@ -38,10 +38,10 @@ def left_behind(folder, names):
     return shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", *at_the_top)(folder, names)
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_runs_the_demo_from_an_empty_folder(route, tmp_path):
+def install(route, tmp_path):
+    """Returns the copy of the checkout that was installed, and where it went."""
     pytest.importorskip("setuptools", minversion="77")
-    source, site, empty = tmp_path / "source", tmp_path / "site", tmp_path / "empty"
+    source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(PACKAGE, source, ignore=left_behind)
     if route == "wheel":
         pip("wheel", "--wheel-dir", tmp_path, source)
@@ -51,19 +51,36 @@ def test_an_install_runs_the_demo_from_an_empty_folder(route, tmp_path):
         for words in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
             run("git", *words, cwd=source)
         pip("install", "--target", site, f"git+{source.as_uri()}")
-    assert shipped(site / "comfyui_octavo") == shipped(source), "list the difference in pyproject.toml"
+    return source, site
 
-    empty.mkdir()
+
+def octavo(site, folder, *words):
+    """The installed command's output, when it is run in `folder`."""
     search_path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"PYTHONPATH": search_path, "COMFYUI_PATH": str(find_comfyui())}
-    said = run(site / "bin" / "octavo", "demo", cwd=empty, env=env)
+    return run(site / "bin" / "octavo", *words, cwd=folder, env=env)
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_install_holds_every_file_and_links_itself(route, tmp_path):
+    source, site = install(route, tmp_path)
+    package, comfyui = site / "comfyui_octavo", tmp_path / "comfyui"
+    assert shipped(package) == shipped(source), "list the difference in pyproject.toml"
+    assert all((package / path).read_bytes() == (source / path).read_bytes() for path in shipped(source))
+
+    (comfyui / "custom_nodes").mkdir(parents=True)
+    octavo(site, comfyui, "link", comfyui)
+    assert (comfyui / "custom_nodes" / FOLDER_NAME).resolve() == package.resolve()
+
+
+def test_an_install_runs_the_demo_from_an_empty_folder(tmp_path):
+    _, site = install("wheel", tmp_path)
+    empty = tmp_path / "empty"
+    empty.mkdir()
+    said = octavo(site, empty, "demo")
     assert [path.name for path in empty.iterdir()] == ["octavo-demo.png"]
     assert Image.open(empty / "octavo-demo.png").width > 5 * 192
     assert [line.split(":")[0] for line in said.splitlines() if "PSNR" in line] == list(PRECISIONS)
-
-    (empty / "custom_nodes").mkdir()
-    run(site / "bin" / "octavo", "link", empty, cwd=empty, env=env)
-    assert (empty / "custom_nodes" / FOLDER_NAME).resolve() == (site / "comfyui_octavo").resolve()
 
 
 @pytest.mark.parametrize("out", ["missing/sheet.png", "sheet.txt"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -21,7 +22,6 @@ import folder_paths
 from comfyui_octavo.checkpoint.convert import convert
 from comfyui_octavo.checkpoint.header import DTYPES
 from comfyui_octavo.checkpoint.model import ModelFile
-from comfyui_octavo.cli.support.server import serve
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.loading import load_diffusion_model
 from comfyui_octavo.host.files.saving import _markers, save_model
@@ -34,6 +34,7 @@ from comfyui_octavo.quant.recipe import LayerRecipe, Recipe
 from support import snr, stock_weights
 from support.comfy import COMFYUI
 from support.dialects import DIALECTS, write
+from support.server import shared_server
 
 QKV = "double_blocks.0.img_attn.qkv"
 AS_SAVED = Options("as_saved")
@@ -182,16 +183,16 @@ def test_a_bypass_lora_is_not_dropped_silently(source):
         save_model(patched, "bypass")
 
 
-def test_a_server_lists_a_saved_file_and_its_stock_loader_opens_it(source, tmp_path):
+def test_a_server_lists_a_saved_file_and_its_stock_loader_opens_it(source):
     def save(loader, inputs, prefix):
         node = {"class_type": "OctavoSaveModel", "inputs": {"model": ["1", 0], "filename_prefix": prefix}}
         server.run({"1": {"class_type": loader, "inputs": inputs}, "2": node})
         return next(server.base.rglob(f"{prefix}_00001_.safetensors"))
 
-    with serve(tmp_path / "server") as server:
-        (server.base / "models/checkpoints").mkdir(parents=True, exist_ok=True)
-        source.rename(server.base / "models/checkpoints" / source.name)
-        first = save("OctavoLoadCheckpoint", {"ckpt_name": source.name, "precision": "mxfp8"}, "first")
-        second = save("UNETLoader", {"unet_name": first.name, "weight_dtype": "default"}, "second")
+    server = shared_server()
+    (server.base / "models/checkpoints").mkdir(parents=True, exist_ok=True)
+    shutil.move(source, server.base / "models/checkpoints" / source.name)
+    first = save("OctavoLoadCheckpoint", {"ckpt_name": source.name, "precision": "mxfp8"}, "first")
+    second = save("UNETLoader", {"unet_name": first.name, "weight_dtype": "default"}, "second")
     torch.testing.assert_close(weights(load(second)), weights(load(first)), rtol=0, atol=0)
     assert weights(load(first))

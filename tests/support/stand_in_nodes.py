@@ -1,5 +1,6 @@
 """What the test server adds to ComfyUI: stand-ins for what comes in no small size, and validation without a run."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from server import PromptServer
 sys.path.append(str(Path(__file__).with_name("comfyui-octavo").resolve() / "benchmarks"))
 
 from families import FAMILIES
+
+gc.freeze()  # ComfyUI collects garbage between prompts, and need not go through all that it has imported
 
 
 @PromptServer.instance.routes.post("/stand_in/validate")

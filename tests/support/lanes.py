@@ -1,0 +1,76 @@
+"""Which tests are `slow`, and so run only with `--long`.
+
+The default lane touches every feature, and the long one repeats it for each family, precision, template and GPU.
+For a test that is named here, the cases whose ids are listed stay in the default lane, and its other cases are slow.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parents[1]
+
+IN_THE_DEFAULT_LANE = {
+    "browser/test_command.py": {
+        "test_an_official_template_becomes_a_valid_accelerated_prompt": ["video_wan2_2_14B_t2v", "image_sdxl_simple"],
+        "test_what_was_chosen_on_an_octavo_node_stays": ["OctavoQuantizeModel-choice0-8-bit-in mxfp8"],
+        "test_our_templates_are_set_as_the_command_sets_them": ["octavo_lora"],
+    },
+    "browser/test_command_placement.py": {
+        "test_the_detectors_of_official_templates_are_left_alone": ["utility_image_segment_sam3-0"],
+        "test_a_sampler_is_found_behind_other_packs_nodes": ["UltimateSDUpscale", "ToBasicPipe > FaceDetailerPipe"],
+        "test_a_model_that_reaches_no_sampler_is_left_alone": ["DepthEstimator", "BasicScheduler"],
+        "test_a_model_that_also_goes_elsewhere_is_accelerated_only_for_its_sampler": [
+            "UNETLoader > LoraLoaderModelOnly > Reroute-ModelSave"
+        ],
+        "test_the_same_holds_across_nested_subgraphs": ["KSampler, ModelSave"],
+        "test_benchmarks_stock_model_stays_stock_and_the_benchmark_runs": ["the same loader"],
+    },
+    "browser/test_nodes_and_templates.py": {
+        "test_a_workflow_opens_as_its_api_reference": ["octavo_calibrate", "octavo_wan22"],
+        "test_templates_open_with_readable_text_and_no_overlaps": [],
+    },
+    "fusion/test_chunking.py": {"test_a_family_in_chunks": ["wan", "flux"]},
+    "host/test_accelerate.py": {
+        "test_every_family_is_fused_and_no_further_from_float": ["flux-mxfp8", "krea2-int8", "wan-int8", "h3-int8"],
+        "test_a_recording_that_is_not_rewritten_gives_the_hosts_bits": ["flux", "sdxl", "ltx2"],
+    },
+    "host/test_attention_8bit.py": {"test_a_family_keeps_its_accuracy": ["wan", "krea2"]},
+    "host/test_calibrate.py": {
+        "test_it_beats_plain_quantization_on_new_noise_and_leaves_the_parent_alone": ["wan-int8-3"],
+        "test_the_default_file_is_for_stock_and_keeps_the_gain": ["flux"],
+        "test_an_fp8_or_int8_model_with_a_lora_is_a_source": ["fp8-stock"],
+    },
+    "host/test_gguf_models.py": {"test_it_is_as_close_to_its_exact_values_as_int8_is_to_float": ["flux-Q4_K"]},
+    "host/test_graph.py": {"test_torch_compile_has_no_breaks_of_ours_and_few_graphs": ["before"]},
+    "host/test_mapping.py": {"test_dynamic_vram_can_read_the_layers_from_the_file": ["safetensors"]},
+    "host/test_quantize_model.py": {"test_every_precision_samples_and_is_as_close_as_stock": ["flux-bf16", "wan-fp16"]},
+    "host/test_saving.py": {"test_convert_picks_the_layers_that_the_node_picks": ["flux", "wan"]},
+    "kernels/test_compile.py": {"test_every_kernel": ["sm_89", "sm_90"]},  # between them, these run every kernel
+    "server/test_cached_runs.py": {
+        "test_save_model_writes_again_only_when_its_own_file_has_gone": ["[]"],
+        "test_benchmark_shows_each_precisions_own_figures_on_a_cached_run": ["[]"],
+    },
+    "server/test_demo.py": {
+        "test_each_precision_draws_nearly_the_float_picture": ["int8", "w4a8"],
+        "test_a_server_whose_port_is_taken_as_it_starts_takes_another": [],
+    },
+    "server/test_workflows.py": {
+        "test_the_workflow_runs_accelerated_on_a_small_model_and_stays_close_to_stock": ["octavo_lora", "octavo_wan22"]
+    },
+    "test_package.py": {
+        "test_an_install_holds_every_file_and_links_itself": ["wheel"],
+        "test_an_install_runs_the_demo_from_an_empty_folder": [],
+    },
+}
+
+
+def slow_tests(items):
+    """If one of a test's listed ids has gone, none of its cases is slow: a stale entry costs time, and no check."""
+    cases = defaultdict(dict)
+    for item in items:
+        file, case = item.path.resolve().relative_to(TESTS).as_posix(), item.name.partition("[")[2][:-1]
+        cases[file, item.originalname][case] = item
+    for (file, name), by_id in cases.items():
+        kept = IN_THE_DEFAULT_LANE.get(file, {}).get(name)
+        if kept is not None and by_id.keys() >= set(kept):
+            yield from (item for case, item in by_id.items() if case not in kept)
