@@ -34,6 +34,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if hasattr(torch.library, "get_kernel"):  # since torch 2.9
         importlib.import_module("support.cpu_products").install()
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("support.quick_interpreter").install()
 
 gc.disable()  # until the tests have been imported
 
