@@ -31,7 +31,10 @@ IN_THE_DEFAULT_LANE = {
     },
     "fusion/test_chunking.py": {"test_a_family_in_chunks": ["wan", "flux"]},
     "host/test_accelerate.py": {
-        "test_every_family_is_fused_and_no_further_from_float": ["flux-mxfp8", "krea2-int8", "wan-int8", "h3-int8"],
+        "test_every_family_is_fused_and_no_further_from_float": [
+            "flux-mxfp8",
+            *(f"{name}-int8" for name in ("klein", "krea2", "z_image", "qwen", "anima", "ltx2", "wan", "h3")),
+        ],
         "test_a_recording_that_is_not_rewritten_gives_the_hosts_bits": ["flux", "sdxl", "ltx2"],
     },
     "host/test_attention_8bit.py": {"test_a_family_keeps_its_accuracy": ["wan", "krea2"]},
@@ -52,6 +55,7 @@ IN_THE_DEFAULT_LANE = {
     },
     "server/test_demo.py": {
         "test_each_precision_draws_nearly_the_float_picture": ["int8", "w4a8"],
+        "test_the_calibrate_template_reloads_to_the_picture_that_it_showed": [],
         "test_a_server_whose_port_is_taken_as_it_starts_takes_another": [],
     },
     "server/test_workflows.py": {

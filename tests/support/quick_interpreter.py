@@ -1,4 +1,4 @@
-"""Halves the time that kernels take in Triton's interpreter.
+"""Quicker kernels in Triton's interpreter.
 
 At each call of a device function, the interpreter searches all of `triton.language` for builtins to replace. What it
 finds depends only on the function's module, so once for each module in a launch is enough.
