@@ -11,7 +11,7 @@ from ..errors import OctavoError, quoted
 from ..host.files.encoder_loading import load_clip
 from ..host.files.listing import model_names
 from ..quant.plan import Options
-from .inputs import CATEGORY, quantize_inputs
+from .inputs import CATEGORY, encoder_inputs
 from .load import fingerprint
 
 _DEVICES = ["default", "cpu"]
@@ -46,7 +46,7 @@ class OctavoLoadCLIP(io.ComfyNode):
                 io.Combo.Input(
                     "type", options=clip_types(), tooltip="The model that it is for, as in ComfyUI's Load CLIP."
                 ),
-                *quantize_inputs(loader=True, activations="float"),
+                *encoder_inputs(loader=True),
                 io.Combo.Input(
                     "device",
                     options=_DEVICES,

@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from ..host.model.quantize import quantize_clip, quantize_model
 from ..host.protocols import Clip, Patcher
 from ..quant.plan import Options
-from .inputs import CATEGORY, quantize_inputs, required
+from .inputs import CATEGORY, encoder_inputs, quantize_inputs, required
 
 
 class OctavoQuantizeModel(io.ComfyNode):
@@ -38,7 +38,7 @@ class OctavoQuantizeCLIP(io.ComfyNode):
             display_name="Quantize Text Encoder (Octavo)",
             category=CATEGORY,
             description="Halves a text encoder's memory. It runs once a prompt, so only its weights are quantized.",
-            inputs=[io.Clip.Input("clip", tooltip="Any text encoder."), *quantize_inputs(activations="float")],
+            inputs=[io.Clip.Input("clip", tooltip="A text encoder, from any loader."), *encoder_inputs()],
             outputs=[io.Clip.Output(tooltip="The quantized text encoder.")],
         )
 

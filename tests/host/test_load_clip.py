@@ -97,6 +97,13 @@ def test_it_offers_the_types_of_the_stock_loader():
     assert offered == nodes.CLIPLoader.INPUT_TYPES()["required"]["type"][0]
 
 
+def test_the_patterns_that_the_tooltip_gives_match_layers(path):
+    save_file(gemma(), path)
+    tooltip = OctavoLoadCLIP.INPUT_TYPES()["optional"]["keep_float"][1]["tooltip"]
+    loaded = load(keep_float=tooltip.partition("such as: ")[2])
+    assert len(layers_of(loaded.patcher)) == 12 and not warnings_of(loaded.patcher)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_it_gives_what_the_quantize_node_gives(path, precision):
     save_file(gemma(), path)
