@@ -124,7 +124,9 @@ def plan_steps(
     calibrated = any(is_calibrated_file(stored.file.metadata) for stored in layers.values())
     if options.precision != AS_SAVED:
         rounded = {name for name, stored in layers.items() if stored.rounded}
-        choices = leave_floats(choices, rounded, entries, calibrated)
+        for file in dict.fromkeys(stored.file for stored in layers.values()):  # each has a publisher of its own
+            own = {name: choice for name, choice in choices.items() if layers[name].file is file}
+            choices |= leave_floats(own, rounded, entries, calibrated)
     if destination is Destination.STOCK_FILE and smoothing:
         warn_once("the recipe's smoothing is left out, because stock ComfyUI cannot read it.")
         smoothing = {}
