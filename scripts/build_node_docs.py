@@ -21,7 +21,7 @@ def escaped(text: str | None) -> str:
 
 
 def input_item(entry: Any) -> str:
-    listed = entry.id not in USERS_LISTS
+    listed = entry.id.rstrip("234") not in USERS_LISTS
     default, options = getattr(entry, "default", None), getattr(entry, "options", None)
     facts = [", ".join(f"`{option}`" for option in options)] if listed and options else []
     facts += [f"default `{default}`"] if default not in (None, "") else []

@@ -8,7 +8,7 @@ from ...checkpoint.model import ModelFile
 from ...errors import OctavoError, first_line, quoted, warn_once
 from .encoder_gaps import holes
 from .encoder_loading import building, stock_reads
-from .encoder_outline import EncoderOutline, outline_encoder
+from .encoder_outline import EncoderFile, EncoderOutline, outline_encoder
 from .outline import OctavoHostError, OctavoUnknownModelError, outline
 
 _TYPES = ("stable_diffusion", "wan", "hidream")  # the others build no other shapes from a single file
@@ -22,8 +22,8 @@ def _outline_as_any_type(model: ModelFile) -> EncoderOutline:
     refusals = []
     for clip_type in _TYPES:
         try:
-            with building(model.file.path, clip_type):
-                return outline_encoder(model, tensors, clip_type)
+            with building([model.file.path], clip_type):
+                return outline_encoder([EncoderFile(model, tensors)], clip_type)[0]
         except OctavoUnknownModelError:
             raise
         except OctavoError as error:

@@ -1,10 +1,10 @@
-"""Loading a text encoder's file as a quantized CLIP, one layer at a time.
+"""Loading a text encoder's files as a quantized CLIP, one layer at a time.
 
 ComfyUI builds the encoder around placeholders that take no memory, and our layers then replace them.
 """
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +28,19 @@ from ..model.quantize import quantize_clip
 from ..protocols import Clip
 from ..targets import TEXT_ENCODER, with_patcher
 from .encoder_gaps import close_gaps
-from .encoder_outline import EncoderOutline, build_encoder, outline_encoder, stand_in, type_arguments
-from .file_plan import FilePlan
+from .encoder_outline import EncoderFile, EncoderOutline, build_encoder, outline_encoder, stand_in, type_arguments
+from .file_plan import FileLayers, FilePlan
 from .mapping import is_safetensors, mapping
 from .outline import OctavoHostError, naming_the_file
 
 
-def building(path: str | Path, clip_type: str) -> AbstractContextManager[None]:
+def building(paths: Sequence[str | Path], clip_type: str) -> AbstractContextManager[None]:
     remedy = "A tensor or the tokenizer may be missing or mis-shaped: check the type, or update ComfyUI."
-    return naming_the_file(path, f"build a {quoted(clip_type)} text encoder from", remedy)
+    others = "".join(f" {quoted(path)} and" for path in paths[:-1])
+    return naming_the_file(paths[-1], f"build a {quoted(clip_type)} text encoder from{others}", remedy)
 
 
-def _open(path: str) -> tuple[TensorFile, dict[str, Any]]:
+def _read(path: str) -> tuple[TensorFile, dict[str, Any]]:
     """The file's tensors, and what else it holds: a pickle may have its tokenizer as bytes."""
     if is_safetensors(path) or path.lower().endswith(GGUF_SUFFIX) or is_gguf(path):
         return open_file(path), {}
@@ -48,6 +49,12 @@ def _open(path: str) -> tuple[TensorFile, dict[str, Any]]:
         tensors = {key: value for key, value in contents.items() if isinstance(value, Tensor)}
     warn_once(f"{quoted(Path(path).name)} is a pickle, so it is read whole first. A safetensors file needs less RAM.")
     return InMemoryFile(path, tensors), {key: value for key, value in contents.items() if key not in tensors}
+
+
+def _open(path: str) -> EncoderFile:
+    file, extras = _read(path)
+    model = ModelFile(file, comfy.quant_ops.QUANT_ALGOS.keys(), whole=True)
+    return EncoderFile(model, extras | {name: model.read_tensor(name) for name in model.tensors})
 
 
 def _host_looks_up(model: ModelFile, table: Stored) -> bool:
@@ -66,33 +73,53 @@ def _check_handed_over(encoder: nn.Module, handed: Mapping[str, Stored]) -> None
             raise stored.file.error_for(stored.key, cause, "Use the float original.")
 
 
+def _tables(model: ModelFile, found: EncoderOutline) -> dict[str, Stored]:
+    """The embedding tables that go to ComfyUI in eight bits, by their names in the file."""
+    embeddings = (name for name, module in found.modules.items() if module in found.embeddings)
+    return {name: model.layers[name] for name in embeddings if _host_looks_up(model, model.layers[name])}
+
+
+def _to_plan(model: ModelFile, found: EncoderOutline) -> FileLayers:
+    left_out = found.unused | _tables(model, found).keys()
+    layers = {name: layer for name, layer in model.layers.items() if name not in left_out}
+    return FileLayers(model.file, layers, found.modules, found.linears)
+
+
+def _add_layers(state: dict[str, Any], model: ModelFile, found: EncoderOutline, plan: FilePlan) -> None:
+    state |= {f"{name}.weight": stand_in(model.layers[name]) for name in found.unused}
+    state |= plan.state_dict(model.file, lambda module: found.dtypes.get(module, torch.bfloat16))
+    for name, table in _tables(model, found).items():
+        state |= {f"{name}.{part}": each for part, each in on_disk(table.weight(CPU), weight_only=False).items()}
+
+
 def _load(
-    model: ModelFile,
-    state: dict[str, Any],
-    found: EncoderOutline,
+    files: Sequence[EncoderFile],
+    outlines: Sequence[EncoderOutline],
     clip_type: str,
     options: Options,
     devices: dict[str, torch.device],
 ) -> Clip:
-    """`state` is all that the file holds beside its layers. It is emptied before any of our layers is read."""
-    layers = {name: layer for name, layer in model.layers.items() if name not in found.unused}
-    embeddings = [name for name, module in found.modules.items() if module in found.embeddings]
-    tables = {name: layers.pop(name) for name in embeddings if _host_looks_up(model, layers[name])}
-    plan = FilePlan(TEXT_ENCODER, model.file, layers, found.modules, found.linears, options)
+    """The files' `tensors` become their state dicts, and are emptied before any of our layers is read."""
+    outlined = [(file.model, found) for file, found in zip(files, outlines, strict=True)]
+    plan = FilePlan(TEXT_ENCODER, [_to_plan(model, found) for model, found in outlined], options)
     if not plan.ours and options.precision != AS_SAVED:
         warn_once(f"no layer was quantized ({count_reasons(plan.reasons.values())}).")
-    with mapping(model.file, plan.jobs.values()):
-        state |= {f"{name}.weight": stand_in(model.layers[name]) for name in found.unused}
-        state |= plan.state_dict(lambda module: found.dtypes.get(module, torch.bfloat16))
-        for name, table in tables.items():
-            state |= {f"{name}.{part}": each for part, each in on_disk(table.weight(CPU), weight_only=False).items()}
-        with building(model.file.path, clip_type):
-            clip = build_encoder([state], clip_type, {**devices, "initial_device": CPU})
-        state.clear()
+    with ExitStack() as maps:
+        for (model, state), found in zip(files, outlines, strict=True):
+            maps.enter_context(mapping(model.file, plan.jobs_of(model.file).values()))
+            _add_layers(state, model, found, plan)
+        with building([model.file.path for model, _ in files], clip_type):
+            clip = build_encoder([file.tensors for file in files], clip_type, {**devices, "initial_device": CPU})
+        for file in files:
+            file.tensors.clear()
+        encoder = clip.cond_stage_model
         handed = {module: job.stored for module, job in plan.jobs.items() if job.action is Action.HAND_OVER}
-        _check_handed_over(clip.cond_stage_model, handed | {found.modules[name]: each for name, each in tables.items()})
-        close_gaps(clip.cond_stage_model, found.filled, found.missing, model.file)
-        return with_patcher(clip, plan.install(clip.patcher, sum(model.layers[name].nbytes for name in found.unused)))
+        _check_handed_over(encoder, handed)
+        for model, found in outlined:
+            _check_handed_over(encoder, {found.modules[name]: each for name, each in _tables(model, found).items()})
+            close_gaps(encoder, found.filled, found.missing, model.file)
+        unused_bytes = sum(model.layers[name].nbytes for model, found in outlined for name in found.unused)
+        return with_patcher(clip, plan.install(clip.patcher, unused_bytes))
 
 
 def stock_reads(model: ModelFile) -> bool:
@@ -101,29 +128,31 @@ def stock_reads(model: ModelFile) -> bool:
     return all_float and len(model.file.paths) <= 1 and not model.problems()
 
 
-def _through_stock(path: str, clip_type: str, options: Options, devices: dict[str, torch.device], why: str) -> Clip:
+def _through_stock(
+    paths: Sequence[str], clip_type: str, options: Options, devices: dict[str, torch.device], why: str
+) -> Clip:
     """For an encoder that ComfyUI cannot build without its weights."""
-    with building(path, clip_type):
-        clip = comfy.sd.load_clip([path], model_options=devices, **type_arguments(clip_type))
+    with building(paths, clip_type):
+        clip = comfy.sd.load_clip(list(paths), model_options=devices, **type_arguments(clip_type))
     if options.precision == AS_SAVED:
         return clip
-    warn_once(f"{quoted(Path(path).name)} was loaded in float and then quantized, which takes more RAM ({why}).")
+    names = " with ".join(quoted(Path(path).name) for path in paths)
+    warn_once(f"{names} was loaded in float and then quantized, which takes more RAM ({why}).")
     return quantize_clip(clip, options)
 
 
 @collect_warnings()
-def load_clip(path: str, clip_type: str, options: Options, on_cpu: bool = False) -> Clip:
-    """The text encoder of any file that ComfyUI's Load CLIP takes. `clip_type` is one of that node's types."""
+def load_clip(paths: Sequence[str], clip_type: str, options: Options, on_cpu: bool = False) -> Clip:
+    """The text encoder of any files that one of ComfyUI's CLIP loaders takes, with one of that loader's types."""
     devices = {"load_device": CPU, "offload_device": CPU} if on_cpu else {}
-    file, tensors = _open(path)
-    model = ModelFile(file, comfy.quant_ops.QUANT_ALGOS.keys(), whole=True)
-    tensors |= {name: model.read_tensor(name) for name in model.tensors}
+    files = [_open(path) for path in paths]
     try:
-        with building(path, clip_type):
-            outline = outline_encoder(model, tensors, clip_type)
+        with building(paths, clip_type):
+            outlines = outline_encoder(files, clip_type)
     except OctavoHostError as error:
-        if not stock_reads(model):
+        if not all(stock_reads(file.model) for file in files):
             raise
-        return _through_stock(path, clip_type, options, devices, first_line(error.__cause__ or error))
-    model.say_repairs()
-    return _load(model, tensors, outline, clip_type, options, devices)
+        return _through_stock(paths, clip_type, options, devices, first_line(error.__cause__ or error))
+    for file in files:
+        file.model.say_repairs()
+    return _load(files, outlines, clip_type, options, devices)

@@ -1,4 +1,4 @@
-"""What ComfyUI will make of a text encoder's file, found before its weights are read.
+"""What ComfyUI will make of a text encoder's files, found before their weights are read.
 
 ComfyUI builds the encoder on the meta device, from tensors without data. Which of them each module then takes says
 where the file's layers go, however ComfyUI renames them.
@@ -6,9 +6,9 @@ where the file's layers go, however ComfyUI renames them.
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.sd
 import folder_paths
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ...checkpoint.model import ModelFile
 from ...checkpoint.reader import CPU
 from ...checkpoint.stored import Stored
-from ...errors import quoted
+from ...errors import OctavoError, quoted
 from ..model.linear import COMPUTE_DTYPES, is_stock_linear
 from .fit import modules_around, say_unused
 from .markers import other_readings, surroundings
@@ -26,12 +26,19 @@ from .outline import OctavoUnknownModelError, check_fit
 
 META = torch.device("meta")
 _TRAINED_BUFFERS = {"layer_scalar"}  # Gemma 4's. Encoders compute their other buffers.
-_OF_ANOTHER_TASK = ("decoder.", "lm_head.", "model.lm_head.")  # in the published files of many encoders
+_OF_ANOTHER_TASK = ("decoder.", "lm_head.", "model.lm_head.", "model.diffusion_model.")  # in many published files
+
+
+class EncoderFile(NamedTuple):
+    """An open file."""
+
+    model: ModelFile
+    tensors: dict[str, Any]  # all that it holds beside its layers: biases, a tokenizer and the like
 
 
 @dataclass
 class EncoderOutline:
-    """Modules and parameters go by their path under the patcher's model, and layers by their name in the file."""
+    """Of one file. Modules and parameters go by their path under the patcher's model, and layers as in the file."""
 
     modules: dict[str, str] = field(default_factory=dict)  # for each layer that is one module's weight, that module
     linears: dict[str, tuple[int, int]] = field(default_factory=dict)  # those that the file has a weight for
@@ -59,8 +66,10 @@ def build_encoder(states: list[dict[str, Any]], clip_type: str, options: Mapping
 
 
 def stand_in(layer: Stored) -> Tensor:
-    """A float weight without data. ComfyUI picks the encoder's dtype from a norm's."""
+    """A float weight without the file's data. ComfyUI picks the encoder's dtype from a norm's."""
     dtype = layer.file.entries[f"{layer.key}.weight"].dtype if layer.plain else torch.bfloat16
+    if len(layer.shape) < 2:  # ComfyUI builds a norm of Gemma 3's vision tower on the CPU, whatever it is told
+        return torch.zeros(layer.shape, dtype=dtype)
     return torch.empty(layer.shape, dtype=dtype, device=META)
 
 
@@ -76,9 +85,22 @@ def parameter_names(model: nn.Module) -> set[str]:
     return {f"{name}.{part}".lstrip(".") for name, module in model.named_modules() for part in _parts(module)}
 
 
-def _tensors_taken(skeleton: Any, state: dict[str, Any]) -> dict[str, Tensor]:
-    """Load the state dict into an encoder that will be thrown away, and note what each parameter is offered."""
-    taken = {}
+class _Children(dict[str, Any]):
+    """A module's children, which tell of each new one. LTX-2's encoder makes its connectors as it loads them."""
+
+    def __init__(self, module: nn.Module, on_new: Callable[[str, nn.Module], None]) -> None:
+        super().__init__(module._modules)
+        self._on_new = on_new
+
+    def __setitem__(self, name: str, child: Any) -> None:
+        if child is not None:
+            self._on_new(name, child)
+        super().__setitem__(name, child)
+
+
+def _tensors_taken(skeleton: Any, states: list[dict[str, Any]]) -> list[dict[str, Tensor]]:
+    """Load each state dict into an encoder that will be thrown away, and note what it offers each parameter."""
+    taken: list[dict[str, Tensor]] = []
 
     def noting(name: str, module: nn.Module) -> Callable[..., None]:
         load = module._load_from_state_dict
@@ -86,30 +108,37 @@ def _tensors_taken(skeleton: Any, state: dict[str, Any]) -> dict[str, Tensor]:
         def note_and_load(offered: dict[str, Any], prefix: str, *args: Any) -> None:
             for part in _parts(module):
                 if prefix + part in offered:
-                    taken[f"{name}.{part}".lstrip(".")] = offered[prefix + part]
+                    taken[-1][f"{name}.{part}".lstrip(".")] = offered[prefix + part]
             load(offered, prefix, *args)
 
         return note_and_load
 
-    for name, module in skeleton.cond_stage_model.named_modules():
-        module._load_from_state_dict = noting(name, module)
-    skeleton.load_sd(state)
+    def watch(path: str, root: Any) -> None:
+        for name, module in root.named_modules(prefix=path):
+            module._load_from_state_dict = noting(name, module)
+
+    encoder = skeleton.cond_stage_model
+    watch("", encoder)
+    encoder._modules = _Children(encoder, watch)
+    for state in states:
+        taken.append({})
+        skeleton.load_sd(state)
     return taken
 
 
-def _skeleton(state: dict[str, Any], clip_type: str) -> tuple[nn.Module, dict[str, Tensor]]:
-    """The encoder without data, and the tensor that each of its parameters takes."""
-    states = [dict(state)]
+def _skeleton(states: list[dict[str, Any]], clip_type: str) -> tuple[nn.Module, list[dict[str, Tensor]]]:
+    """The encoder without data and, for each state dict, the tensor that each parameter takes from it."""
+    renamed = [dict(state) for state in states]
     devices = {"initial_device": META, "load_device": CPU, "offload_device": CPU}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*to a meta parameter")
-        skeleton = build_encoder(states, clip_type, devices, disable_dynamic=True)
+        skeleton = build_encoder(renamed, clip_type, devices, disable_dynamic=True)
         # ComfyUI leaves the renamed keys in the list, without any that an encoder removed as it loaded them.
-        return skeleton.cond_stage_model, _tensors_taken(skeleton, state | states[0])
+        whole = [state | left for state, left in zip(states, renamed, strict=True)]
+        return skeleton.cond_stage_model, _tensors_taken(skeleton, whole)
 
 
 def _note_modules(outline: EncoderOutline, skeleton: nn.Module) -> None:
-    outline.missing = parameter_names(skeleton) - outline.filled
     for name, module in skeleton.named_modules():
         if f"{name}.weight" not in outline.filled:
             continue
@@ -137,20 +166,40 @@ def _check_unused(model: ModelFile, state: dict[str, Any], outline: EncoderOutli
     say_unused(model.file, "a text encoder", weights, modules)
 
 
-def outline_encoder(model: ModelFile, tensors: Mapping[str, Any], clip_type: str) -> EncoderOutline:
-    """`tensors` is all that the file holds beside its layers: biases, a tokenizer and the like."""
-    weights = {name: stand_in(layer) for name, layer in model.layers.items()}
-    state = {**tensors, **{f"{name}.weight": weight for name, weight in weights.items()}}
-    skeleton, taken = _skeleton(state, clip_type)
-    outline = EncoderOutline(filled=set(taken))
-    _note_modules(outline, skeleton)
-    if not outline.linears:
-        raise OctavoUnknownModelError(
-            f"ComfyUI finds no text encoder that it knows in {quoted(model.file.path)}. "
-            "Check the file and the type, and that ComfyUI is up to date."
-        )
+def _check_each_has_a_place(files: Sequence[EncoderFile], outlines: list[EncoderOutline], clip_type: str) -> None:
+    """ComfyUI passes over a file that it has no place for, and leaves an encoder that it has no file for unset."""
+    owners: dict[str, str] = {}
+    for (model, _), outline in zip(files, outlines, strict=True):
+        path = quoted(model.file.path)
+        if not outline.linears:
+            use = f" for type {quoted(clip_type)}" if len(files) > 1 else ""
+            raise OctavoUnknownModelError(
+                f"ComfyUI finds no text encoder that it knows{use} in {path}. "
+                "Check the file and the type, and that ComfyUI is up to date."
+            )
+        if twice := owners.keys() & outline.linears.keys():
+            raise OctavoError(
+                f"ComfyUI takes both {owners[min(twice)]} and {path} for the encoder {quoted(_top(min(twice)))}. "
+                f"Pick one file for each encoder of type {quoted(clip_type)}."
+            )
+        owners |= dict.fromkeys(outline.linears, path)
 
-    layer_names = {id(weight): name for name, weight in weights.items()}
+
+def _top(name: str) -> str:
+    """Which of a CLIP's encoders a module or a parameter is in, such as clip_l."""
+    return name.partition(".")[0]
+
+
+def _note_missing(outlines: list[EncoderOutline], skeleton: nn.Module) -> None:
+    """A parameter that no file has counts against the file of its encoder, or else the last."""
+    owners = {_top(name): outline for outline in outlines for name in outline.filled}
+    for name in parameter_names(skeleton).difference(*(outline.filled for outline in outlines)):
+        owners.get(_top(name), outlines[-1]).missing.add(name)
+
+
+def _note_layers(outline: EncoderOutline, model: ModelFile, state: dict[str, Any], taken: dict[str, Tensor]) -> None:
+    """Find where the file's layers went, and which of them went nowhere."""
+    layer_names = {id(state[f"{name}.weight"]): name for name in model.layers}
     uses = Counter(id(tensor) for tensor in taken.values())
     for parameter, tensor in taken.items():
         module, _, part = parameter.rpartition(".")
@@ -164,6 +213,22 @@ def outline_encoder(model: ModelFile, tensors: Mapping[str, Any], clip_type: str
 
     # A weight that ComfyUI computed may have been made from any layer.
     if not any(tensor.is_meta and id(tensor) not in layer_names for tensor in taken.values()):
-        outline.unused = {name for name, weight in weights.items() if id(weight) not in uses}
+        outline.unused = {name for weight, name in layer_names.items() if weight not in uses}
         _check_unused(model, state, outline)
-    return outline
+
+
+def outline_encoder(files: Sequence[EncoderFile], clip_type: str) -> list[EncoderOutline]:
+    """An outline for each of the files that ComfyUI makes one CLIP of."""
+    states = [
+        tensors | {f"{name}.weight": stand_in(layer) for name, layer in model.layers.items()}
+        for model, tensors in files
+    ]
+    skeleton, all_taken = _skeleton(states, clip_type)
+    outlines = [EncoderOutline(filled=set(taken)) for taken in all_taken]
+    for outline in outlines:
+        _note_modules(outline, skeleton)
+    _check_each_has_a_place(files, outlines, clip_type)
+    _note_missing(outlines, skeleton)
+    for outline, (model, _), state, taken in zip(outlines, files, states, all_taken, strict=True):
+        _note_layers(outline, model, state, taken)
+    return outlines

@@ -20,7 +20,7 @@ from ..protocols import Patcher
 from ..targets import DIFFUSION
 from ..ui.progress import tracked
 from .checkpoint_gaps import close_encoder_gaps, close_vae_gaps
-from .file_plan import FilePlan
+from .file_plan import FileLayers, FilePlan
 from .mapping import mapping
 from .model_gaps import close_model_gaps
 from .outline import naming_the_file, outline
@@ -70,11 +70,11 @@ def _load(path: str, options: Options, recipe: Recipe | None, build: Callable[..
             f"{quoted(model.file.path.name)} lacks {len(found.gaps)} of the model's tensors, such as "
             f"{quoted(min(found.gaps))}. A run that uses that part will stop with an error."
         )
-    plan = FilePlan(DIFFUSION, model.file, found.layers, found.modules, found.linears, options, recipe)
+    plan = FilePlan(DIFFUSION, [FileLayers(model.file, found.layers, found.modules, found.linears)], options, recipe)
     metadata = {key: value for key, value in model.file.metadata.items() if key != HEADER_METADATA}
     with mapping(model.file, plan.jobs.values()):
         device = comfy.model_management.get_torch_device()
-        state = found.tensors | plan.state_dict(lambda _: found.compute_dtype, device)
+        state = found.tensors | plan.state_dict(model.file, lambda _: found.compute_dtype, device)
         is_quantized = any(key.endswith(f".{METADATA_PART}") for key in state)
         in_float32 = {
             f"{module}.{part}": state[f"{plan.names[module]}.{part}"]

@@ -66,7 +66,7 @@ def test_qwen3_encodes_as_its_exact_values_do_and_stays_packed(path, monkeypatch
     exact = write_encoder(path, state, "qwen3", "Q4_K")
     tokens = {"qwen3_4b": [[(token, 1.0) for token in range(1, 40)]]}
     with torch.inference_mode():
-        loaded = load_clip(str(path), "lumina2", Options("int8", "float"))
+        loaded = load_clip([str(path)], "lumina2", Options("int8", "float"))
         truth = comfy.sd.load_text_encoder_state_dicts([exact], clip_type=comfy.sd.CLIPType.LUMINA2)
         assert snr(loaded.encode_from_tokens(tokens), truth.encode_from_tokens(tokens)) > 60
     assert [module.layer().weight.format.precision for module in layers_of(loaded.patcher).values()] == ["Q4_K"] * 21
@@ -181,10 +181,10 @@ def test_qwen3_vl_needs_its_own_vision_tower(tmp_path, path, width, prefix):
 def test_an_encoder_that_would_be_misread_is_refused(path, architecture, tensors, message):
     write_gguf(path, {"token_embd.weight": torch.zeros(2, 2)} | tensors, "F32", architecture)
     with pytest.raises(OctavoError, match=message):
-        load_clip(str(path), "lumina2", Options())
+        load_clip([str(path)], "lumina2", Options())
 
 
 def test_a_web_page_under_a_gguf_name_is_not_unpickled(path):
     path.write_text("<html>Sign in</html>")
     with pytest.raises(OctavoError, match="a web page"):
-        load_clip(str(path), "lumina2", Options())
+        load_clip([str(path)], "lumina2", Options())

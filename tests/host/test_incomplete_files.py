@@ -185,12 +185,12 @@ def test_an_encoder_that_lost_the_mark_of_its_vision_tower_is_refused(path, qwen
     merger = "model.visual.deepstack_merger_list.0."
     tower = {f"{merger}linear_fc1.weight": (8, 8), "model.visual.merger.linear_fc2.weight": (2560, 8)}
     with pytest.raises(OctavoError, match=r"deepstack_merger_list\.0\.norm\.weight.* another text encoder"):
-        load_clip(write_zeros(path, qwen3 | tower), "lumina2", Options("as_saved"))
+        load_clip([write_zeros(path, qwen3 | tower)], "lumina2", Options("as_saved"))
 
 
 def test_an_encoders_unused_layers_are_said_but_not_its_head(path, qwen3, caplog):
     extras = {"lm_head.weight": (64, 2560), "audio_tower.proj.weight": (8, 8)}
-    load_clip(write_zeros(path, qwen3 | extras), "lumina2", Options("as_saved"))
+    load_clip([write_zeros(path, qwen3 | extras)], "lumina2", Options("as_saved"))
     assert "no place for 1 layer of it, such as 'audio_tower'" in caplog.text
 
 
@@ -219,7 +219,7 @@ def test_the_commands_only_warn_where_load_clip_leaves_the_file_to_stock(path, q
 
 def test_a_table_that_is_read_without_a_call_is_missed(path):
     write_zeros(path, without(clip_l(), "text_model.embeddings.position_embedding"))
-    loaded = load_clip(path, "stable_diffusion", Options("as_saved"))
+    loaded = load_clip([path], "stable_diffusion", Options("as_saved"))
     with pytest.raises(OctavoError, match=r"position_embedding.* is missing"):
         encode(loaded)
 

@@ -2,11 +2,9 @@
 
 import functools
 import gc
-import io
 import weakref
 
 import pytest
-import sentencepiece
 import torch
 from safetensors.torch import save_file
 
@@ -18,7 +16,6 @@ import comfy.sd1_clip
 import comfy.utils
 import folder_paths
 import nodes
-from comfy.text_encoders import llama, lumina2
 from comfy_extras.nodes_model_merging import CLIPSave
 
 from comfyui_octavo.errors import OctavoError
@@ -30,20 +27,18 @@ from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.report.layers import WEIGHTS, report_of
 from support.dialects import DIALECTS, E4M3, INT8, Dialect, as_tensor, scaled, write
+from support.encoders import PROMPT, gemma, shrink_gemma
 from support.maps import is_mapped, needs_proc
 
-PROMPT = "a lighthouse at dusk"
 NAME = "encoder.safetensors"
 ROOT = "gemma2_2b.transformer."
 LAYER = "model.layers.0.mlp.up_proj"
 TABLE = "model.embed_tokens"
-SMALL = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3}
-SMALL_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 @pytest.fixture(autouse=True)
 def _small_encoders_in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(llama, "Gemma2_2B_Config", functools.partial(llama.Gemma2_2B_Config, **SMALL, **SMALL_HEADS))
+    shrink_gemma(monkeypatch)
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "text_encoders", ([str(tmp_path)], set()))
     with torch.inference_mode():
         yield
@@ -52,22 +47,6 @@ def _small_encoders_in_a_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def path(tmp_path):
     return str(tmp_path / NAME)
-
-
-@functools.cache
-def tokenizer():
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([PROMPT]), model_writer=model, model_type="char", vocab_size=16, minloglevel=2
-    )
-    return torch.tensor(list(model.getvalue()), dtype=torch.uint8)
-
-
-def gemma(without=None):
-    weights = models.random_models.random_weights(lumina2.Gemma2_2BModel(device="meta").transformer, torch.bfloat16)
-    norms = {key: tensor - 1 for key, tensor in weights.items() if tensor.ndim == 1}  # Gemma adds the 1
-    state = {**weights, **norms, "spiece_model": tokenizer()}
-    return {key: tensor for key, tensor in state.items() if not (without and key.startswith(without))}
 
 
 @functools.cache
@@ -92,9 +71,10 @@ def truth(state=None):
     return encode(comfy.sd.load_text_encoder_state_dicts([dict(state or gemma())]))
 
 
-def test_it_offers_the_types_of_the_stock_loader():
+def test_it_offers_the_types_of_the_stock_loaders():
     offered = OctavoLoadCLIP.INPUT_TYPES()["required"]["type"][1]["options"]
-    assert offered == nodes.CLIPLoader.INPUT_TYPES()["required"]["type"][0]
+    single, dual = (node.INPUT_TYPES()["required"]["type"][0] for node in (nodes.CLIPLoader, nodes.DualCLIPLoader))
+    assert offered[: len(single)] == single and sorted(offered) == sorted({*single, *dual})
 
 
 def test_the_patterns_that_the_tooltip_gives_match_layers(path):
