@@ -1,8 +1,7 @@
 """A text encoder that llama.cpp converted, put back as ComfyUI expects it: names, rows, tokenizer, vision tower."""
 
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..errors import OctavoError, quoted
+from .gguf_contents import LANGUAGE_MODEL, Contents, hold_floats_in_16_bits, renamed
 from .gguf_header import GgufHeader
+from .gguf_qwen35 import qwen35_contents
 from .header import Entry
 
-Read = Callable[[Entry], Tensor]
-
-# Each table maps a module's name in the file, in which # is a block's number, to its name in the model.
+# The tables are for `renamed`.
 _T5 = {
     "token_embd": "shared",
     "enc.output_norm": "encoder.final_layer_norm",
@@ -28,17 +27,6 @@ _T5 = {
     "enc.blk.#.ffn_down": "encoder.block.#.layer.1.DenseReluDense.wo",
 }
 _UNGATED_T5 = _T5 | {"enc.blk.#.ffn_up": "encoder.block.#.layer.1.DenseReluDense.wi"}
-_LANGUAGE_MODEL = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    **{f"blk.#.attn_{part}": f"model.layers.#.self_attn.{part}_proj" for part in "qkv"},
-    **{f"blk.#.attn_{part}_norm": f"model.layers.#.self_attn.{part}_norm" for part in "qk"},
-    **{f"blk.#.ffn_{part}": f"model.layers.#.mlp.{part}_proj" for part in ("gate", "up", "down")},
-    "blk.#.attn_output": "model.layers.#.self_attn.o_proj",
-    "blk.#.attn_norm": "model.layers.#.input_layernorm",
-    "blk.#.ffn_norm": "model.layers.#.post_attention_layernorm",
-}
 _TOWER = {
     "v.patch_embd": "patch_embed.proj",
     "v.blk.#.ln1": "blocks.#.norm1",
@@ -60,40 +48,17 @@ _QWEN3_TOWER = _TOWER | {
     "mm.2": "merger.linear_fc2",
 }
 _NOT_OF_THE_ENCODER = ("dec.", "rope_freqs.")  # T5's decoder, and a table that ComfyUI computes
-_ARCHITECTURES = ("t5", "t5encoder", "llama", "qwen2", "qwen2vl", "qwen3", "qwen3vl")
+_ARCHITECTURES = ("t5", "t5encoder", "llama", "qwen2", "qwen2vl", "qwen3", "qwen3vl", "qwen35")
 _MISTRAL_WIDTH = 5120  # by which ComfyUI knows it
 _QWEN3_VL_32B_WIDTH = 5120
 
-PROJECTORS = {"qwen2vl": "qwen2.5vl_merger", "qwen3vl": "qwen3vl_merger"}
+PROJECTORS = {"qwen2vl": "qwen2.5vl_merger", "qwen3vl": "qwen3vl_merger", "qwen35": "qwen3vl_merger"}
 """For each architecture that has a vision tower, the projector type of the `mmproj` file that holds it."""
-
-
-@dataclass
-class Contents:
-    """A file's tensors under the model's own names."""
-
-    entries: dict[str, Entry]
-    made: dict[str, Callable[[Read], Tensor]] = field(default_factory=dict)
-    """How to make the entries that the file does not hold as they are."""
-    interleaved_heads: dict[str, int] = field(default_factory=dict)
-    """The number of heads of each tensor in which llama.cpp has interleaved the two halves of a head's rows."""
 
 
 def is_language_model(header: GgufHeader) -> bool:
     """Whether it has llama.cpp's names. Diffusion models keep their own."""
     return "token_embd.weight" in header.entries
-
-
-def _renamed(name: str, table: Mapping[str, str], path: Path) -> str:
-    module, _, part = name.rpartition(".")
-    number = re.search(r"(?<=\.)\d+", module)
-    if module in table:
-        return f"{table[module]}.{part}"
-    if number and (pattern := table.get(module.replace(f".{number[0]}", ".#", 1))):
-        return f"{pattern.replace('#', number[0])}.{part}"
-    raise OctavoError(
-        f"{quoted(path)} has a tensor {quoted(name)} whose meaning is unknown. Get a safetensors file of the encoder."
-    )
 
 
 def _sentencepiece_model(fields: Mapping[str, Any]) -> Tensor:
@@ -111,22 +76,11 @@ def _sentencepiece_model(fields: Mapping[str, Any]) -> Tensor:
     return torch.frombuffer(bytearray(model.SerializeToString()), dtype=torch.uint8)
 
 
-def _hold_floats_in_16_bits(contents: Contents, table: str, final_norm: str) -> None:
-    """ComfyUI holds all float weights in the final norm's dtype, which llama.cpp widens to float32."""
-    for name in (table, "lm_head.weight"):
-        if name in contents.entries and contents.entries[name].block_type:
-            contents.entries[name] = contents.entries[name]._replace(dtype=torch.float16)
-    if (norm := contents.entries.get(final_norm)) is not None:
-        dtype = contents.entries[table].dtype
-        contents.entries[final_norm] = norm._replace(dtype=dtype)
-        contents.made[final_norm] = lambda read: read(norm).to(dtype)
-
-
 def _t5(header: GgufHeader, path: Path) -> Contents:
     table = _T5 if "enc.blk.0.ffn_gate.weight" in header.entries else _UNGATED_T5
     own = (name for name in header.entries if not name.startswith((*_NOT_OF_THE_ENCODER, "output.")))
-    contents = Contents({_renamed(name, table, path): header.entries[name] for name in own})
-    _hold_floats_in_16_bits(contents, "shared.weight", "encoder.final_layer_norm.weight")
+    contents = Contents({renamed(name, table, path): header.entries[name] for name in own})
+    hold_floats_in_16_bits(contents, "shared.weight", "encoder.final_layer_norm.weight")
     if "enc.blk.1.attn_rel_b.weight" in header.entries:  # UMT5, for which ComfyUI has no tokenizer of its own
         model = _sentencepiece_model(header.fields)
         contents.entries["spiece_model"] = Entry(path, model.dtype, tuple(model.shape), start=0)
@@ -134,10 +88,15 @@ def _t5(header: GgufHeader, path: Path) -> Contents:
     return contents
 
 
+def _with_halves_apart(heads: int, rows: Tensor) -> Tensor:
+    """llama.cpp interleaves the two halves of each head's rows."""
+    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).reshape(rows.shape)
+
+
 def _language_model(header: GgufHeader, architecture: str, path: Path) -> Contents:
     own = (name for name in header.entries if not name.startswith(_NOT_OF_THE_ENCODER))
-    contents = Contents({_renamed(name, _LANGUAGE_MODEL, path): header.entries[name] for name in own})
-    _hold_floats_in_16_bits(contents, "model.embed_tokens.weight", "model.norm.weight")
+    contents = Contents({renamed(name, LANGUAGE_MODEL, path): header.entries[name] for name in own})
+    hold_floats_in_16_bits(contents, "model.embed_tokens.weight", "model.norm.weight")
     if architecture == "llama":
         queries = header.fields["llama.attention.head_count"]
         heads = {"q_proj": queries, "k_proj": header.fields.get("llama.attention.head_count_kv", queries)}
@@ -145,7 +104,7 @@ def _language_model(header: GgufHeader, architecture: str, path: Path) -> Conten
             if (count := heads.get(name.split(".")[-2])) is not None:
                 if count <= 0 or entry.shape[0] % (2 * count):
                     raise ValueError(f"{quoted(name)} cannot have {count} heads")
-                contents.interleaved_heads[name] = count
+                contents.reordered[name] = partial(_with_halves_apart, count)
     return contents
 
 
@@ -158,6 +117,8 @@ def encoder_contents(header: GgufHeader, path: Path) -> Contents:
             f"{quoted(path)} is a {'Mistral' if is_mistral else quoted(architecture)} model. From GGUF, Octavo reads "
             "the T5, UMT5, Llama and Qwen text encoders. Get a safetensors file of this one."
         )
+    if architecture == "qwen35":
+        return qwen35_contents(header, path)
     return _t5(header, path) if architecture.startswith("t5") else _language_model(header, architecture, path)
 
 
@@ -178,7 +139,7 @@ def _joined(contents: Contents, name: str, pieces: list[Entry], join: Callable[[
 def add_vision_tower(contents: Contents, architecture: str, tower: GgufHeader, path: Path) -> None:
     """Add the tensors of the `mmproj` file at `path`."""
     table, prefix = (_QWEN2_TOWER, "visual.") if architecture == "qwen2vl" else (_QWEN3_TOWER, "model.visual.")
-    if contents.entries["model.embed_tokens.weight"].shape[-1] == _QWEN3_VL_32B_WIDTH:
+    if architecture == "qwen3vl" and contents.entries["model.embed_tokens.weight"].shape[-1] == _QWEN3_VL_32B_WIDTH:
         prefix = "visual."  # by which ComfyUI knows MiniMax H3's encoder
     # The file numbers a DeepStack merger by the block that feeds it, and the model by its place among them.
     blocks = sorted({int(name.split(".")[2]) for name in tower.entries if name.startswith("v.deepstack.")})
@@ -188,9 +149,9 @@ def add_vision_tower(contents: Contents, architecture: str, tower: GgufHeader, p
     for name, entry in tower.entries.items():
         if name == "v.patch_embd.weight":  # a 3-D convolution, stored as one 2-D convolution for each frame
             frames = [entry, tower.entries[f"{name}.1"]]
-            _joined(contents, prefix + _renamed(name, table, path), frames, lambda pieces: torch.stack(pieces, 2))
+            _joined(contents, prefix + renamed(name, table, path), frames, lambda pieces: torch.stack(pieces, 2))
         elif ".attn_q." in name:
             pieces = [tower.entries[name.replace(".attn_q.", f".attn_{part}.")] for part in "qkv"]
-            _joined(contents, prefix + _renamed(name.replace(".attn_q.", ".attn_qkv."), table, path), pieces, torch.cat)
+            _joined(contents, prefix + renamed(name.replace(".attn_q.", ".attn_qkv."), table, path), pieces, torch.cat)
         elif not (name == "v.patch_embd.weight.1" or ".attn_k." in name or ".attn_v." in name):
-            contents.entries[prefix + _renamed(name, table, path)] = entry
+            contents.entries[prefix + renamed(name, table, path)] = entry

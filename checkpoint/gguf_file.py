@@ -13,7 +13,8 @@ from ..kernels.gguf_types import BLOCK_TYPES
 from ..kernels.reference.gguf_torch import decode_gguf, has_finite_scales
 from ..quant.formats import Weight
 from ..quant.formats.gguf import Gguf
-from .gguf_encoders import PROJECTORS, Contents, add_vision_tower, encoder_contents, is_language_model, is_tower_of
+from .gguf_contents import Contents
+from .gguf_encoders import PROJECTORS, add_vision_tower, encoder_contents, is_language_model, is_tower_of
 from .gguf_header import MAGIC, GgufHeader, read_gguf_header
 from .gguf_shapes import with_model_shapes
 from .header import AGAIN, Entry
@@ -120,9 +121,8 @@ class GgufFile(TensorFile):
     def _as_stored(self, name: str, entry: Entry, device: torch.device) -> Tensor:
         """An entry's values or, if it is in blocks, its bytes."""
         tensor = self._read_entry(_as_bytes(entry) if entry.block_type else entry, device)
-        if heads := self._contents.interleaved_heads.get(name):
-            tensor = tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).reshape(tensor.shape)
-        return tensor
+        reorder = self._contents.reordered.get(name)
+        return reorder(tensor) if reorder else tensor
 
     def _values(self, name: str, entry: Entry, device: torch.device) -> Tensor:
         tensor = self._as_stored(name, entry, device)
@@ -143,9 +143,13 @@ class GgufFile(TensorFile):
 
     def mappable(self) -> dict[str, Entry]:
         """The bytes of each tensor whose blocks are used in the file's own order."""
-        changed = self._contents.interleaved_heads.keys() | self._contents.made.keys()
+        changed = self._contents.reordered.keys() | self._contents.made.keys()
         entries = ((name, entry) for name, entry in self.entries.items() if name not in changed)
         return {name: _as_bytes(entry) for name, entry in entries if entry.block_type and entry.numel}
+
+    def has_blocks(self, name: str) -> bool:
+        """Whether `blocks` can give a tensor: not if its values have to be decoded to be put in order."""
+        return name not in self._contents.made
 
     def blocks(self, name: str) -> Tensor:
         """The bytes of a tensor that is in blocks, as int8."""
@@ -166,7 +170,8 @@ class GgufLayer(Stored):
     @classmethod
     def of(cls, file: GgufFile, key: str) -> "GgufLayer":
         entry = file.entries[f"{key}.weight"]
-        format = Gguf(entry.block_type, entry.shape[1]) if len(entry.shape) == 2 else None
+        can_stay = len(entry.shape) == 2 and file.has_blocks(f"{key}.weight")
+        format = Gguf(entry.block_type, entry.shape[1]) if can_stay else None
         return cls(
             file=file, key=key, shape=entry.shape, label=entry.block_type, rounded=True, plain=False, format=format
         )

@@ -134,7 +134,9 @@ def test_a_gguf_t5_stays_packed_and_mapped_while_the_float_clip_l_before_it_is_q
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, 24)
     names = {key: table.get_name(key, try_suffixes=(".weight",)) for key in weights("t5")}
     state = {names[key]: tensor for key, tensor in weights("t5").items()}
-    exact = write_gguf(tmp_path / "t5.gguf", state, "Q8_0", "t5encoder", chosen=lambda _, t: t.dim() == 2 and t.shape[1] > 1)
+    exact = write_gguf(
+        tmp_path / "t5.gguf", state, "Q8_0", "t5encoder", chosen=lambda _, t: t.dim() == 2 and t.shape[1] > 1
+    )
     theirs = stock([saved("l"), saved("t5", {key: exact[name] for key, name in names.items()})], "flux")
     loaded = load([saved("l"), "t5.gguf"], "flux", keep_float="clip_l.*.layers.0")
     assert precisions(loaded) == {("clip_l", "int8"), ("t5xxl", "Q8_0")} and not warnings_of(loaded.patcher)
