@@ -95,6 +95,15 @@ def is_load_state(module: nn.Module, name: str) -> bool:
     return name == "_v" or name.startswith(_LOAD_STATE_PREFIXES)
 
 
+def forbid_cuda_graphs(model: nn.Module) -> None:
+    """Keep ComfyUI from capturing a loaded model's blocks, as it does when some text encoders generate (0.33).
+
+    It captures only a module that has `_v_block`, its range of dynamic VRAM, which each load sets again.
+    """
+    for module in model.modules():
+        vars(module).pop("_v_block", None)
+
+
 def unjoined_groups(modules: Iterable[nn.Module], rebind: Callable[[Any], Any]) -> dict[int, object]:
     """Copies of the groups in which ComfyUI joins Linears into one product (after 0.33), by the originals' ids.
 
