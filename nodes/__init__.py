@@ -12,7 +12,10 @@ from ..host.ui.endpoints import add_routes
 from ..host.ui.screen import show_warning
 from ..host.warm_up import warm_up_with_the_server
 
-_MODULE_NAMES = ("load", "load_clip", "quantize", "save", "calibrate", "report", "compare", "accelerate", "benchmark")
+_MODULE_NAMES = (
+    *("load", "load_clip", "quantize", "save", "calibrate", "report", "compare"),
+    *("accelerate", "accelerate_clip", "benchmark"),
+)
 """Each is a module of this package with a list `NODES`."""
 
 _ADVICE = "Its other nodes still work. Update Octavo and ComfyUI."

@@ -74,3 +74,7 @@ def quantize_inputs(loader: bool = False) -> list[Any]:
 def encoder_inputs(loader: bool = False) -> list[Any]:
     """The same inputs for a text encoder, whose activations stay in float by default."""
     return _options_inputs(loader, "float", _ENCODER)
+
+
+def encoder_activations_input() -> Any:
+    return _activations_input("float", _ENCODER.activations)

@@ -7,6 +7,7 @@ import { toast } from "./notices.js";
 // `lines` is the box's height. Without `size` the node has no picture, and the box grows with it.
 const NODES = {
   OctavoAccelerate: { lines: 6, hint: "After sampling: the time a step, what was fused, and which attention ran." },
+  OctavoAccelerateCLIP: { lines: 4, hint: "After a run: which layers were taken, and which were left." },
   OctavoSaveModel: { lines: 7, hint: "After saving: the file's name, and what it kept." },
   OctavoBenchmark: { lines: 8, size: [620, 700], hint: "The figures, to paste into a bug report." },
   OctavoCompare: { lines: 3, size: [620, 400], hint: "PSNR and SSIM." },

@@ -22,6 +22,11 @@ def type_name(tensor: Any) -> str | None:
     return getattr(getattr(tensor, "tensor_type", None), "name", None)
 
 
+def is_float(tensor: Any) -> bool:
+    """Whether one of the extension's tensors holds plain values, and no blocks."""
+    return type_name(tensor) in (None, *_FLOAT_TYPES)
+
+
 def is_readable(tensor: Any) -> bool:
     return is_gguf_tensor(tensor) and type_name(tensor) in (None, *_FLOAT_TYPES, *BLOCK_TYPES)
 

@@ -76,7 +76,7 @@ def stock_weight(module: Any) -> Weight | None:
     return weight if weight.shape == tuple(tensor.shape) else None
 
 
-def _as_stored(module: Any) -> Layer | None:
+def as_stored(module: Any) -> Layer | None:
     """A layer that needs no rounding now: one that is int8 already, or becomes int8 at each use."""
     if isinstance(module, OctavoLinear):
         weight, weight_only = module.layer()
@@ -127,7 +127,7 @@ def int8_layers(parent: Patcher, modules: dict[str, Any]) -> Int8Layers:
             reasons[name] = "NVFP4 is quicker than int8 on this GPU"
         elif name in left and (held := stored_layer(module)) and held.weight_only:
             layers[name] = held  # outside the blocks, float activations cost little
-        elif layer := _as_stored(module):
+        elif layer := as_stored(module):
             layers[name] = layer
         elif not _is_float(module):
             reasons[name] = "already in a format that ComfyUI runs itself"

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ def _fingerprint(model: nn.Module) -> list[Hashable]:
     ]
 
 
-def _may_be_stored(module: Any) -> bool:
+def may_be_stored(module: Any) -> bool:
     quantized = isinstance(module.weight, QuantizedTensor) or module.weight.element_size() == 1
     return quantized and not isinstance(module, OctavoLinear)
 
@@ -86,7 +86,7 @@ def _as_saved(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
     for name, module in linears(parent).items():
         if (layer := stored_layer(module)) is not None:
             layers[name] = layer
-        elif _may_be_stored(module):
+        elif may_be_stored(module):
             reasons[name] = "already in a format that ComfyUI runs itself"
         else:
             reasons[name] = "float in the file"
@@ -102,7 +102,7 @@ def _in_int8(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
     ours = {name: module.layer().weight.format for name, module in modules.items() if isinstance(module, OctavoLinear)}
     if on_trial == before.on_trial and ours == {name: layer.weight.format for name, layer in layers.items()}:
         return {}, before
-    were_float = (name for name in layers if name not in ours and not _may_be_stored(modules[name]))
+    were_float = (name for name in layers if name not in ours and not may_be_stored(modules[name]))
     floats, earlier = {name: modules[name].weight for name in were_float}, before.source
 
     def source(name: str) -> Tensor | None:
@@ -116,6 +116,23 @@ def _new_base(parent: Patcher, precision: str) -> Base | None:
     return new_base(parent, layers, state) if layers else None
 
 
+def on_shared_base(parent: Patcher, way: Hashable, make: Callable[[], Base | None]) -> Patcher:
+    """The parent's patches on the base that `make` gives, which is made once for each `way` of taking it over."""
+    if why := foreign_weights(parent, gguf_extension.is_readable):
+        return unchanged(parent, why)
+    unload(parent)  # which takes ComfyUI's merged LoRAs off again
+    known, key = _shared.setdefault(parent.model, {}), (way, parent.load_device, parent.offload_device)
+    fingerprint = _fingerprint(parent.model)
+    if key not in known or known[key].fingerprint != fingerprint:
+        known.pop(key, None)  # first, so that its memory is free for the new one
+        with collect_warnings() as warnings:
+            known[key] = _Shared(fingerprint, make(), warnings)
+    _, base, warnings = known[key]
+    for warning in warnings:
+        warn_once(warning)
+    return parent if base is None else derive(parent, base)
+
+
 def take_over(parent: Patcher, precision: str = AS_SAVED) -> Patcher:
     """A model whose layers run our kernels; the parent itself if that would change nothing.
 
@@ -123,20 +140,8 @@ def take_over(parent: Patcher, precision: str = AS_SAVED) -> Patcher:
     parent's LoRAs run unmerged, beside the weights.
     """
     if precision == AS_SAVED:
-        if state_of(parent) is not None or not any(map(_may_be_stored, linears(parent).values())):
+        if state_of(parent) is not None or not any(map(may_be_stored, linears(parent).values())):
             return parent
     elif not linears(parent, with_gguf=True):
         return unchanged(parent, "it has no Linear layers of ComfyUI's own")
-    if why := foreign_weights(parent, gguf_extension.is_readable):
-        return unchanged(parent, why)
-    unload(parent)  # which takes ComfyUI's merged LoRAs off again
-    known, key = _shared.setdefault(parent.model, {}), (precision, parent.load_device, parent.offload_device)
-    fingerprint = _fingerprint(parent.model)
-    if key not in known or known[key].fingerprint != fingerprint:
-        known.pop(key, None)  # first, so that its memory is free for the new one
-        with collect_warnings() as warnings:
-            known[key] = _Shared(fingerprint, _new_base(parent, precision), warnings)
-    _, base, warnings = known[key]
-    for warning in warnings:
-        warn_once(warning)
-    return parent if base is None else derive(parent, base)
+    return on_shared_base(parent, precision, lambda: _new_base(parent, precision))

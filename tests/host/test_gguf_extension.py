@@ -1,4 +1,4 @@
-"""Accelerate at `int8` after ComfyUI-GGUF's loader, whose tensors, layers and patcher have small stand-ins here."""
+"""Accelerate at `int8` after ComfyUI-GGUF's loader, whose tensors, layers and patcher have small stand-ins."""
 
 import gguf
 import pytest
@@ -6,53 +6,14 @@ import torch
 
 from support import models, snr  # isort: skip  (starts ComfyUI)
 
-import comfy.model_management
-import comfy.model_patcher
-import comfy.ops
 import comfy.sd
 
 from comfyui_octavo.host.accelerate import accelerate, layer_status, status
 from comfyui_octavo.host.model.state import layers_of
-from support.gguf_files import TYPES, decoded, encoded, in_blocks
+from support.gguf_extension import GGMLLayer, GGMLTensor, GGUFModelPatcher, Operations, packed
+from support.gguf_files import in_blocks
 
 QKV = "diffusion_model.double_blocks.0.img_attn.qkv"
-
-
-class GGMLTensor(torch.Tensor):
-    """A file's bytes, which claim the shape of the values that they stand for."""
-
-    tensor_type = tensor_shape = None
-
-    def detach(self):
-        return self
-
-    @property
-    def shape(self):
-        return self.tensor_shape or self.size()
-
-    def floats(self):
-        values = decoded(self.as_subclass(torch.Tensor).cpu(), self.tensor_type.name)
-        return values.view(self.shape)
-
-
-class GGMLLayer(torch.nn.Module):
-    def _load_from_state_dict(self, state_dict, prefix, *args):
-        for part in ("weight", "bias"):
-            if prefix + part in state_dict:
-                setattr(self, part, torch.nn.Parameter(state_dict[prefix + part], False))
-
-
-class Operations(comfy.ops.manual_cast):
-    class Linear(GGMLLayer, comfy.ops.manual_cast.Linear):
-        def forward(self, x):
-            return torch.nn.functional.linear(x, self.weight.floats().to(x), self.bias.floats().to(x))
-
-
-class GGUFModelPatcher(comfy.model_patcher.ModelPatcher):
-    def clone(self, *args, **kwargs):
-        clone = super().clone(*args, **kwargs)
-        clone.__class__ = GGUFModelPatcher
-        return clone
 
 
 def loaded(type_of):
@@ -60,9 +21,7 @@ def loaded(type_of):
     exact, state = models.state_dict(dtype=torch.float32), {}
     for key, tensor in exact.items():
         if key.endswith((".weight", ".bias")) and "norm" not in key:
-            name = type_of(key, tensor) if tensor.dim() == 2 else "F32"
-            state[key] = torch.from_numpy(encoded(tensor, name)).as_subclass(GGMLTensor)
-            state[key].tensor_type, state[key].tensor_shape = TYPES[name], tensor.shape
+            state[key] = packed(tensor, type_of(key, tensor) if tensor.dim() == 2 else "F32")
     exact |= {key: tensor.floats() for key, tensor in state.items()}
     model = comfy.sd.load_diffusion_model_state_dict(
         exact | state, {"dtype": torch.float32, "custom_operations": Operations}

@@ -16,7 +16,18 @@ import comfy.sd1_clip
 import comfy.sdxl_clip
 import folder_paths
 import nodes
-from comfy.text_encoders import hunyuan_video, llama, lt, sd3_clip, t5
+from comfy.text_encoders import (
+    ace15,
+    hunyuan_image,
+    hunyuan_video,
+    jina_clip_2,
+    llama,
+    lt,
+    lumina2,
+    qwen_image,
+    sd3_clip,
+    t5,
+)
 from comfy_extras.nodes_hidream import QuadrupleCLIPLoader
 from comfy_extras.nodes_sd3 import TripleCLIPLoader
 
@@ -26,6 +37,7 @@ from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.encoder_outline import EncoderFile, outline_encoder
 from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.host.model.warnings import warnings_of
+from comfyui_octavo.nodes.accelerate_clip import OctavoAccelerateCLIP
 from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from support.encoders import PROMPT, tokenizer
@@ -178,13 +190,38 @@ def test_an_input_may_be_skipped_and_a_replaced_file_is_noticed(tmp_path, saved)
     assert OctavoLoadCLIP.fingerprint_inputs(**inputs) != before
 
 
+def test_accelerate_takes_a_t5_that_was_cast_to_fp8_and_leaves_the_clip_l_beside_it(saved):
+    cast = {key: tensor.to(torch.float8_e4m3fn) for key, tensor in weights("t5").items()}
+    theirs = stock([saved("l"), saved("t5", cast)], "flux")
+    output = OctavoAccelerateCLIP.execute(theirs)
+    lines = "Taken: 168 layers in fp8, with float activations\nLeft as they were: 73 layers in float"
+    assert output.ui.as_dict()["text"] == (lines,) and snr(encode(output[0]), encode(theirs)) > 60
+
+
+def opened(name, state, **extras):
+    """A file whose weights have no data, so that it can have the published size."""
+    model = ModelFile(InMemoryFile(name, state), whole=True)
+    return EncoderFile(model, extras | {key: torch.zeros(state[key].shape) for key in model.tensors})
+
+
+OTHER_PAIRS = {
+    "hunyuan_image": (hunyuan_image.ByT5SmallModel, qwen_image.Qwen25_7BVLIModel),
+    "hunyuan_video_15": (qwen_image.Qwen25_7BVLIModel, hunyuan_image.ByT5SmallModel),
+    "kandinsky5": (comfy.sd1_clip.SDClipModel, qwen_image.Qwen25_7BVLIModel),
+    "newbie": (jina_clip_2.JinaClip2TextModel, lumina2.Gemma3_4BModel),
+    "ace": (ace15.Qwen3_2B_ACE15, ace15.Qwen3_06BModel),
+}
+
+
+@pytest.mark.parametrize("type", OTHER_PAIRS)
+def test_the_other_pairs_fill_their_encoders(type):
+    states = [kind(device="meta").transformer.state_dict() for kind in OTHER_PAIRS[type]]
+    outlines = outline_encoder([opened("file", state, spiece_model=tokenizer()) for state in states], type)
+    for found, state in zip(outlines, states, strict=True):
+        assert len(found.filled) == len(state) and all(name.endswith("logit_scale") for name in found.missing)
+
+
 def test_the_connectors_that_ltx_2_makes_while_it_loads_are_outlined():
-    """At the published size, without data."""
-
-    def opened(name, state, **extras):
-        model = ModelFile(InMemoryFile(name, state), whole=True)
-        return EncoderFile(model, extras | {key: torch.zeros(state[key].shape) for key in model.tensors})
-
     encoder, lost = (
         lt.LTXAVTEModel(device="meta"),
         "video_embeddings_connector.transformer_1d_blocks.1.attn1.to_k.weight",
