@@ -20,13 +20,14 @@ from ...checkpoint.reader import CPU
 from ...checkpoint.stored import Stored
 from ...errors import OctavoError, quoted
 from ..model.linear import COMPUTE_DTYPES, is_stock_linear
+from ..targets import DIFFUSION
 from .fit import modules_around, say_unused
 from .markers import other_readings, surroundings
 from .outline import OctavoUnknownModelError, check_fit
 
 META = torch.device("meta")
 _TRAINED_BUFFERS = {"layer_scalar"}  # Gemma 4's. Encoders compute their other buffers.
-_OF_ANOTHER_TASK = ("decoder.", "lm_head.", "model.lm_head.", "model.diffusion_model.")  # in many published files
+_OF_ANOTHER_TASK = ("decoder.", "lm_head.", "model.lm_head.", f"model.{DIFFUSION.prefix}")  # in many published files
 
 
 class EncoderFile(NamedTuple):

@@ -53,7 +53,7 @@ class FilePlan:
         linears = {module: shape for source in sources for module, shape in source.linears.items()}
         self._target, self._files, self._linears = target, [source.file for source in sources], linears
         self.names: dict[str, str] = {}
-        stored = {}
+        stored: dict[str, Stored] = {}
         for index, (file, layers, modules, shapes) in enumerate(sources):
             # A layer that is not the weight of exactly one module gets a name that none can have.
             names = {modules.get(name, f"/{index}/{name}"): name for name in layers}
