@@ -45,6 +45,10 @@ IN_THE_DEFAULT_LANE = {
     },
     "host/test_gguf_models.py": {"test_it_is_as_close_to_its_exact_values_as_int8_is_to_float": ["flux-Q4_K"]},
     "host/test_graph.py": {"test_torch_compile_has_no_breaks_of_ours_and_few_graphs": ["before"]},
+    "host/test_load_clip_files.py": {
+        "test_it_builds_what_stock_does_and_quantizes_as_the_quantize_node_does": ["flux-t5 l", "hidream-llama g t5 l"],
+        "test_the_other_pairs_fill_their_encoders": ["ace"],
+    },
     "host/test_mapping.py": {"test_dynamic_vram_can_read_the_layers_from_the_file": ["safetensors"]},
     "host/test_quantize_model.py": {"test_every_precision_samples_and_is_as_close_as_stock": ["flux-bf16", "wan-fp16"]},
     "host/test_saving.py": {"test_convert_picks_the_layers_that_the_node_picks": ["flux", "wan"]},
