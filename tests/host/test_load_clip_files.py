@@ -68,7 +68,7 @@ def widened(outputs):
 def _small_encoders_in_a_folder(tmp_path, monkeypatch):
     shrink(monkeypatch, comfy.clip_model.CLIPTextModel, **SMALL)
     shrink(monkeypatch, t5.T5, d_model=128, d_ff=384, d_kv=128, num_heads=1)
-    shrink(monkeypatch, llama.Llama2, **SMALL, num_key_value_heads=1, num_hidden_layers=4, vocab_size=128320)
+    shrink(monkeypatch, llama.Llama2, **SMALL, num_key_value_heads=1, num_hidden_layers=8, vocab_size=128320)
     forward = t5.T5.forward
     monkeypatch.setattr(t5.T5, "forward", lambda *args, **kwargs: widened(forward(*args, **kwargs)))
     detect = comfy.sd.detect_te_model  # which knows T5-XXL by its width
