@@ -9,12 +9,11 @@ import torch
 from comfy.cli_args import args as comfy_args
 from torch import Tensor
 
-from ...fallback import current_task
+from ...fallback import Failures, current_task
 from ...kernels.allocation import lasting_allocations
 from ...kernels.hardware import gpu_of, is_capturing
 from ...runtime import autotune
 from ...runtime.accuracy import require_close
-from ...system.device import device_state
 from .. import compat
 from ..compat import attention_choice
 
@@ -188,6 +187,7 @@ class FastestAttention(Override):
         self._verdicts: dict[tuple, tuple[bool, str]] = {}  # for the kinds of call in this run
         self._task = current_task()
         self._agreed: set[_Kind] = set()
+        self._failures = Failures()  # not the device's, because the check is on this model's own tensors
         self._passed_over: str | None = None
 
     def status(self) -> list[str]:
@@ -229,7 +229,7 @@ class FastestAttention(Override):
 
     def _run(self, key: tuple, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> Tensor | None:
         """cuDNN's result, unless it lost or fails. `key` has the fields of a `_Kind`, and is quicker to make."""
-        failures = device_state(key[0]).failures
+        failures = self._failures
 
         def if_it_wins() -> Tensor | None:
             if key not in self._verdicts and not is_capturing(key[0]):

@@ -66,6 +66,14 @@ def test_a_call_that_is_not_finite_settles_nothing(takes):
     assert uses_cudnn(choice)
 
 
+@pytest.mark.parametrize("hosts", [torch.nan, 2.0])
+def test_one_models_tensors_do_not_take_cudnn_from_another(takes, hosts):
+    takes(0.5)
+    unsound = restarted()
+    assert not any(uses_cudnn(unsound, hosts=hosts) for _ in range(2))
+    assert uses_cudnn(attention.FastestAttention())
+
+
 def test_a_race_that_cudnn_lost_does_not_keep_it_from_a_later_runs_other_calls(takes, monkeypatch):
     monkeypatch.setattr(host_attention, "optimized_attention", host_attention.attention_pytorch)
     takes(0.95)
