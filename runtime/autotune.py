@@ -24,8 +24,9 @@ from ..kernels.hardware import Gpu
 FAILED = 1e9
 """The microseconds that stand for a contender that raised an error, or was wrong."""
 
+TRITON_PACKAGES = ("triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton")
+
 _VERSION = 1
-_LIBRARIES = ("triton", "triton-windows", "comfy-kitchen")
 _ROUNDS, _REPEATS = 3, 3
 _LONG_CALL = 5000  # microseconds. One such call is measure enough, and a video's attention takes seconds.
 
@@ -118,11 +119,15 @@ def path() -> Path:
     return Path(cache, "octavo", "winners.json")
 
 
+def _tuning_file() -> Path:
+    return path().with_name("tiles.json")
+
+
 @functools.cache
 def _setup(gpu: Gpu) -> str:
     """The GPU and the libraries that a result was measured with."""
     parts = [gpu.name, f"Octavo {__version__}", f"torch {torch.__version__}"]
-    for library in _LIBRARIES:
+    for library in (*TRITON_PACKAGES, "comfy-kitchen"):
         try:
             parts.append(f"{library} {importlib.metadata.version(library)}")
         except importlib.metadata.PackageNotFoundError:
@@ -171,20 +176,23 @@ def results(gpu: Gpu) -> dict[str, Result]:
 
 def tuned_speeds(gpu: Gpu) -> dict[str, float]:
     """By tile name, the speeds in the tiles.json that `octavo bench --tune` of earlier releases wrote."""
-    return _known(path().with_name("tiles.json"), _cards).get(gpu.name, {})
+    return _known(_tuning_file(), _cards).get(gpu.name, {})
 
 
-def _write(setups: dict[str, dict[str, Result]]) -> None:
+def _write(file: Path, contents: dict[str, Any]) -> None:
     """If the file cannot be written, the results last for this process."""
-    stored = {setup: {name: found._asdict() for name, found in races.items()} for setup, races in setups.items()}
-    file = path()
     draft = file.with_suffix(f".{os.getpid()}.tmp")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps({"version": _VERSION, "setups": stored}, indent=2) + "\n")
+        draft.write_text(json.dumps({"version": _VERSION, **contents}, indent=2) + "\n")
         draft.replace(file)
     except OSError as error:
         warn_once(f"cannot write {quoted(file)} ({error.strerror}), so the kernels will be timed again at each start.")
+
+
+def _write_races(setups: dict[str, dict[str, Result]]) -> None:
+    stored = {setup: {name: found._asdict() for name, found in races.items()} for setup, races in setups.items()}
+    _write(path(), {"setups": stored})
 
 
 def remember(gpu: Gpu, name: str, winner: str, microseconds: Mapping[str, float]) -> None:
@@ -192,10 +200,13 @@ def remember(gpu: Gpu, name: str, winner: str, microseconds: Mapping[str, float]
     result = results(gpu)[name] = Result(winner, {each: float(f"{time:.4g}") for each, time in microseconds.items()})
     setups = _read(path(), _setups)  # afresh, because another ComfyUI may have added to it
     setups.setdefault(_setup(gpu), {})[name] = result
-    _write(setups)
+    _write_races(setups)
 
 
 def forget(gpu: Gpu) -> None:
     """Have each of this GPU's races run again when it is next needed."""
     results(gpu).clear()
-    _write(_read(path(), _setups) | {_setup(gpu): {}})
+    _write_races(_read(path(), _setups) | {_setup(gpu): {}})
+    cards = _known(_tuning_file(), _cards)
+    if cards.pop(gpu.name, None):  # or they would come back when an update ends the new results
+        _write(_tuning_file(), {"cards": cards})

@@ -36,7 +36,7 @@ def versions() -> dict[str, str]:
         "Octavo": __version__,
         "Python": f"{platform.python_version()} on {platform.system()}",
         "torch": torch.__version__,
-        "Triton": _installed("triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
+        "Triton": _installed(*autotune.TRITON_PACKAGES),
         "comfy-kitchen": _installed("comfy-kitchen"),
     }
 

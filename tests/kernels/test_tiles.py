@@ -1,5 +1,6 @@
 """The choice of a GEMM's tiles, and the measurements that can change it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -51,6 +52,14 @@ def test_a_version_1_tuning_file_changes_the_choice_until_a_race_times_the_same_
     wide, narrow = (tile.name for tile in tiles.candidates(H100, "hopper"))
     autotune.remember(H100, "int8 tiles", wide, {wide: 100.0, narrow: 130.0})
     assert choose(4096)[0].tile.n == 256
+
+
+def test_racing_again_ends_this_gpus_part_of_a_tuning_file(choose, tuning_file):
+    stored = json.loads((Path(__file__).parents[1] / "fixtures" / "tiles_v1.json").read_text())
+    other = {"another": {"tile": 1.0}}
+    tuning_file.write_text(json.dumps(stored | {"cards": stored["cards"] | other}))
+    autotune.forget(H100)
+    assert choose(4096)[0].tile.n == 256 and json.loads(tuning_file.read_text())["cards"] == other
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "cards": {"x": {"y": 0}}}'])
