@@ -5,13 +5,13 @@ from typing import Any
 
 from ..errors import quoted
 from ..kernels.encoding import round_up
+from ..kernels.operands import NVFP4_BLOCK
 from ..quant.formats.narrow import CODEBOOK_PART, GROUP_SCALES, ROW_SCALES
 from .header import dtype_name
 from .layer_metadata import DEFAULT_ROTATION, LayerMetadata
 from .narrow import narrow_kind
 from .raw_layer import RawLayer
 
-_NVFP4_BLOCK = 16
 _DEFAULT_GROUP = 16
 _NARROW_BITS = (3, 4, 5, 6)
 _WITH_A_CODEBOOK = (3, 4)
@@ -74,7 +74,7 @@ def unpacked_shape(layer: RawLayer, metadata: LayerMetadata) -> tuple[int, int] 
         return rows, _narrow_width(layer, metadata, rows, row_bytes)
     width = 2 * row_bytes
     if metadata.name == "nvfp4":
-        _need_values(layer, metadata, "weight_scale", round_up(rows, 128) * round_up(width // _NVFP4_BLOCK, 4))
+        _need_values(layer, metadata, "weight_scale", round_up(rows, 128) * round_up(width // NVFP4_BLOCK, 4))
         _need_values(layer, metadata, "weight_scale_2", 1)
     else:
         _need_values(layer, metadata, "weight_scale", rows)

@@ -104,7 +104,8 @@ class Dump:
                 return f"pass {_segments(work for _, work, _ in step.segments)}"
             case Attend():
                 return self._name(step.op)
-        return self._name(self._graph.ops[index])
+        is_matched = self._rewrite.replacements[index].pattern is not None
+        return type(step).__name__ if is_matched else self._name(self._graph.ops[index])
 
     def outline(self) -> Iterator[str]:
         """The steps that work on more than a few rows, without sizes."""

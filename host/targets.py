@@ -12,6 +12,7 @@ class Target(NamedTuple):
     """A patcher names each layer by its path under `patcher.model`. Files and plans name it from the network on."""
 
     entry: str  # the path of the network under `patcher.model`
+    spares_ram: bool = False  # its loader reads no layer ahead, and leaves a weight-only one as stored
 
     @property
     def prefix(self) -> str:
@@ -27,7 +28,7 @@ class Target(NamedTuple):
 
 
 DIFFUSION = Target("diffusion_model")
-TEXT_ENCODER = Target("")
+TEXT_ENCODER = Target("", spares_ram=True)
 
 
 def target_of(model: nn.Module) -> Target:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import nn
 
 _IN_A_BLOCK = re.compile(r"(.+?)\.(\d+)\.(?:\d+\.)*[^\d.]")
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LISTS = (nn.ModuleList, nn.ModuleDict)
 _FEWEST_LINEARS = 2
 
 
@@ -44,8 +44,14 @@ def find_blocks(module: nn.Module, path: str) -> list[str]:
     if path.endswith("experts"):
         return []
     inner = [block for name, child in module.named_children() for block in find_blocks(child, f"{path}.{name}")]
-    if not path.rpartition(".")[2].isdigit() or isinstance(module, _CONTAINERS):
+    if not path.rpartition(".")[2].isdigit() or isinstance(module, (*_LISTS, nn.Sequential)):
         return inner
     own = _count_linears(module)
     nested = sum(_count_linears(module.get_submodule(name[len(path) + 1 :])) for name in inner)
     return [path] if own >= _FEWEST_LINEARS and 2 * nested <= own else inner
+
+
+def parts_of(block: nn.Module) -> list[str]:
+    """The children that can be fused by themselves if the block cannot: those that are called, with several Linears."""
+    called = ((name, child) for name, child in block.named_children() if type(child) not in _LISTS)
+    return [name for name, child in called if _count_linears(child) >= _FEWEST_LINEARS]

@@ -54,6 +54,6 @@ def count(rewrite: Rewrite) -> Counts:
             fused += index in by_linear and source in by_linear[index].absorbed
     epilogues = len({found.linear for index, found in chosen.items() if found.linear in large - {index}})
     passes = sum(isinstance(step, Pass) for step in rewrite.steps)
-    left = sum(not chosen[index].absorbed for index in by_torch & chosen.keys())
+    left = sum(chosen[index].pattern is None for index in by_torch & chosen.keys())
     patched = sum(isinstance(ops[index].target, Linear) and ops[index].target.is_patched for index in large)
     return Counts(fused, possible, epilogues, passes, left, patched)

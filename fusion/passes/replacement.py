@@ -60,7 +60,7 @@ class Replacement(NamedTuple):
     """What runs in one operator's place."""
 
     steps: Sequence[Step] = ()
-    reads: tuple[Value, ...] = ()
+    reads: tuple[Value, ...] = ()  # if none are given, the operator's own inputs
     absorbed: frozenset[int] = frozenset()  # the operators whose work it does
     linear: int | None = None  # the quantized Linear whose work it does
     stops: tuple[tuple[str, Stop], ...] = ()  # each with the part that it ends, such as "prologue"

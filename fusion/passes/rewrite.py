@@ -70,6 +70,7 @@ def _walk_back(rewrite: Rewrite, undone: set[int]) -> dict[int, Replacement]:
         replacement = None if index in undone else _first_match(rewrite, index)
         if replacement is None:
             replacement = Replacement([as_recorded(op, rewrite.buffers, graph.device)])
+        if not replacement.reads:
             needed |= flow.sources_of_views((op.args, op.kwargs), index)
         needed.update(source for value in replacement.reads for source in flow.sources(value))
         replacements[index] = replacement

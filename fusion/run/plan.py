@@ -1,7 +1,7 @@
 """A rewritten graph, ready to replay: its steps in order, and when each buffer is allocated and freed."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -88,7 +88,7 @@ class Plan:
         rewrite = run_passes(graph)
         self.graph, self._steps, self._counts = graph, rewrite.steps, count(rewrite)
         self.whole = Schedule(graph, self._steps, rewrite.buffers)
-        self.structure: Hashable = (graph.device, tuple(step.label for step, _ in self.whole.steps))
+        self.structure: tuple = (graph.device, tuple((type(step), step.label) for step, _ in self.whole.steps))
         self.changed_slots = [slot for _, slot in graph.changed_inputs]
         self._failures = Failures()
         self.tokens = _long_sequence(self._steps)

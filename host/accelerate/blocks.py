@@ -15,23 +15,17 @@ from ...fusion.graph import Unavoidable, Unsupported
 from ...fusion.run.piecewise import Pieces
 from ...fusion.run.plan import Plan
 from ...fusion.trace.shadow import EntryPoint, is_own_method
+from ...quant.blocks import parts_of
 from .comfy_host import ComfyHost
 
-_HOST = ComfyHost()
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-_FEWEST_LINEARS = 2
 _MEMORY_PATCHES = {
     re.compile(r"ffnChunkPatch\.", re.IGNORECASE): "Chunk FeedForward",
     re.compile(r"^minimax_(attn|block)_lowmem_forward$"): "Low VRAM Attention",
 }
 """KJNodes' nodes that do what our chunks do, by the qualified name of the `forward` that they put in place."""
 
-fuser = Fuser(_HOST)
+fuser = Fuser(ComfyHost())
 """One for the process, so that a change of LoRA or a second model of a family records and checks nothing again."""
-
-
-def _linears(module: nn.Module) -> int:
-    return sum(map(_HOST.is_linear, module.modules()))
 
 
 @functools.cache
@@ -134,8 +128,7 @@ class Block:
             self._fused, self._outcome = True, plan
             return run()
         if self._parts is None:
-            children = [(name, child) for name, child in module.named_children() if type(child) not in _CONTAINERS]
-            self._parts = {name: Block(True) for name, child in children if _linears(child) >= _FEWEST_LINEARS}
+            self._parts = {name: Block(True) for name in parts_of(module)}
         with fusing((part, module._modules[name]) for name, part in self._parts.items() if name in module._modules):  # type: ignore[misc]
             return patch(*args, **kwargs) if patch else getattr(type(module), method)(module, *args, **kwargs)
 

@@ -21,7 +21,7 @@ from ..model.jobs import run_jobs
 from ..model.state import ModelState
 from ..model.swap import derive, new_base
 from ..protocols import Patcher
-from ..targets import DIFFUSION, Target
+from ..targets import Target
 
 _ON_OUR_KERNELS = (Action.KEEP, Action.QUANTIZE)
 
@@ -66,8 +66,7 @@ class FilePlan:
         self.reasons = {module: self.jobs[module].reason for module in linears if module not in self.ours}
 
     def _run(self, job: Callable[[str], Any], shapes: Mapping[str, tuple[int, ...]], device: torch.device) -> Any:
-        """A text encoder's loader promises the least RAM, and does not read ahead."""
-        reads_ahead = self._target is DIFFUSION
+        reads_ahead = not self._target.spares_ram
         return run_jobs(job, shapes, device, (lambda module: self.jobs[module].working_bytes) if reads_ahead else None)
 
     def jobs_of(self, file: TensorFile) -> dict[str, LayerJob]:
@@ -94,7 +93,7 @@ class FilePlan:
             return Layer(job.format.quantize(values).to(CPU), job.weight_only)
         weight = job.run(device, torch.float32)
         assert isinstance(weight, Weight), "our kernels' layers are Weights"
-        if job.action is Action.KEEP and (self._target is DIFFUSION or not job.weight_only):
+        if job.action is Action.KEEP and (not self._target.spares_ram or not job.weight_only):
             weight = job.stored.for_device(weight, device)
         return Layer(weight, job.weight_only)
 

@@ -16,7 +16,10 @@ from support.fusion import future, make_arguments, make_block  # isort: skip  (s
 
 from comfyui_octavo.fusion import check
 from comfyui_octavo.fusion.fuser import Fuser
+from comfyui_octavo.fusion.passes import rewrite
 from comfyui_octavo.fusion.passes.counts import Counts
+from comfyui_octavo.fusion.passes.replacement import Replacement
+from comfyui_octavo.fusion.run.steps import as_recorded
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.runtime import backends
 
@@ -147,3 +150,12 @@ def test_recording_does_not_keep_the_arguments_until_a_garbage_collection():
 def test_a_count_of_one_is_singular():
     assert str(Counts(1, 1, 1, 1, 1)) == "1 of 1 prologue, 1 epilogue, 1 other pass, 1 operator left to torch"
     assert str(Counts(1, 2, 2, 2, 2)) == "1 of 2 prologues, 2 epilogues, 2 other passes, 2 operators left to torch"
+
+
+def test_a_pattern_that_names_no_reads_keeps_the_operators_before_it(monkeypatch):
+    def any_relu(matcher, index):
+        op = matcher.graph.ops[index]
+        return Replacement([as_recorded(op, matcher.buffers, DEVICE)]) if "relu" in str(op.target) else None
+
+    monkeypatch.setattr(rewrite, "PATTERNS", (any_relu,))
+    compare(make_block("joined"))
