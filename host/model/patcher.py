@@ -100,7 +100,7 @@ class _OctavoPatcher(_Base):
             lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
         with self._hiding_ours(), compat.staying_in_vram(staying):  # a change of LoRA leaves their weights as they are
             result = super().load(device_to, lowvram_model_memory, *args, **kwargs)
-        if self.is_clip and adapters.layers:
+        if self.is_clip and adapters.layers and (self.patches or self.hook_patches):
             # ComfyUI drops a graph when its weights move, but cannot know when `_place_loras` moves the factors.
             compat.forbid_cuda_graphs(self.model)
         self._place_loras()

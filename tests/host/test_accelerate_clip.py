@@ -235,15 +235,17 @@ def test_cancel_stops_generation_at_the_next_layer_and_the_next_prompt_is_right(
     assert len(calls) == 2 * 21 + 5 and generate(ours, "dusk") == expected
 
 
-def test_comfyui_is_kept_from_capturing_blocks_that_have_our_layers(stock):
+@pytest.mark.parametrize("has_lora", [False, True], ids=["plain", "LoRA"])
+def test_comfyui_is_kept_from_capturing_our_layers_if_they_have_a_lora(stock, has_lora):
     """Dynamic VRAM, which marks the blocks to capture, needs a GPU and a server. So the mark is set here."""
     source = inspect.getsource(comfy.model_prefetch.prefetch_queue_pop)
     assert "CUDAGraph" not in source or 'and getattr(module, "_v_block", None) is not None' in source
     ours = accelerated(stock(FORMATS["int8"]))[0]
+    ours = with_lora(ours) if has_lora else ours
     block = ours.cond_stage_model.get_submodule(LAYER.removesuffix(".mlp.up_proj"))
     block._v_block = object()
     ours.load_model()
-    assert not hasattr(block, "_v_block")
+    assert hasattr(block, "_v_block") != has_lora
 
 
 @pytest.mark.gpu
