@@ -53,7 +53,7 @@ class StandIns:
         self.objects: dict[int, Any] = {}  # by slot: all but tensors and `Unread`s
         self.containers: list[Any] = []  # the lists, dicts and objects among them
         self.cells: list[CellType] = []
-        self.tracked: list[weakref.ref[Any]] = []  # each tensor and `Unread`, in the order in which they were made
+        self.tracked: list[weakref.ref[Any]] = []  # each tensor, and each `Unread` with a source, as they were made
         self.learned = False  # whether the block used something that the vocabulary lacked, and now has
         self.unknown: type | None = None  # the type of a value that the block used, and that no key can describe
 
@@ -103,7 +103,8 @@ class StandIns:
             self.learned = True
             raise Abort
 
-        return self.track(Unread(on_use, source))
+        unread = Unread(on_use, source)
+        return self.track(unread) if source else unread  # a leaf may add an attribute, which must shift no place
 
     def _opaque(self, kind: type, slot: int) -> Unread:
         """A value that no key can describe. A call of it is a leaf, and so is any other use once a leaf has run."""

@@ -49,7 +49,8 @@ def assert_fused_and_the_same(name, patch, plain=None, **options):
 
     plain = plain or quantized(name)
     unpatched = families.sample(name, plain, **{"steps": 2, **options})
-    (_, expected, expected_calls), (fused, found, calls) = sample(plain.clone()), sample(accelerate(plain))
+    fused, found, calls = sample(accelerate(plain))  # first, since a patch may leave attributes on the shared modules
+    _, expected, expected_calls = sample(plain.clone())
     lines = status(fused)[1:]
     print(name, f"{snr(found, expected):.1f} dB, without the patch {snr(unpatched, expected):.1f}", *lines, sep="\n")
     assert snr(found, expected) > snr(unpatched, expected) + 6
