@@ -19,11 +19,10 @@ from ...errors import quoted
 from ..graph import Collection, Given, Graph, Leaf, Part, Unsupported
 from ..host import Host
 from .arguments import Vocabulary
-from .record import PLAIN, Tracer, storage_id
+from .record import PLAIN, Tracer, call_method, storage_id
 from .shadow import Tree
 from .unread import Abort, Unread, source_of, use
 
-_KINDS_OF_GUESS = 3
 _ANOTHER_WAY = "it goes another way than it was recorded to"
 
 
@@ -80,7 +79,7 @@ class Recorder(Tracer):
     """Records one piece of one call."""
 
     def __init__(self, host: Host, vocabulary: Vocabulary, device: torch.device, guesses: list[int]) -> None:
-        """`guesses` has a kind of guess for each leaf, and grows if there are more leaves."""
+        """`guesses` says for each leaf which of its two guesses to take, and grows if there are more leaves."""
         super().__init__(host, vocabulary, device)
         self.device, self.guesses = device, guesses
         self.leaves_met = 0
@@ -127,7 +126,14 @@ class Recorder(Tracer):
             self._recording = self._recording or recording
             if len(self._starts) > 1:
                 raise Abort
-            return self._guess(call, args)
+            if self.leaves_met > len(self.guesses):
+                self.guesses.append(0)
+            is_second = self.guesses[self.leaves_met - 1]
+            if not (is_second and function is call_method):
+                return self._guesses(call, function, args, kwargs)[is_second]
+        part, name, *rest = args  # a replaced method is likely to return what the part's own does
+        shadow = self._shadows[part.index]
+        return getattr(type(shadow), name)(shadow, *rest, **kwargs)
 
     def _argument_slot(self, value: Any) -> Given | None:
         """Where the piece was given a value that it holds; None if it computed it."""
@@ -181,20 +187,26 @@ class Recorder(Tracer):
         self._first_state = self._state()
         return result
 
-    def _guess(self, call: _Call, args: tuple) -> Any:
-        """A tensor like its first, a dict with no changes, or its arguments without the options."""
-        if self.leaves_met > len(self.guesses):
-            self.guesses.append(0)
-        kind = self.guesses[self.leaves_met - 1]
-        if kind or not call.tensors:
-            return args[:-1] if kind == 2 else {}
-        result = call.tensors[0].new_empty(call.tensors[0].shape)
-        self._result(result)
-        return result
+    def _guesses(self, call: _Call, function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Two guesses at a leaf's result, by the form of its call. One is a tensor like its first.
+
+        That comes second where a block might take it for the other, as it would unpack a batch of three.
+        """
+        tensor: Any = {}
+        if call.tensors:
+            self._result(tensor := call.tensors[0].new_empty(call.tensors[0].shape))
+        if args and type(args[0]) is dict:
+            return args[0], tensor
+        if len(args) > 2 and function is not call_method:
+            if type(args[-1]) is dict:
+                return args[:-1], tensor  # its arguments without the options
+            if dict in map(type, kwargs.values()):
+                return {}, tensor  # no changes
+        return tensor, {}
 
 
 def next_guesses(guesses: list[int]) -> list[int]:
     """The guesses to try after these have failed, the last leaf's first. Empty if there are no more."""
-    while guesses and guesses[-1] == _KINDS_OF_GUESS - 1:
+    while guesses and guesses[-1]:
         guesses = guesses[:-1]
-    return guesses and [*guesses[:-1], guesses[-1] + 1]
+    return guesses and [*guesses[:-1], 1]

@@ -47,7 +47,7 @@ def _is_random(func: Any, arguments: dict[str, Any]) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags and not without_dropout
 
 
-def _call_method(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_method(module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(module, name)(*args, **kwargs)
 
 
@@ -330,7 +330,7 @@ class Tracer(TorchDispatchMode):
             width = vars(modules[part])["out_features"]
             vars(shadows[part])["forward"] = functools.partial(self._linear, target, width)
         for part, name in tree.leaves:
-            vars(shadows[part])[name] = functools.partial(self._call_leaf, _call_method, Part(part), name)
+            vars(shadows[part])[name] = functools.partial(self._call_leaf, call_method, Part(part), name)
 
         self._first_state = self._state()
         try:

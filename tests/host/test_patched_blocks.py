@@ -17,6 +17,7 @@ from support.models import random_models  # isort: skip
 import comfy.model_patcher
 import comfy.ops
 from comfy.ldm.ace.attention import LinearTransformerBlock
+from comfy.ldm.anima import lllite
 from comfy.ldm.modules.attention import optimized_attention
 from comfy.ldm.wan import model_multitalk
 from comfy_extras.nodes_nag import NAGuidance
@@ -117,9 +118,47 @@ def test_a_picture_prompt_that_replaces_cross_attention_with_the_unets_other_pat
     assert "around 3 calls" in assert_fused_and_the_same("sdxl", patch)[0]
 
 
-def _replace(patcher, part, forward):
-    for index, block in enumerate(patcher.get_model_object("diffusion_model.blocks")):
-        path = ".".join(filter(None, (f"diffusion_model.blocks.{index}", part, "forward")))
+@pytest.mark.parametrize(("count", "options"), [(1, {"batch": 3, "cfg": 1.0}), (7, {})], ids=["a batch of 3", "seven"])
+def test_hypernetworks(count, options):
+    """Three rows of a tensor unpack as the patch's three results do."""
+
+    def patch(patcher, _):
+        for add in [patcher.set_model_attn1_patch, patcher.set_model_attn2_patch] * count:
+            add(lambda q, k, v, _: (q, k * 1.1, v * 1.1))
+
+    assert_fused_and_the_same("sdxl", patch, **options)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_animas_lllite_whose_last_patch_returns_the_dict_that_it_is_given():
+    def patch(patcher, _):
+        def with_a_picture(args):
+            args["transformer_options"]["model_patch_data"][control] = "its embedding"
+            return args
+
+        network = types.SimpleNamespace(apply=lambda x, _, index, *rest: x * (1.5 + index))
+        control = lllite.AnimaLLLitePatch(types.SimpleNamespace(model=network), None, None, 1.0, 1.0, 0.0)
+        patcher.set_model_post_input_patch(with_a_picture)
+        patcher.set_model_attn1_patch(lllite.AnimaLLLiteAttentionPatch(control, {"q": "q", "v": "v"}))
+        patcher.set_model_attn2_patch(lllite.AnimaLLLiteAttentionPatch(control, {"q": "q"}))
+        patcher.set_model_patch(lllite.AnimaLLLiteMLPPatch(control), "mlp_patch")
+
+    assert "around 3 calls" in assert_fused_and_the_same("anima", patch)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "stack", "part"), [("qwen", "transformer_blocks", "attn"), ("h3", "blocks", "adaln_proj")]
+)
+def test_a_replaced_part_that_returns_several_tensors(name, stack, part):
+    def forward(self, *args, **kwargs):
+        return tuple(x * 2 for x in type(self).forward(self, *args, **kwargs))
+
+    assert_fused_and_the_same(name, lambda patcher, _: _replace(patcher, part, forward, stack))
+
+
+def _replace(patcher, part, forward, stack="blocks"):
+    for index, block in enumerate(patcher.get_model_object(f"diffusion_model.{stack}")):
+        path = ".".join(filter(None, (f"diffusion_model.{stack}.{index}", part, "forward")))
         patcher.add_object_patch(path, types.MethodType(forward, block.get_submodule(part)))
 
 
