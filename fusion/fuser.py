@@ -23,8 +23,8 @@ from .run.steps import Frame
 from .shortening import Cut, cuts
 from .trace.arguments import Arguments, Outcome, Vocabulary
 from .trace.definitions import Definitions
-from .trace.leaves import Recorder, Recording, Start, VocabularyGrew, next_guesses
-from .trace.shadow import Tree
+from .trace.leaves import Recorder, Recording, VocabularyGrew, next_guesses
+from .trace.shadow import Start, Tree
 from .verdicts import SHARES_MEMORY, Verdicts
 
 _MOST_CALLS = 4096
@@ -163,7 +163,7 @@ class Fuser:
         tensors = [value for value in arguments.values if isinstance(value, torch.Tensor)]
         if not tensors:
             raise Unsupported("it is given no tensor")
-        starts = (Start(arguments.key, block.tree.variables),)
+        starts = (Start(arguments.key, block.tree.variables, block.tree.leaves),)
         recording = self._record(block, max(tensors, key=torch.Tensor.numel).device, starts, arguments.values)
         if recording.leaf is not None:
             return self._piece(block, recording, starts, arguments.values)
@@ -243,7 +243,7 @@ class Fuser:
         if following is None:
             if len(known) >= _MOST_OUTCOMES:
                 known.clear()
-            starts = (*piece.starts, Start(outcome.key, tree.variables, leaf))
+            starts = (*piece.starts, Start(outcome.key, tree.variables, tree.leaves, leaf))
             words = len(vocabulary)
             following = self._next_piece(block, device, starts, values)
             if len(vocabulary) == words:  # or it has read something that the key lacks

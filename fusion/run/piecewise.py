@@ -7,7 +7,7 @@ from typing import Any
 from ...units import counted
 from ..graph import Collection, Given, Graph, Leaf
 from ..passes.counts import Counts
-from ..trace.leaves import Start
+from ..trace.shadow import Start
 from .plan import Plan, Schedule
 from .steps import Frame, as_recorded, getter
 

@@ -9,7 +9,7 @@ with a guess at each leaf's result, and refuses the block while that is still po
 """
 
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from ..graph import Collection, Given, Graph, Leaf, Part, Unsupported
 from ..host import Host
 from .arguments import Vocabulary
 from .record import PLAIN, Tracer, call_method, storage_id
-from .shadow import Tree
+from .shadow import Start, Tree
 from .unread import Abort, Unread, source_of, use
 
 _ANOTHER_WAY = "it goes another way than it was recorded to"
@@ -28,14 +28,6 @@ _ANOTHER_WAY = "it goes another way than it was recorded to"
 
 class VocabularyGrew(Exception):
     """The block read something that was not in the key. Describe the call again, and record it again."""
-
-
-class Start(NamedTuple):
-    """What a piece starts from: the block's arguments, or the outcome of a leaf."""
-
-    key: Hashable
-    variables: Sequence[tuple[int, str]]  # `Tree.variables`, whose values are in the key
-    after: Leaf | None = None
 
 
 class Recording(NamedTuple):
@@ -88,7 +80,7 @@ class Recorder(Tracer):
     def record(self, tree: Tree, modules: tuple[nn.Module, ...], method: str, starts: Sequence[Start]) -> Recording:
         """The piece that follows the last of `starts`."""
         self._starts, known = starts, len(self._vocabulary)
-        graph = self._trace(tree, modules, method, starts[0].key, starts[0].variables)
+        graph = self._trace(tree, modules, method, starts[0])
         if len(starts) == 1 and (self._stand_ins.learned or len(self._vocabulary) > known):
             raise VocabularyGrew
         self._raise_refusal()
@@ -184,6 +176,7 @@ class Recorder(Tracer):
         result, variables = self._stand_ins.resume(held, start.key, self.device)
         self._adopt_weights()
         self._set_variables(start.variables, variables)
+        self._set_leaves(start.leaves)
         self._first_state = self._state()
         return result
 

@@ -15,7 +15,7 @@ import operator
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -28,7 +28,7 @@ from ...errors import first_line, quoted
 from ..graph import Attention, Collection, Failed, Graph, Linear, Op, Parameter, Part, Unavoidable, Unsupported, View
 from ..host import Host
 from .arguments import ATOMS, Vocabulary
-from .shadow import Tree, named_tensors, other_attributes, shadow_tree
+from .shadow import Start, Tree, named_tensors, other_attributes, shadow_tree
 from .stand_ins import META, StandIns, contents
 from .unread import Abort, Unread, use
 
@@ -61,6 +61,7 @@ class Tracer(TorchDispatchMode):
         self._storages: list[Any] = []  # kept, so that no address is used twice
         self._weights: list[tuple[Tensor, Parameter | str]] = []  # each with its fetch, or why it must not be read
         self._results: list[weakref.ref[Tensor]] = []
+        self._leaves: list[tuple[int, str]] = []  # the shadows' methods that are leaves now
         self._unsupported: tuple[type[Unsupported], str] | None = None
         self._stopped_in: frozenset[CodeType] = frozenset()
 
@@ -299,6 +300,14 @@ class Tracer(TorchDispatchMode):
         for (part, name), value in zip(names, values, strict=True):
             vars(self._shadows[part])[name] = value
 
+    def _set_leaves(self, leaves: Sequence[tuple[str, str]]) -> None:
+        """Make these methods the shadows' only leaves. See `Tree.leaves`."""
+        for part, name in self._leaves:
+            del vars(self._shadows[part])[name]
+        self._leaves = [(self._paths.index(path), name) for path, name in leaves if path in self._paths]
+        for part, name in self._leaves:
+            vars(self._shadows[part])[name] = functools.partial(self._call_leaf, call_method, Part(part), name)
+
     def _state(self) -> list[Any]:
         """All that the block could change."""
         modules = (state for shadow in self._shadows for state in (vars(shadow), shadow._parameters, shadow._buffers))
@@ -310,27 +319,25 @@ class Tracer(TorchDispatchMode):
         if len(state) != len(self._first_state) or not all(map(operator.is_, state, self._first_state)):
             self._refuse("it changes one of its arguments or attributes")
 
-    def _trace(
-        self, tree: Tree, modules: tuple[nn.Module, ...], method: str, key: Hashable, names: Sequence[tuple[int, str]]
-    ) -> Graph | None:
+    def _trace(self, tree: Tree, modules: tuple[nn.Module, ...], method: str, start: Start) -> Graph | None:
         """The graph that the call ends with; None if it was cut short.
 
-        `key` describes the call's positional and keyword arguments, and the values of the variables in `names`.
+        The key describes the call's positional and keyword arguments, and the values of the variables.
         """
         self._start_graph()
+        self._paths = tree.paths
         self._shadows = shadows = shadow_tree(tree, modules)
         self._stand_ins = StandIns(self._vocabulary, shadows, self._input, self._call_leaf)
-        args, keywords, variables = self._stand_ins.build(key)
+        args, keywords, variables = self._stand_ins.build(start.key)
         for part, (module, shadow) in enumerate(zip(modules, shadows, strict=True)):
             self._furnish(part, tree.paths[part], module, shadow)
         self._adopt_weights()
-        self._set_variables(names, variables)
+        self._set_variables(start.variables, variables)
         for part, quantized in tree.quantized.items():
             target = Linear(part, quantized, part in tree.patched_linears)
             width = vars(modules[part])["out_features"]
             vars(shadows[part])["forward"] = functools.partial(self._linear, target, width)
-        for part, name in tree.leaves:
-            vars(shadows[part])[name] = functools.partial(self._call_leaf, call_method, Part(part), name)
+        self._set_leaves(start.leaves)
 
         self._first_state = self._state()
         try:

@@ -2,12 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ..graph import Leaf
 from ..host import Host
 from .arguments import ATOMS, Vocabulary
 
@@ -114,8 +115,8 @@ class Tree:
             index for index, ours in self.quantized.items() if not ours and host.stored_weight(modules[index])
         )
         others = (index for index in range(1, len(modules)) if index not in self.quantized)
-        self.leaves = tuple((index, name) for index in others for name in _leaf_methods(modules[index]))
-        """Each method of a part, other than a Linear, that another party has hooked or replaced."""
+        self.leaves = tuple((self.paths[index], name) for index in others for name in _leaf_methods(modules[index]))
+        """By the part's path, each method of a part, other than a Linear, that another party has hooked or replaced."""
         self.patched = next((name for name in _replaced_methods(block) if name != "forward"), None)
         """One of the block's own methods that another party has replaced."""
         self.constants: list[list[str]] = []  # for each module, the attributes that its shadow copies
@@ -185,6 +186,15 @@ class Tree:
             index: next(first for first, other in vectors.items() if torch.equal(other, vector))
             for index, vector in vectors.items()
         }
+
+
+class Start(NamedTuple):
+    """What a piece starts from: the block's arguments, or the outcome of a leaf."""
+
+    key: Hashable
+    variables: Sequence[tuple[int, str]]  # `Tree.variables`, whose values are in the key
+    leaves: Sequence[tuple[str, str]]  # `Tree.leaves`, which a leaf may change, as a hook that removes itself does
+    after: Leaf | None = None
 
 
 def shadow_tree(tree: Tree, modules: tuple[nn.Module, ...]) -> list[nn.Module]:

@@ -178,19 +178,24 @@ def test_a_result_that_leads_where_no_recording_can_follow_is_an_error_once():
         own.prepare(block, make_arguments(tokens=20, patch=lambda _: None), {})
 
 
-@pytest.mark.parametrize("change", ["a function", "a hook on a part that has run"])
-def test_a_patch_that_changes_the_rest_of_the_block_is_never_ignored(change, monkeypatch):
+def test_a_patch_that_replaces_a_function_of_the_rest_of_the_block_is_never_ignored(monkeypatch):
     def patch(h, _):
-        if change == "a function":
-            monkeypatch.setattr(F, "gelu", lambda x: x)
-        else:
-            block.norm.register_forward_hook(lambda _, __, y: y * 2)
+        monkeypatch.setattr(F, "gelu", lambda x: x)
         return h
 
     own, block = Fuser(ComfyHost()), block_of("patched")
     own.prepare(block, make_arguments(patches=[lambda h, _: h]), {})[1]()
     with pytest.raises(OctavoError, match="Run again"):
         own.prepare(block, make_arguments(patches=[patch]), {})[1]()
+
+
+def test_a_patch_that_hooks_a_part_which_has_run_with_a_hook_that_removes_itself():
+    def act(patch, call, h, _):
+        if call % 2:
+            hook = patch.block.norm.register_forward_hook(lambda _, __, y: hook.remove() or y * 2)
+        return h
+
+    assert_as_unfused("patched", act)
 
 
 def test_a_patchs_argument_is_freed_before_the_next_piece_runs(monkeypatch):
