@@ -184,10 +184,12 @@ class Fuser:
             recorder = Recorder(self._host, vocabulary, device, guesses)
             try:
                 return recorder.record(*block, starts)
-            except Failed:
-                guesses = next_guesses(guesses[: recorder.leaves_met])
-                if not guesses or next(attempts) == _MOST_GUESSES:
+            except Failed as error:
+                if not guesses:
                     raise
+                guesses = next_guesses(guesses[: recorder.leaves_met])
+                if not guesses or next(attempts) == _MOST_GUESSES:  # the error is likely to be the guess's
+                    raise Failed("it cannot be recorded past another node's patch") from error
             finally:
                 self._definitions.add(recorder.code, map(type, (*block.modules, *values)))
 

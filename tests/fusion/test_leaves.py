@@ -170,6 +170,11 @@ def test_a_block_that_cannot_be_recorded_after_a_patch_is_refused_before_it_is_c
     assert not patch.kept
 
 
+def test_a_block_that_fails_on_every_guess_names_the_patch_as_the_reason():
+    with pytest.raises(Unsupported, match="past another node's patch"):
+        Fuser(ComfyHost()).prepare(block_of("unpacks_five"), make_arguments(patch=lambda h: [h] * 5), {})
+
+
 def test_a_result_that_leads_where_no_recording_can_follow_is_an_error_once():
     own, block = Fuser(ComfyHost()), block_of("reads_a_value_if_declined")
     with pytest.raises(OctavoError, match=r"reads a tensor's values\. Run again"):

@@ -49,6 +49,10 @@ class Block(FutureBlock):
         h = options["patch"](self.a(x))
         return self.b(x * x.max().item() if h is None else h)
 
+    def unpacks_five(self, x, vec, rope, options, _):
+        first, _, _, _, last = options["patch"](self.a(x))
+        return self.b(first + last)
+
     def scaled_if_declined(self, x, vec, rope, options, _):
         h = options["patch"](self.a(x))
         return self.b(self._scaled(x) if h is None else h)
