@@ -143,7 +143,7 @@ class ComfyHost:
         their calls, and the patches that dynamic VRAM would add to a prefetched weight a second time.
         """
         hidden: list[tuple[dict[Any, Any], Any]] = []
-        for options in values:
+        for options in {id(value): value for value in values}.values():  # after a leaf, one may come twice
             if type(options) is dict and type(options.get(OVERRIDE)) not in (FastestAttention, type(None)):
                 hidden.append((options, OVERRIDE))
         for linear in filter(self.is_linear, modules):

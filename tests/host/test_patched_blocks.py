@@ -291,6 +291,21 @@ def test_infinite_talk(monkeypatch):
     assert not unraisable
 
 
+def test_another_nodes_attention_outlives_the_check_of_a_block_with_two_patches():
+    """As InfiniteTalk's two, which each get the options in a dict, with SageAttention."""
+
+    def patch(patcher, calls):
+        def override(attention, *args, **kwargs):
+            calls.append(args[0].shape)
+            return attention(*args, **kwargs) * 3
+
+        patcher.model_options["transformer_options"]["optimized_attention_override"] = override
+        for name in ("attn1_patch", "attn2_patch"):
+            patcher.set_model_patch(lambda args: args["x"], name)
+
+    assert_fused_and_the_same("wan", patch)
+
+
 def _in_int8(module):
     module.load_state_dict(random_models.random_weights(module, torch.float32))
     module.to(DEVICE).requires_grad_(False)
