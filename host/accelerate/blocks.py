@@ -109,7 +109,10 @@ class Block:
         self._mark_unfused()
         self._outcome = f"not fused, because {reason}"
         if not self._is_part and not isinstance(reason, Unavoidable):
-            warn_once(f"some {type(module).__name__} blocks run unfused, because {reason}.")
+            warn_once(
+                f"some {type(module).__name__} blocks run unfused, because {reason}. "
+                "For full speed, take out the node that causes it. If none does, please report it."
+            )
 
     def run_method(
         self, method: str, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
