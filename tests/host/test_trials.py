@@ -59,7 +59,7 @@ def test_a_layer_that_int8_would_harm_stays_weight_only_and_is_listed(fuse_block
 
 def test_a_picture_does_not_depend_on_what_ran_before(monkeypatch):
     stock = published.load("marked fp8", with_a_massive_channel())
-    monkeypatch.setattr(blocks, "fuser", type(blocks.fuser)(blocks._HOST))  # so that the first run checks its blocks
+    monkeypatch.setattr(blocks, "fuser", blocks.Fuser(blocks.ComfyHost()))  # so that the first run checks its blocks
     ours = accelerate(stock, precision="int8")
     first = sample(ours, steps=2)
     with monkeypatch.context() as strict:
