@@ -147,7 +147,8 @@ def _note_modules(outline: EncoderOutline, skeleton: nn.Module) -> None:
             outline.linears[name] = (module.out_features, module.in_features)
         elif isinstance(module, nn.Embedding):
             outline.embeddings.add(name)
-        if module.weight.dtype in COMPUTE_DTYPES:
+        # A Linear loses its weight when ComfyUI loads a second file into the same encoder.
+        if module.weight is not None and module.weight.dtype in COMPUTE_DTYPES:
             outline.dtypes[name] = module.weight.dtype
 
 

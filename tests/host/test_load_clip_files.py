@@ -171,6 +171,7 @@ def test_a_missing_layer_is_blamed_on_its_own_file(saved):
     [
         ("flux", "l l", r"takes both .*l\.safetensors.* for the encoder 'clip_l'"),
         ("flux", "llama l", r"no text encoder that it knows for type 'flux' in .*llama\.safetensors"),
+        ("sdxl", "l t5", r"no text encoder that it knows for type 'sdxl' in .*t5\.safetensors"),
         ("sd3", "l llama", r"cannot build a 'sd3' text encoder from .*l\.safetensors' and .*llama\.safetensors"),
         ("sdxl", "l", "'sdxl' takes 2 files, not 1"),
         ("wan", "l t5", "'wan' takes 1 file, not 2.*flux"),
