@@ -8,6 +8,8 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import comfy.model_management
+import comfy.utils
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch import Tensor, nn
 
@@ -109,6 +111,11 @@ class _OctavoPatcher(_Base):
             adapters.weight_pins.hold(buffer for buffer in buffers if buffer is not None)
         return result
 
+    def partially_load(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_clip:
+            _unhook_other_encoders(self.model)
+        return super().partially_load(*args, **kwargs)
+
     def unregister_inactive_pins(self, size: float, *args: Any, **kwargs: Any) -> Any:
         """Dynamic VRAM's call for page-locked memory that another model needs."""
         freed = super().unregister_inactive_pins(size, *args, **kwargs)
@@ -177,6 +184,15 @@ class _OctavoPatcher(_Base):
         self._adapters.unhook()
         self._hook(hooks)
 
+    def patch_hook_weight_to_device(
+        self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """ComfyUI writes in place and leaves a text encoder so, but a float weight's memory may be the parent's too."""
+        if self.is_clip and not self.is_dynamic() and key not in self.hook_backup:
+            self.unpin_weight(key)
+            comfy.utils.set_attr_param(self.model, key, comfy.utils.get_attr(self.model, key).clone())
+        super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
+
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
         self._adapters.unhook()
         super().unpatch_hooks(*args, **kwargs)
@@ -223,6 +239,13 @@ class _OctavoPatcher(_Base):
                 tensors = {"weight": self._in_float(name)} if self.is_clip else baked_layer(self, name, True).tensors()
                 entries.update({f"{name[len(prefix) :]}.{part}": tensor.cpu() for part, tensor in tensors.items()})
         return entries
+
+
+def _unhook_other_encoders(model: nn.Module) -> None:
+    """Their hooks may be in float weights that this model shares. ComfyUI puts them on again for each prompt."""
+    for other in comfy.model_management.loaded_models():
+        if getattr(other, "is_clip", False) and other.model is not model and other.hook_backup:
+            other.unpatch_hooks()
 
 
 @functools.cache

@@ -8,12 +8,14 @@ from safetensors.torch import save_file
 
 import support.comfy  # noqa: F401  # isort: skip  (starts ComfyUI)
 
+import comfy.hooks
 import comfy.model_management
 import comfy.model_prefetch
 import comfy.quant_ops
 import comfy.sd
 import folder_paths
 import nodes
+from comfy_extras.nodes_hooks import SetClipHooks
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host import compat
@@ -23,6 +25,7 @@ from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.host.model.warnings import warnings_of
 from comfyui_octavo.nodes.accelerate_clip import OctavoAccelerateCLIP
 from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
+from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from support import gguf_extension, narrow, snr
 from support.dialects import DIALECTS, E5M2, FP8, Dialect, as_tensor, scaled, write
 from support.encoders import PROMPT, gemma, shrink_gemma
@@ -84,11 +87,18 @@ def generate(clip, prompt=PROMPT):
     return clip.generate(clip.tokenize(prompt), do_sample=False, max_length=6)
 
 
-def with_lora(clip):
+def lora():
     generator = torch.Generator().manual_seed(1)
     up, down = torch.randn(512, 4, generator=generator), torch.randn(4, 256, generator=generator) / 16
-    lora = {f"text_encoders.{LAYER}.lora_up.weight": up, f"text_encoders.{LAYER}.lora_down.weight": down}
-    return comfy.sd.load_lora_for_models(None, clip, lora, 0, 1.0)[1]
+    return {f"text_encoders.{LAYER}.lora_up.weight": up, f"text_encoders.{LAYER}.lora_down.weight": down}
+
+
+def with_lora(clip):
+    return comfy.sd.load_lora_for_models(None, clip, lora(), 0, 1.0)[1]
+
+
+def with_hook(clip):
+    return SetClipHooks().apply_hooks(clip, False, True, comfy.hooks.create_hook_lora(lora(), 0, 1.0))[0]
 
 
 def address(module):
@@ -131,6 +141,19 @@ def test_nodes_share_one_model_and_a_lora_runs_beside_the_weights(stock):
     assert before.cond_stage_model is plain.cond_stage_model is not parent.cond_stage_model
     assert snr(encode(before), truth) > 38 > snr(encode(plain), truth)
     assert torch.equal(encode(with_lora(plain)), encode(before))
+
+
+@pytest.mark.parametrize("hooked_side", ["ours", "the parent"])
+def test_a_hook_on_a_float_layer_stays_out_of_the_other_encoder_that_shares_it(tmp_path, hooked_side):
+    """ComfyUI writes a hook into the weight itself, and leaves it there after the prompt."""
+    save_file(gemma(), tmp_path / NAME)
+    parent = nodes.CLIPLoader().load_clip(NAME, "lumina2")[0]
+    ours = OctavoQuantizeCLIP.execute(parent, "int8", keep_float=LAYER)[0]
+    source, other = (ours, parent) if hooked_side == "ours" else (parent, ours)
+    plain, expected, hooked = encode(source), encode(other), with_hook(source)
+    first = encode(hooked)
+    assert snr(first, plain) < 10 and torch.equal(encode(other), expected)
+    assert torch.equal(encode(hooked), first) and torch.equal(encode(source), plain)
 
 
 def test_float_layers_and_those_with_awq_scales_are_left_and_named(stock):
