@@ -17,6 +17,7 @@ from ..model.linear import is_stock_linear
 from .fit import modules_around
 
 _OPTIONAL = re.compile(r"(^|\.)(logit_scale|text_projection\.weight)$")  # ComfyUI expects files without these
+_POOLED = "clip_g.transformer.text_projection.weight"  # but every model with a CLIP-G reads its output
 _TABLE = re.compile(r"\.(embed_tokens|shared)\.weight$")
 _REMEDY = "Check the type, or get a complete file of the text encoder."
 
@@ -74,7 +75,7 @@ def close_gaps(encoder: nn.Module, filled: set[str], missing: set[str], file: Te
         error = file.error_for(parameter, "is missing, and this prompt needs it", _REMEDY)
         for user in users:
             refuse_to_run(encoder.get_submodule(user), error)
-    if lacking := missing - optional:
+    if lacking := missing - (optional - {_POOLED}):
         warn_once(
             f"{quoted(file.path.name)} lacks {len(lacking)} of the text encoder's tensors, such as "
             f"{quoted(min(lacking))}. That is harmless only if your workflow does not use that part."

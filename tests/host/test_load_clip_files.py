@@ -166,6 +166,13 @@ def test_a_missing_layer_is_blamed_on_its_own_file(saved):
         encode(loaded)
 
 
+def test_only_clip_g_is_warned_about_for_lacking_its_projection(saved):
+    """SDXL's pooled output comes through CLIP-G's. The published CLIP-L has none."""
+    states = {name: {key: each for key, each in weights(name).items() if "projection" not in key} for name in "lg"}
+    [warning] = warnings_of(load([saved(name, state) for name, state in states.items()], "sdxl").patcher)
+    assert "g.safetensors' lacks 1 " in warning and "clip_g.transformer.text_projection" in warning
+
+
 @pytest.mark.parametrize(
     ("type", "files", "message"),
     [
