@@ -17,7 +17,7 @@ from ..model.linear import is_stock_linear
 from .fit import modules_around
 
 _OPTIONAL = re.compile(r"(^|\.)(logit_scale|text_projection\.weight)$")  # ComfyUI expects files without these
-_POOLED = "clip_g.transformer.text_projection.weight"  # but every model with a CLIP-G reads its output
+_ALWAYS_READ = ".encoder.block"  # T5's stack. Other encoders' last blocks may be cut off, since few models read them.
 _TABLE = re.compile(r"\.(embed_tokens|shared)\.weight$")
 _REMEDY = "Check the type, or get a complete file of the text encoder."
 
@@ -26,7 +26,8 @@ def _in_blocks(filled: set[str], missing: set[str]) -> tuple[set[str], set[str]]
     """The missing parameters of each stack that the file has: those up to its last block, and those after it."""
     last = dict(sorted(filter(None, map(position, filled))))
     blocks = {name: block for name in missing if (block := position(name)) and block.stack in last}
-    after = {name for name, block in blocks.items() if block.number > last[block.stack]}
+    may_be_cut = {name: block for name, block in blocks.items() if not block.stack.endswith(_ALWAYS_READ)}
+    after = {name for name, block in may_be_cut.items() if block.number > last[block.stack]}
     return blocks.keys() - after, after
 
 
@@ -58,10 +59,17 @@ def refuse_to_run(module: nn.Module, error: Exception) -> None:
     module.register_forward_pre_hook(refuse)
 
 
+def _optional(encoder: nn.Module, missing: set[str]) -> set[str]:
+    """A projection is needed where the model reads the pooled output through it: CLIP-G's, and HiDream's CLIP-L's."""
+    is_hidream = hasattr(encoder, "clip_g") and hasattr(encoder, "llama")
+    read = {f"clip_{size}.transformer.text_projection.weight" for size in ("gl" if is_hidream else "g")}
+    return set(filter(_OPTIONAL.search, missing)) - read
+
+
 def close_gaps(encoder: nn.Module, filled: set[str], missing: set[str], file: TensorFile) -> None:
     """Warn of what is missing. Blocks cut from the end pass their input on, and other layers refuse to run."""
     _, cut_off = _in_blocks(filled, missing)
-    optional, present = set(filter(_OPTIONAL.search, missing)), modules_around(filled)
+    optional, present = _optional(encoder, missing), modules_around(filled)
     for parameter in sorted(missing):
         name, _, part = parameter.rpartition(".")
         module = encoder.get_submodule(name)
@@ -75,7 +83,7 @@ def close_gaps(encoder: nn.Module, filled: set[str], missing: set[str], file: Te
         error = file.error_for(parameter, "is missing, and this prompt needs it", _REMEDY)
         for user in users:
             refuse_to_run(encoder.get_submodule(user), error)
-    if lacking := missing - (optional - {_POOLED}):
+    if lacking := missing - optional:
         warn_once(
             f"{quoted(file.path.name)} lacks {len(lacking)} of the text encoder's tensors, such as "
             f"{quoted(min(lacking))}. That is harmless only if your workflow does not use that part."

@@ -34,6 +34,7 @@ from comfy_extras.nodes_sd3 import TripleCLIPLoader
 from comfyui_octavo.checkpoint.in_memory import InMemoryFile
 from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.host.files.encoder_gaps import holes
 from comfyui_octavo.host.files.encoder_outline import EncoderFile, outline_encoder
 from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.host.model.warnings import warnings_of
@@ -166,11 +167,23 @@ def test_a_missing_layer_is_blamed_on_its_own_file(saved):
         encode(loaded)
 
 
-def test_only_clip_g_is_warned_about_for_lacking_its_projection(saved):
-    """SDXL's pooled output comes through CLIP-G's. The published CLIP-L has none."""
-    states = {name: {key: each for key, each in weights(name).items() if "projection" not in key} for name in "lg"}
-    [warning] = warnings_of(load([saved(name, state) for name, state in states.items()], "sdxl").patcher)
-    assert "g.safetensors' lacks 1 " in warning and "clip_g.transformer.text_projection" in warning
+@pytest.mark.parametrize(("type", "lacking"), [("sdxl", "l"), ("sdxl", "g"), ("hidream", "l")])
+def test_a_missing_projection_is_an_error_where_the_pooled_output_comes_through_it(saved, type, lacking):
+    """The published CLIP-L has none."""
+    states = {name: weights(name) for name in "lg"}
+    states[lacking] = {key: each for key, each in states[lacking].items() if "projection" not in key}
+    loaded = load([saved(name, state) for name, state in states.items()], type)
+    if (type, lacking) == ("sdxl", "l"):
+        assert not warnings_of(loaded.patcher) and encode(loaded).isfinite().all()
+    else:
+        with pytest.raises(OctavoError, match=rf"(?=.*{lacking}\.safetensors).*text_projection.* is missing"):
+            encode(loaded)
+
+
+@pytest.mark.parametrize(("stack", "is_needed"), [("encoder.block", True), ("model.layers", False)])
+def test_t5_needs_its_last_block_and_a_language_model_may_not(stack, is_needed):
+    first, last = (f"encoder.transformer.{stack}.{number}.mlp.weight" for number in range(2))
+    assert bool(holes({first}, {last})) == is_needed
 
 
 @pytest.mark.parametrize(
