@@ -92,10 +92,13 @@ def _picked(device: torch.device, format: Format, weight_only: bool) -> str:
 def few_rows(weight: Weight) -> int:
     """Calls of up to this many rows run weight-only.
 
-    For a prompt's rows, rounding a large fp8 or NVFP4 weight to int8 would take longer than the int8 GEMM then saves.
+    For a prompt's rows, rounding a large fp8 weight to int8 would take longer than the int8 GEMM then saves. NVFP4 is
+    slower to decode, and gains nothing.
     """
-    is_rounded_at_each_use = weight.format.has_weight_only_kernel and not weight.format.unpacks_exactly
-    return _PROMPT_ROWS if is_rounded_at_each_use and math.prod(weight.shape) >= _LARGE_WEIGHT else FEW_ROWS
+    format = weight.format
+    is_rounded_at_each_use = format.has_weight_only_kernel and not format.unpacks_exactly
+    is_spared = is_rounded_at_each_use and format.bits == 8 and math.prod(weight.shape) >= _LARGE_WEIGHT
+    return _PROMPT_ROWS if is_spared else FEW_ROWS
 
 
 def _is_weight_only(call: Call, weight_only: bool, rows: int) -> bool:
