@@ -30,6 +30,7 @@ def child_environment(folder):
     """For a process without Triton's interpreter, which imports Octavo from a link in `folder`."""
     tests = Path(__file__).parents[1]
     (folder / "comfyui_octavo").symlink_to(tests.parent)
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    left_out = ("TRITON_INTERPRET", "TRITON_DISABLE_LINE_INFO", "TRITON_STORE_BINARY_ONLY")  # tests read lines and PTX
+    env = {name: value for name, value in os.environ.items() if name not in left_out}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), str(tests), env.get("PYTHONPATH")]))
     return env
