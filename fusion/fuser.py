@@ -59,6 +59,11 @@ def _copies_its_options(graph: Graph) -> bool:
     return any(isinstance(value, Collection) and value.kind is dict and value.items for value in given)
 
 
+def _patches_in(values: list[Any]) -> list[Any]:
+    """What tells the callables among a block's arguments apart, and is the same when their node runs again."""
+    return [getattr(value, "__code__", None) or type(value) for value in values if callable(value)]
+
+
 class Fuser:
     """Keeps the recordings, plans and verdicts of every block that it has seen. It holds no tensor and no model."""
 
@@ -69,7 +74,8 @@ class Fuser:
         self._room, self._dropped = _USUAL_PLANS, set[int]()  # see `_make_room`
         self._failures = Failures(self._forget_refusals)  # of calls, and of checks
         self._verdicts = Verdicts(host, self._failures)
-        self._interrupted: dict[type, str] = {}  # classes of block that could not be recorded after a leaf, and why
+        self._interrupted: dict[tuple[type, Hashable], str] = {}
+        """Why a block could not be recorded after a leaf, by its class and each patch that it was given, or None."""
         self._is_shortening = False
         self._forget_recordings()
 
@@ -124,8 +130,9 @@ class Fuser:
             return plan, lambda: plan.run(self._host, modules, tree.smoothing, arguments.values)
         if isinstance(plan, _Refusal):
             raise plan.kind(plan.reason)
-        if type(block) in self._interrupted:
-            raise Unsupported(self._interrupted[type(block)])
+        for patch in (None, *_patches_in(arguments.values)) if self._interrupted else ():
+            if reason := self._interrupted.get((type(block), patch)):
+                raise Unsupported(reason)
         pieces = Pieces()
         return pieces, lambda: self._run_pieces(_Block(tree, modules, method), plan, arguments.values, pieces)
 
@@ -216,6 +223,7 @@ class Fuser:
     # Blocks with leaves
 
     def _run_pieces(self, block: _Block, piece: Piece, values: list[Any], pieces: Pieces) -> Any:
+        patches = _patches_in(values)
         while True:
             frame = Frame(self._host, block.modules, block.tree.smoothing, values, [])
             plan = piece.plan
@@ -228,7 +236,10 @@ class Fuser:
                 return result
             values = piece.call.held(frame, result)
             result = piece.call(frame)
-            block, piece = self._follow(block, piece, piece.call.leaf, values, result)
+            try:
+                block, piece = self._follow(block, piece, piece.call.leaf, values, result)
+            except Unsupported as reason:
+                raise self._interruption(type(block.modules[0]), patches, reason) from reason
             values, result = piece.needed(values), None
 
     def _follow(self, block: _Block, piece: Piece, leaf: Leaf, values: list[Any], result: Any) -> tuple[_Block, Piece]:
@@ -253,18 +264,18 @@ class Fuser:
         return block, following
 
     def _next_piece(self, block: _Block, device: torch.device, starts: tuple[Start, ...], values: list[Any]) -> Piece:
-        try:
-            if block.tree.patched:
-                raise Unsupported(f"its {quoted(block.tree.patched)} is another one")
-            recording = self._record(block, device, starts, values)
-        except Unsupported as reason:
-            kind = type(block.modules[0])
-            self._interrupted[kind] = f"after another node's patch {reason}"
-            raise OctavoError(
-                f"A fused {kind.__name__} cannot go on, because {self._interrupted[kind]}. "
-                "Run again: such blocks will then run unfused."
-            ) from reason
-        return self._piece(block, recording, starts, values)
+        if block.tree.patched:
+            raise Unsupported(f"its {quoted(block.tree.patched)} is another one")
+        return self._piece(block, self._record(block, device, starts, values), starts, values)
+
+    def _interruption(self, kind: type, patches: list[Hashable], reason: Unsupported) -> OctavoError:
+        """Half of the block has run, so it cannot start again unfused. Its next call with these patches will."""
+        why = f"after another node's patch {reason}"
+        for patch in patches or [None]:
+            self._interrupted[kind, patch] = why
+        return OctavoError(
+            f"A fused {kind.__name__} cannot go on, because {why}. Run again: such blocks will then run unfused."
+        )
 
     def _piece(self, block: _Block, recording: Recording, starts: tuple[Start, ...], values: list[Any]) -> Piece:
         """A piece with its plan, if that passes the check."""

@@ -176,11 +176,17 @@ def test_a_block_that_fails_on_every_guess_names_the_patch_as_the_reason():
 
 
 def test_a_result_that_leads_where_no_recording_can_follow_is_an_error_once():
+    def declining():
+        return lambda _: None
+
     own, block = Fuser(ComfyHost()), block_of("reads_a_value_if_declined")
     with pytest.raises(OctavoError, match=r"reads a tensor's values\. Run again"):
-        own.prepare(block, make_arguments(patch=lambda _: None), {})[1]()
+        own.prepare(block, make_arguments(patch=declining()), {})[1]()
     with pytest.raises(Unsupported, match="after another node's patch"):
-        own.prepare(block, make_arguments(tokens=20, patch=lambda _: None), {})
+        own.prepare(block, make_arguments(tokens=20, patch=declining()), {})
+    pieces, run = own.prepare(block, make_arguments(patch=lambda h: h * 2), {})
+    run()
+    assert len(pieces) == 2 and "unfused" not in pieces.counts
 
 
 def test_a_patch_that_replaces_a_function_of_the_rest_of_the_block_is_never_ignored(monkeypatch):
