@@ -130,15 +130,18 @@ def contenders(model: Any, latent: Any, positive: list[Any], args: argparse.Name
         }
         found: dict[str, Callable[[], Any]] = {f"stock {kind}": file, f"{kind}, as saved": faster(file)}
         for name, make in patched.items():
-            found[f"stock {name}, cuDNN"] = partial(lambda make: with_cudnn(make()), make)
+            found[f"stock {name}, cuDNN"] = on_cudnn(make)
             found[f"{name}, as int8"] = faster(make, precision="int8")
         return found | {f"{kind}, the click": faster(file, "8-bit", "int8")}
+
+    def on_cudnn(make: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: with_cudnn(make())
 
     def with_lora(make: Callable[[], Any]) -> Callable[[], Any]:
         return lambda: random_models.with_lora(make(), lora())
 
     def peer_gguf(type_name: str) -> Callable[[], Any]:
-        return lambda: with_cudnn(gguf_models.for_comfyui_gguf(model, type_name, args.comfyui_gguf))
+        return on_cudnn(partial(gguf_models.for_comfyui_gguf, model, type_name, args.comfyui_gguf))
 
     lora = cache(partial(random_models.random_lora, model, rank=args.rank))
     latest_file = lru_cache(1)(partial(stock, model))

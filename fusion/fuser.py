@@ -223,7 +223,7 @@ class Fuser:
     # Blocks with leaves
 
     def _run_pieces(self, block: _Block, piece: Piece, values: list[Any], pieces: Pieces) -> Any:
-        patches = _patches_in(values)
+        arguments = values
         while True:
             frame = Frame(self._host, block.modules, block.tree.smoothing, values, [])
             plan = piece.plan
@@ -239,7 +239,7 @@ class Fuser:
             try:
                 block, piece = self._follow(block, piece, piece.call.leaf, values, result)
             except Unsupported as reason:
-                raise self._interruption(type(block.modules[0]), patches, reason) from reason
+                raise self._interruption(type(block.modules[0]), arguments, reason) from reason
             values, result = piece.needed(values), None
 
     def _follow(self, block: _Block, piece: Piece, leaf: Leaf, values: list[Any], result: Any) -> tuple[_Block, Piece]:
@@ -268,10 +268,10 @@ class Fuser:
             raise Unsupported(f"its {quoted(block.tree.patched)} is another one")
         return self._piece(block, self._record(block, device, starts, values), starts, values)
 
-    def _interruption(self, kind: type, patches: list[Hashable], reason: Unsupported) -> OctavoError:
+    def _interruption(self, kind: type, arguments: list[Any], reason: Unsupported) -> OctavoError:
         """Half of the block has run, so it cannot start again unfused. Its next call with these patches will."""
         why = f"after another node's patch {reason}"
-        for patch in patches or [None]:
+        for patch in _patches_in(arguments) or [None]:
             self._interrupted[kind, patch] = why
         return OctavoError(
             f"A fused {kind.__name__} cannot go on, because {why}. Run again: such blocks will then run unfused."

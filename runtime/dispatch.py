@@ -16,6 +16,7 @@ from ..errors import OctavoError, is_out_of_memory, quoted, warn_once
 from ..kernels import hardware
 from ..kernels.operands import E4M3
 from ..quant.formats import Format, Weight
+from ..quant.formats.rerounded import Rerounded
 from ..system.availability import triton_unsupported
 from ..system.device import device_state
 from . import race
@@ -95,10 +96,8 @@ def few_rows(weight: Weight) -> int:
     For a prompt's rows, rounding a large fp8 weight to int8 would take longer than the int8 GEMM then saves. NVFP4 is
     slower to decode, and gains nothing.
     """
-    format = weight.format
-    is_rounded_at_each_use = format.has_weight_only_kernel and not format.unpacks_exactly
-    is_spared = is_rounded_at_each_use and format.bits == 8 and math.prod(weight.shape) >= _LARGE_WEIGHT
-    return _PROMPT_ROWS if is_spared else FEW_ROWS
+    is_rerounded_fp8 = isinstance(weight.format, Rerounded) and weight.format.bits == 8
+    return _PROMPT_ROWS if is_rerounded_fp8 and math.prod(weight.shape) >= _LARGE_WEIGHT else FEW_ROWS
 
 
 def _is_weight_only(call: Call, weight_only: bool, rows: int) -> bool:

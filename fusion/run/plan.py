@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from ...fallback import Failures
-from ...kernels.operands import HeadOps
 from ...runtime.compile_queue import placeholder, precompiling
+from ...runtime.passes import kernel_for
 from ...system.availability import runs_triton, triton_ops
 from ..graph import Graph, views_in
 from ..host import Host
@@ -136,7 +136,7 @@ class Plan:
                 if isinstance(step, FusedLinear):
                     step.precompile(frame)
                 for x, work, out in map(frame.bind, step.segments if isinstance(step, Pass) else ()):
-                    (triton_ops().norm_rope if isinstance(work, HeadOps) else triton_ops().transform_rows)(x, work, out)
+                    kernel_for(triton_ops(), work)(x, work, out)
 
     def run(self, host: Host, modules: Sequence[nn.Module], smoothing: dict[int, int], values: Sequence[Any]) -> Any:
         schedule = self._chunked_if_possible() if self.needs_chunks() else self.whole

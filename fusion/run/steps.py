@@ -186,7 +186,7 @@ class Pass(Step):
     def __init__(self, segments: Sequence[tuple[View, Prologue | HeadOps, View]]) -> None:
         """Each segment is the kernel's arguments: its input, its work and its output."""
         self.segments, self.uses, self.label = segments, buffers_in(segments), shape_of(segments)
-        self._site = ReplayCache()
+        self._replays = ReplayCache()
         self.original = self
         """The step of the whole plan that it is, or is a chunk of."""
         self.fell_back = False
@@ -199,7 +199,7 @@ class Pass(Step):
             fell_back |= not run_pass(quantizer_ops(x.device), (self.label, x.shape[1:]), x, work, out)
         self.original.fell_back = fell_back
         if fell_back:
-            self._site = ReplayCache()  # so that the kernel is recorded once it works again
+            self._replays = ReplayCache()  # so that the kernel is recorded once it works again
 
     def __call__(self, frame: Frame) -> None:
-        self._site.run([frame.buffers[buffer] for buffer in self.uses], lambda: self._launch(frame))
+        self._replays.run([frame.buffers[buffer] for buffer in self.uses], lambda: self._launch(frame))

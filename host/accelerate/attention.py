@@ -45,6 +45,13 @@ def repeat_heads(x: Tensor, repeat: int, dim: int) -> Tensor:
     return x.unflatten(2, (-1, dim)).repeat_interleave(repeat, 2).flatten(2)
 
 
+def hand_over(qkv: list[Tensor], repeat: int, dim: int, container: Any) -> None:
+    """Make q, k and v ready for one of ComfyUI's attentions, in place. In a `container` it can free them early."""
+    qkv[1:] = [repeat_heads(x, repeat, dim) for x in qkv[1:]]
+    if container:
+        qkv[:] = map(container, qkv)
+
+
 def is_host_default(attention: Callable[..., Tensor]) -> bool:
     """Whether ComfyUI picks this attention by itself. Any other is the user's own choice, by a flag."""
     if attention.__name__ == "attention_sub_quad":
@@ -135,11 +142,9 @@ def chosen_function(options: dict[str, Any]) -> Callable[..., Tensor] | None:
 
 
 def _run_chosen(chosen: Callable[..., Tensor], qkv: list[Tensor], options: dict[str, Any], repeat: int) -> Tensor:
-    """As ComfyUI does where there is no override. In containers, q, k and v can be freed early."""
+    """As ComfyUI does where there is no override."""
     dim = qkv[0].shape[-1] if options.get("skip_reshape") else qkv[0].shape[-1] // options["heads"]
-    qkv[1:] = [repeat_heads(x, repeat, dim) for x in qkv[1:]]
-    if container := compat.attention_container():
-        qkv[:] = map(container, qkv)
+    hand_over(qkv, repeat, dim, compat.attention_container())
     rest = {name: value for name, value in options.items() if name != compat.PREFERRED_ATTENTION}
     return chosen(*qkv, **{**rest, compat.INSIDE_WRAPPER: True})
 
@@ -229,7 +234,6 @@ class FastestAttention(Override):
 
     def _run(self, key: tuple, ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> Tensor | None:
         """cuDNN's result, unless it lost or fails. `key` has the fields of a `_Kind`, and is quicker to make."""
-        failures = self._failures
 
         def if_it_wins() -> Tensor | None:
             if key not in self._verdicts and not is_capturing(key[0]):
@@ -237,11 +241,11 @@ class FastestAttention(Override):
             return ours() if self._verdicts.get(key, (False,))[0] else None
 
         name = key[_NAME]
-        result = failures.attempt(
+        result = self._failures.attempt(
             key, if_it_wins, lambda: None, f"{name} runs without cuDNN", _is_torchs_lack_of_memory
         )
-        if result is None and key in failures:
-            self._verdicts[key] = False, f"{name}: ComfyUI's, because cuDNN failed ({failures[key]})"
+        if result is None and key in self._failures:
+            self._verdicts[key] = False, f"{name}: ComfyUI's, because cuDNN failed ({self._failures[key]})"
         return result
 
     def attempt(

@@ -16,7 +16,7 @@ from ...quant.formats import Weight
 from .. import compat
 from ..model.layouts import is_weight_only, unwrap
 from ..model.linear import OctavoLinear
-from .attention import OVERRIDE, FastestAttention, Override, attention_options, repeat_heads
+from .attention import OVERRIDE, FastestAttention, Override, attention_options, hand_over
 
 _OUR_FORWARD = OctavoLinear.forward
 
@@ -117,9 +117,7 @@ class ComfyHost:
                 return result
             kwargs = {**kwargs, compat.INSIDE_WRAPPER: True}  # or ComfyUI would hand the call to the override again
         dim = qkv[0].shape[-1] if call.split_input else qkv[0].shape[-1] // call.heads
-        qkv[1:] = [repeat_heads(x, call.repeat, dim) for x in qkv[1:]]
-        if call.containers:
-            qkv[:] = map(compat.attention_container(), qkv)
+        hand_over(qkv, call.repeat, dim, compat.attention_container() if call.containers else None)
         return call.function(*qkv, *args, **kwargs)
 
     def with_heads(

@@ -95,10 +95,8 @@ def _race(device: torch.device, dtype: torch.dtype, dim: int, kind: Kind) -> tup
 
 def winner(device: torch.device, dtype: torch.dtype, dim: int, keys: int) -> AttentionBackend | None:
     """The back end for calls with this head size and so many keys, or None if none is a tenth quicker than exact."""
-    key, outcomes = (
-        (dtype, dim, next(kind for kind in _KINDS if keys <= kind.most_keys)),
-        device_state(device).attentions,
-    )
+    kind = next(kind for kind in _KINDS if keys <= kind.most_keys)
+    key, outcomes = (dtype, dim, kind), device_state(device).attentions
     if key not in outcomes:
         outcomes[key] = _race(device, *key)
     backend, problems = outcomes[key]

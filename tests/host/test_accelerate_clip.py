@@ -13,7 +13,6 @@ import comfy.model_management
 import comfy.model_prefetch
 import comfy.quant_ops
 import comfy.sd
-import folder_paths
 import nodes
 from comfy_extras.nodes_hooks import SetClipHooks
 
@@ -28,7 +27,12 @@ from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from support import gguf_extension, narrow, snr
 from support.dialects import DIALECTS, E5M2, FP8, Dialect, as_tensor, scaled, write
-from support.encoders import PROMPT, gemma, shrink_gemma
+from support.encoders import (
+    PROMPT,
+    gemma,
+    shrink_gemma,
+    small_gemma_in_a_folder,  # noqa: F401  (every test uses it)
+)
 from support.gguf_files import in_blocks
 
 NAME = "encoder.safetensors"
@@ -49,14 +53,6 @@ FORMATS = {
     "nvfp4": Dialect(nvfp4, {"format": "nvfp4"}),
     **{f"w{bits}a8": narrow.dialect(f"w{bits}a8") for bits, name in narrow.NAMES.items() if name in READ_BY_STOCK},
 }
-
-
-@pytest.fixture(autouse=True)
-def _a_small_encoder_in_a_folder(tmp_path, monkeypatch):
-    shrink_gemma(monkeypatch)
-    monkeypatch.setitem(folder_paths.folder_names_and_paths, "text_encoders", ([str(tmp_path)], set()))
-    with torch.inference_mode():
-        yield
 
 
 @pytest.fixture

@@ -27,21 +27,17 @@ from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from comfyui_octavo.quant.formats import PRECISIONS
 from comfyui_octavo.report.layers import WEIGHTS, report_of
 from support.dialects import DIALECTS, E4M3, INT8, Dialect, as_tensor, scaled, write
-from support.encoders import PROMPT, gemma, shrink_gemma
+from support.encoders import (
+    PROMPT,
+    gemma,
+    small_gemma_in_a_folder,  # noqa: F401  (every test uses it)
+)
 from support.maps import is_mapped, needs_proc
 
 NAME = "encoder.safetensors"
 ROOT = "gemma2_2b.transformer."
 LAYER = "model.layers.0.mlp.up_proj"
 TABLE = "model.embed_tokens"
-
-
-@pytest.fixture(autouse=True)
-def _small_encoders_in_a_folder(tmp_path, monkeypatch):
-    shrink_gemma(monkeypatch)
-    monkeypatch.setitem(folder_paths.folder_names_and_paths, "text_encoders", ([str(tmp_path)], set()))
-    with torch.inference_mode():
-        yield
 
 
 @pytest.fixture

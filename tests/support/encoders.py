@@ -3,11 +3,13 @@
 import functools
 import io
 
+import pytest
 import sentencepiece
 import torch
 
 from support import models  # isort: skip  (starts ComfyUI)
 
+import folder_paths
 from comfy.text_encoders import llama, lumina2
 
 PROMPT = "a lighthouse at dusk"
@@ -18,6 +20,14 @@ _SMALL_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 def shrink_gemma(monkeypatch, **settings):
     config = functools.partial(llama.Gemma2_2B_Config, **_SMALL, **_SMALL_HEADS, **settings)
     monkeypatch.setattr(llama, "Gemma2_2B_Config", config)
+
+
+@pytest.fixture(autouse=True)
+def small_gemma_in_a_folder(tmp_path, monkeypatch):
+    shrink_gemma(monkeypatch)
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "text_encoders", ([str(tmp_path)], set()))
+    with torch.inference_mode():
+        yield
 
 
 @functools.cache
