@@ -1,0 +1,1 @@
+"""The kernels around a convolution: the pixel pass, group-norm statistics, and the int8 convolution."""
