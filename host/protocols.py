@@ -68,6 +68,17 @@ class Clip(Protocol):
     def clone(self) -> Clip: ...
 
 
+class Vae(Protocol):
+    """`comfy.sd.VAE`, a node's VAE. Its methods load the model, and call its `decode` and `encode`."""
+
+    patcher: Patcher
+    first_stage_model: Any  # the same object as `patcher.model`; None if the file held no VAE
+    device: torch.device
+    vae_dtype: torch.dtype
+    latent_dim: int  # 1 for sound and shapes, 2 for pictures, 3 for video
+    process_output: Callable[[Tensor], Tensor]  # from the model's range to 0 to 1, in place
+
+
 class Executor(Protocol):
     """`comfy.patcher_extension.WrapperExecutor`, a wrapper's first argument. Calling it runs what is wrapped."""
 

@@ -14,7 +14,7 @@ from ..host.warm_up import warm_up_with_the_server
 
 _MODULE_NAMES = (
     *("load", "load_clip", "quantize", "save", "calibrate", "report", "compare"),
-    *("accelerate", "accelerate_clip", "benchmark"),
+    *("accelerate", "accelerate_clip", "accelerate_vae", "benchmark"),
 )
 """Each is a module of this package with a list `NODES`."""
 

@@ -8,6 +8,7 @@ import { toast } from "./notices.js";
 const NODES = {
   OctavoAccelerate: { lines: 6, hint: "After sampling: the time a step, what was fused, and which attention ran." },
   OctavoAccelerateCLIP: { lines: 4, hint: "After a run: which layers were taken, and which were left." },
+  OctavoAccelerateVAE: { lines: 4, hint: "After decoding: the time taken, and what was fused." },
   OctavoSaveModel: { lines: 7, hint: "After saving: the file's name, and what it kept." },
   OctavoBenchmark: { lines: 8, size: [620, 700], hint: "The figures, to paste into a bug report." },
   OctavoCompare: { lines: 3, size: [620, 400], hint: "PSNR and SSIM." },

@@ -212,7 +212,7 @@ def test_every_node_is_in_a_workflow_and_explains_itself():
     server = shared_server()
     ours = {name: info for name, info in server.json("/object_info").items() if name.startswith("Octavo")}
     used = {node["class_type"] for name in WORKFLOWS for node in api_workflow(name).values()}
-    not_yet_timed = {"OctavoAccelerateCLIP"}  # so no template recommends it
+    not_yet_timed = {"OctavoAccelerateCLIP", "OctavoAccelerateVAE"}  # so no template recommends them
     assert set(ours) - not_yet_timed == {name for name in used if name.startswith("Octavo")}
     assert set(ours) == {path.stem for path in (PACKAGE / "web" / "docs").iterdir()}
     for name, info in ours.items():
