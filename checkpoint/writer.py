@@ -18,11 +18,13 @@ from .reader import raw_bytes
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ENTRY_ROOM = 128  # a tensor's dtype, shape and offsets in the header
 _ALIGNMENT = 8  # readers map the file, so each tensor starts at a multiple of its element size
+_PARTIAL = ".partial"
 _REMEDIES = {
     errno.ENOSPC: "Free some space, or write elsewhere.",
     errno.EDQUOT: "Free some space, or write elsewhere.",
     errno.EFBIG: "Write to a drive that takes files of this size: FAT32 stops at 4 GB.",
     errno.ENAMETOOLONG: "Choose a shorter name.",
+    errno.ENOENT: "Choose a shorter name, on a drive that is connected.",  # on Windows, also a path that is too long
     errno.EINVAL: "Choose a shorter name, without special characters.",
     errno.ENOTDIR: "Choose a path with only folders before the file's name.",
     errno.EEXIST: "Choose a path with only folders before the file's name.",
@@ -101,7 +103,8 @@ def write_file(
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     room = len(_json(header)) + sum(len(_json(name)) + _ENTRY_ROOM for name in names)
     room += -(8 + room) % 64
-    partial = path.with_name(f".octavo-{uuid.uuid4().hex[:12]}.partial")
+    # As long as the final name, since Windows refuses a long one only when the file is made.
+    partial = path.with_name(f".octavo-{uuid.uuid4().hex[:12]}".ljust(len(path.name) - len(_PARTIAL), "_") + _PARTIAL)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
