@@ -30,33 +30,23 @@ class Python:
         return cls(Path(sys.executable), sysconfig.get_python_version(), home, torch.__version__, triton)
 
 
-def _package_problem(python: Python) -> str | None:
-    *arguments, requirement = install.pip_arguments(python.torch)
-    remedy = f'Close ComfyUI, and run in a Command Prompt: "{python.executable}" {" ".join(arguments)} "{requirement}"'
+def _package_fault(python: Python) -> str | None:
     if python.triton is None:
-        return f"Octavo's fast kernels need Triton, which is not installed. {remedy}"
+        return "Triton is not installed"
     if install.matching_triton(python.torch) not in (None, install.release(python.triton)):
-        return f"Triton {python.triton} is not the release for torch {python.torch}. {remedy}"
+        return f"Triton {python.triton} is not the release for torch {python.torch}"
     return None
 
 
-def _header_problem(python: Python) -> str | None:
-    """Triton compiles a C extension at its first launch, and ComfyUI's portable Python lacks the files for that."""
-    library = f"python{python.version.replace('.', '')}.lib"
-    needed = (Path("include", "Python.h"), Path("libs", library))
-    missing = [str(path) for path in needed if not (python.home / path).is_file()]
-    if not missing:
-        return None
-    return (
-        f"Octavo's fast kernels cannot be compiled, because this Python has no {' or '.join(missing)}. "
-        f"Install Python {python.version} from python.org, copy its folders include and libs (not Lib) "
-        f'into "{python.home}", and restart ComfyUI.'
-    )
-
-
 def problems_of(python: Python) -> list[str]:
-    """Each fault of a Windows Python, with its remedy."""
-    return list(filter(None, (_package_problem(python), _header_problem(python))))
+    """What is wrong with a Windows Python, and the one command that mends it all. Empty if nothing is."""
+    missing = install.missing_files(python.home, python.version)
+    header_fault = f"this Python has no {missing[0]}" if missing else None
+    faults = ", and ".join(filter(None, (_package_fault(python), header_fault)))
+    if not faults:
+        return []
+    command = f'"{python.executable}" "{Path(install.__file__).absolute()}"'
+    return [f"Octavo's fast kernels cannot run: {faults}. Close ComfyUI, and run in a Command Prompt: {command}"]
 
 
 def setup_problems(device: torch.device) -> list[str]:

@@ -33,7 +33,7 @@ def add(python, *files):
 
 @pytest.fixture
 def complete(portable):
-    return add(portable, "include/Python.h", "libs/python313.lib")
+    return add(portable, "include/Python.h", "include/pyconfig.h", "libs/python313.lib")
 
 
 @pytest.mark.parametrize(
@@ -57,6 +57,7 @@ def test_the_table_agrees_with_the_installed_torch():
 
 def test_the_script_runs_pip_only_on_windows_and_for_a_torch_that_can_use_it(monkeypatch):
     commands = []
+    monkeypatch.setattr(install, "install_headers", lambda *_: True)
     monkeypatch.setattr(subprocess, "run", lambda words: commands.append(words) or subprocess.CompletedProcess([], 7))
     monkeypatch.setattr(sysconfig, "get_platform", lambda: "linux-x86_64")
     assert install.main() == 0 and not commands
@@ -76,17 +77,22 @@ def test_a_complete_install_has_no_problem(complete):
 @pytest.mark.parametrize("triton", [None, "3.8.0.post29", "3.5.1.post24"])
 def test_a_missing_or_mismatched_triton_gets_the_command(complete, triton):
     (problem,) = windows.problems_of(dataclasses.replace(complete, triton=triton))
-    assert problem.endswith(f'"{complete.executable}" -m pip install --upgrade --no-deps "triton-windows==3.6.*"')
+    assert (triton or "not installed") in problem
+    assert problem.endswith(f'"{complete.executable}" "{install.__file__}"')
 
 
 @pytest.mark.parametrize(
     ("present", "missing"),
-    [((), "Python.h"), (("include/Python.h", "libs/python312.lib"), "python313.lib")],
-    ids=["as shipped", "of another Python"],
+    [
+        ((), "Python.h"),
+        (("include/Python.h", "include/pyconfig.h", "libs/python312.lib"), "python313.lib"),
+        (("include/Python.h", "libs/python313.lib"), "pyconfig.h"),
+    ],
+    ids=["as shipped", "of another Python", "from Python's source"],
 )
-def test_missing_headers_are_named_with_the_folder_to_put_them_in(portable, present, missing):
+def test_missing_headers_are_named_with_the_command_that_fetches_them(portable, present, missing):
     (problem,) = windows.problems_of(add(portable, *present))
-    assert missing in problem and "Python 3.13" in problem and str(portable.home) in problem
+    assert missing in problem and problem.endswith(f'"{portable.executable}" "{install.__file__}"')
 
 
 @pytest.mark.parametrize(("arch", "told"), [("sm_86", True), ("gfx1100", True), ("sm_75", False), ("cpu", False)])
