@@ -78,7 +78,7 @@ def install(comfyui: Path, extras: str) -> None:
     """Install ComfyUI's requirements and ours, unless exactly these were installed before."""
     lines = (comfyui / "requirements.txt").read_text(encoding="utf-8").splitlines()
     wanted = "\n".join(line for line in lines if not line.startswith(LEFT_OUT))
-    ours = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "requirements.txt"))
+    ours = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "requirements.txt", "install.py"))
     digest = hashlib.sha256(f"{wanted}{ROOT}{extras}".encode() + ours).hexdigest()
     stamp, listing = VENV / "installed.txt", VENV / "comfyui-requirements.txt"
     if stamp.exists() and stamp.read_text() == digest:
@@ -86,24 +86,25 @@ def install(comfyui: Path, extras: str) -> None:
     print("Installing into .venv. The first time this takes about 6 GB and a few minutes.", flush=True)
     listing.write_text(wanted, encoding="utf-8")
     run(*PIP, "install", "--quiet", "-r", listing, "--editable", f"{ROOT}{extras}")
+    run(PYTHON, ROOT / "install.py")
     stamp.write_text(digest)
 
 
 def install_chromium() -> None:
     """Only as root on Debian or its kin. Elsewhere the browser tests use the one that is there, or skip."""
-    if not shutil.which("chromium") and shutil.which("apt-get") and os.geteuid() == 0:
+    if sys.platform == "linux" and not shutil.which("chromium") and shutil.which("apt-get") and os.geteuid() == 0:
         os.environ["DEBIAN_FRONTEND"] = "noninteractive"
         run("apt-get", "update", "-qq")
         run("apt-get", "install", "-qq", "--yes", "--no-install-recommends", "chromium", "fonts-dejavu-core")
 
 
 def check(pytest_options: list[str]) -> None:
-    from comfyui_octavo.cli.support.linking import link_folder
+    from comfyui_octavo.cli.support.linking import link_or_copy
 
     run(BIN / "ruff", "check", cwd=ROOT)
     run(BIN / "ruff", "format", "--check", cwd=ROOT)
     with tempfile.TemporaryDirectory() as name:  # mypy takes a package's name from its folder
-        link_folder(Path(name, "comfyui_octavo"), ROOT)
+        link_or_copy(Path(name, "comfyui_octavo"))
         options = ["--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"]
         run(BIN / "mypy", *options, "-p", "comfyui_octavo", cwd=Path(name))
     run(BIN / "pytest", *IN_PARALLEL, *pytest_options, cwd=ROOT)

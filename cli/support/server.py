@@ -20,7 +20,7 @@ from PIL import Image
 
 from ...errors import OctavoError
 from ...host.locate import find_comfyui
-from .linking import PACKAGE, link_into
+from .linking import FOLDER_NAME, PACKAGE, link_or_copy
 
 Prompt = dict[str, dict[str, Any]]  # a workflow in API format
 
@@ -137,8 +137,10 @@ def _launched(base: Path, flags: Sequence[str], env: Mapping[str, str]) -> Itera
 def serve(base: Path, flags: Sequence[str] = (), env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """Run ComfyUI's main.py with these extra flags and variables, on the GPU if there is one."""
     base = base.absolute()
-    (base / "custom_nodes").mkdir(parents=True, exist_ok=True)
-    link_into(base / "custom_nodes")
+    octavo = base / "custom_nodes" / FOLDER_NAME
+    octavo.parent.mkdir(parents=True, exist_ok=True)
+    if not octavo.exists():
+        link_or_copy(octavo)
     for tries_left in reversed(range(_PORT_TRIES)):
         with _launched(base, flags, env or {}) as server:
             try:

@@ -2,9 +2,13 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 
+import pytest
 import torch
+
+from comfyui_octavo.cli.support.linking import link_folder, link_or_copy
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -26,10 +30,20 @@ def with_outliers(rows, columns, dtype=torch.float32, device="cpu"):
     return x.to(device, dtype)
 
 
+def link_or_skip(link, target):
+    """Wine has no junctions, and neither has exFAT."""
+    try:
+        link_folder(link, target)
+    except OSError as error:
+        if sys.platform != "win32":
+            raise
+        pytest.skip(f"this drive has no junctions: {error.strerror}")
+
+
 def child_environment(folder):
-    """For a process without Triton's interpreter, which imports Octavo from a link in `folder`."""
+    """For a process without Triton's interpreter, which imports Octavo from `folder`."""
     tests = Path(__file__).parents[1]
-    (folder / "comfyui_octavo").symlink_to(tests.parent)
+    link_or_copy(folder / "comfyui_octavo")
     left_out = ("TRITON_INTERPRET", "TRITON_DISABLE_LINE_INFO", "TRITON_STORE_BINARY_ONLY")  # tests read lines and PTX
     env = {name: value for name, value in os.environ.items() if name not in left_out}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), str(tests), env.get("PYTHONPATH")]))
