@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from comfyui_octavo.cli.support.linking import link_or_copy
+
 ROOT = Path(__file__).parents[1]
 LAYERS = ["kernels", "system", "quant", "runtime", "checkpoint", "calibration", "fusion", "host"]
 LAYERS += ["report", "cli", "nodes"]
@@ -56,7 +58,7 @@ def test_only_the_targets_say_where_a_diffusion_model_is():
 
 
 def test_the_package_imports_without_torch_and_works_without_triton(tmp_path):
-    (tmp_path / "comfyui_octavo").symlink_to(ROOT)
+    link_or_copy(tmp_path / "comfyui_octavo")
     program = """if True:
         import sys, comfyui_octavo.cli
         assert not {"torch", "comfy"} & sys.modules.keys()

@@ -13,6 +13,7 @@ from comfyui_octavo.cli import main
 from comfyui_octavo.cli.support.linking import FOLDER_NAME, PACKAGE
 from comfyui_octavo.host.locate import find_comfyui
 from comfyui_octavo.quant.formats import PRECISIONS
+from support import link_or_skip
 
 NOT_SHIPPED = ("tests", "scripts", "benchmarks", "docs", "build", "dist")
 SHIPPED_KINDS = (".py", ".safetensors", ".json", ".jpg", ".js", ".md")
@@ -68,6 +69,7 @@ def test_an_install_holds_every_file_and_links_itself(route, tmp_path):
     assert shipped(package) == shipped(source), "list the difference in pyproject.toml"
     assert all((package / path).read_bytes() == (source / path).read_bytes() for path in shipped(source))
 
+    link_or_skip(tmp_path / "probe", site)
     (comfyui / "custom_nodes").mkdir(parents=True)
     octavo(site, comfyui, "link", comfyui)
     assert (comfyui / "custom_nodes" / FOLDER_NAME).resolve() == package.resolve()

@@ -32,7 +32,7 @@ from support.encoders import (
     gemma,
     small_gemma_in_a_folder,  # noqa: F401  (every test uses it)
 )
-from support.maps import is_mapped, needs_proc
+from support.maps import is_mapped, needs_maps
 
 NAME = "encoder.safetensors"
 ROOT = "gemma2_2b.transformer."
@@ -118,7 +118,7 @@ def test_a_narrow_file_stays_packed(path, precision):
     assert snr(encode(loaded), quantized) > 40
 
 
-@needs_proc
+@needs_maps
 def test_a_quantized_file_is_served_from_its_map(path):
     write(path, gemma(), DIALECTS["fp8"])
     layers = layers_of(load("as_saved").patcher)

@@ -43,7 +43,7 @@ from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from support.encoders import PROMPT, tokenizer
 from support.gguf_files import write_gguf
-from support.maps import is_mapped, needs_proc
+from support.maps import is_mapped, needs_maps
 
 ENCODERS = {
     "l": comfy.sd1_clip.SDClipModel,
@@ -142,7 +142,7 @@ def test_it_builds_what_stock_does_and_quantizes_as_the_quantize_node_does(saved
     assert torch.equal(encode(loaded), encode(quantized))
 
 
-@needs_proc
+@needs_maps
 def test_a_gguf_t5_stays_packed_and_mapped_while_the_float_clip_l_before_it_is_quantized(tmp_path, saved):
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, 24)
     names = {key: table.get_name(key, try_suffixes=(".weight",)) for key in weights("t5")}

@@ -19,7 +19,7 @@ import comfy.sd
 import comfy.utils
 from ram import measured
 
-from comfyui_octavo.cli.support.linking import PACKAGE
+from comfyui_octavo.cli.support.linking import link_or_copy
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.files.loading import load_checkpoint, load_diffusion_model
 from comfyui_octavo.host.model.quantize import quantize_model
@@ -29,9 +29,10 @@ from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.runtime import compile_queue
 from support.dialects import DIALECTS, INT8, MX, PREFIX, Dialect, scaled, write
 from support.gguf_files import write_gguf
-from support.maps import is_mapped, maps_of, needs_proc
+from support.maps import is_mapped, maps_of, needs_maps
 
-pytestmark = needs_proc
+pytestmark = needs_maps
+linux_memory = pytest.mark.skipif(sys.platform != "linux", reason="measures how Linux accounts for memory")
 
 AS_SAVED = Options("as_saved")
 FLOAT_SOURCES = ("float file", "float model")  # what a CPU quantizes stays on its heap
@@ -58,6 +59,7 @@ def mapped(patcher, path):
     return {is_mapped(module.layer().weight.codes, path) for module in layers_of(patcher).values()}
 
 
+@linux_memory
 def test_an_int8_file_adds_little_private_ram(path):
     weights = models.random_models.random_weights(models.random_models.flux(1024, 2, 2, 256), torch.bfloat16)
     write(path, weights, DIALECTS["int8 per row"])
@@ -114,6 +116,7 @@ def test_a_file_that_is_converted_is_not_mapped_and_a_map_goes_with_its_model(pa
     assert not maps_of(path)
 
 
+@linux_memory
 @pytest.mark.parametrize("source", ["int8 file", *(pytest.param(s, marks=pytest.mark.gpu) for s in FLOAT_SOURCES)])
 def test_a_model_that_is_not_mapped_gives_its_ram_back(path, source, monkeypatch):
     monkeypatch.setattr(comfy.utils, "DISABLE_MMAP", True)
@@ -223,7 +226,7 @@ def test_dynamic_vram_can_read_the_layers_from_the_file(tmp_path, container):
         write_gguf(path, models.state_dict(), "Q8_0", chosen=lambda name, tensor: tensor.ndim == 2 and "blocks" in name)
     else:
         write(path, models.state_dict(), DIALECTS["int8 convrot"], DIALECTS["fp8"])
-    (tmp_path / "comfyui_octavo").symlink_to(PACKAGE)
+    link_or_copy(tmp_path / "comfyui_octavo")
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     done = subprocess.run(
         [sys.executable, "-c", DYNAMIC_READER, path], env=env, cwd=tmp_path, capture_output=True, text=True

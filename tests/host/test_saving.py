@@ -1,7 +1,6 @@
 """What OctavoSaveModel and `octavo convert` write, as stock ComfyUI and Octavo read it."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -31,7 +30,7 @@ from comfyui_octavo.nodes.save import OctavoSaveModel
 from comfyui_octavo.quant.formats import PRECISIONS, format_for
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.quant.recipe import LayerRecipe, Recipe
-from support import snr, stock_weights
+from support import link_or_skip, snr, stock_weights
 from support.comfy import COMFYUI
 from support.dialects import DIALECTS, write
 from support.server import shared_server
@@ -171,7 +170,8 @@ def test_the_node_numbers_its_files_in_the_folder_that_the_loaders_list(source, 
 @pytest.mark.parametrize("prefix", ["../x", "a/../../x", "..\\x", "{outside}/x", "C:x", "link/x", "", " ", "a\0b"])
 def test_a_prefix_cannot_leave_the_model_folder(source, tmp_path, prefix):
     (tmp_path / "output/diffusion_models").mkdir(parents=True)
-    os.symlink(tmp_path, tmp_path / "output/diffusion_models/link")
+    if prefix == "link/x":
+        link_or_skip(tmp_path / "output/diffusion_models/link", tmp_path)
     with pytest.raises(OctavoError, match="filename_prefix"):
         save_model(load(source), prefix.format(outside=tmp_path))
 

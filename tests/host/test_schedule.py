@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from comfyui_octavo.cli.support.linking import PACKAGE
+from comfyui_octavo.cli.support.linking import link_or_copy
 
 SCRIPT = """
 import sys
@@ -53,7 +53,7 @@ with torch.inference_mode():
 
 def test_one_schedule_is_not_written_over_the_other(tmp_path):
     """In a process of its own, since dynamic VRAM's library must be loaded before ComfyUI."""
-    (tmp_path / "comfyui_octavo").symlink_to(PACKAGE)
+    link_or_copy(tmp_path / "comfyui_octavo")
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-c", SCRIPT], env=env, cwd=tmp_path, capture_output=True, text=True)
     if done.returncode == 77:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+_BROWSERS = ("chromium", "chromium-browser", "google-chrome", "C:/Program Files/Google/Chrome/Application/chrome.exe")
+CHROMIUM = next(filter(None, map(shutil.which, _BROWSERS)), None)
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _TOAST = ".p-toast-message, [data-toast-kind]"  # in older and newer front ends

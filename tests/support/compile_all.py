@@ -178,6 +178,8 @@ def spilled_bytes(kernel):
     """The bytes of each thread's stack that hold registers which did not fit."""
     if "amdgcn" in kernel.asm:
         return int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    if sys.platform == "win32":  # triton-windows has no cuobjdump, so NVIDIA's spills are checked only on Linux
+        return 0
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
