@@ -9,6 +9,8 @@ from .dataflow import Grid, Term
 from .matcher import Matcher
 from .replacement import Match, Replacement, require
 
+_WORTH_A_LAUNCH = 1 << 18  # elements
+
 
 def row_pass(matcher: Matcher, index: int) -> Replacement | None:
     """`out = ops(x)`, matched at its last operator."""
@@ -25,4 +27,6 @@ def row_pass(matcher: Matcher, index: int) -> Replacement | None:
     is_gated_add = all([op.name for op in match.work[1].ops] == ["mul", "add"] for _, match in segments)
     # torch does not vectorize a broadcast gate, so that one operator takes it half as long again as it takes us.
     require(len(replacement.absorbed) > 1 or is_gated_add, "one operator alone gains nothing")
+    is_large = matcher.buffers[out.buffer].numel >= len(segments) * _WORTH_A_LAUNCH
+    require(is_large or len(segments) <= len(replacement.absorbed), "it would take more launches than torch does")
     return replacement

@@ -78,6 +78,10 @@ def test_a_trap(kind):
     compare(make_block(kind))
 
 
+def test_a_small_pass_is_left_to_torch_if_it_would_take_more_launches():
+    assert compare(make_block("ragged")).counts.passes == 0
+
+
 def test_a_missed_prologue_is_counted():
     assert "0 of 2 prologues" in str(compare(make_block("norm_of_a_part")).counts)
 

@@ -102,6 +102,10 @@ class Block(nn.Module):
     def transposed(self, x, vec, *_):
         return self.a((x * vec).mT.contiguous().mT.flip(1) + 1)
 
+    def ragged(self, x, vec, *_):
+        """As in the shifted scores of ACE-Step's lyrics, each group of rows starts at a place of its own."""
+        return F.silu(x.unflatten(1, (4, -1))[:, :, 1:]) * 3
+
     def by_number(self, x, vec, rope, options, _):
         return self.a(x) * 2 if options["block_index"] in {1} else self.a(x)
 
