@@ -28,6 +28,7 @@ _KINDS = {0: "self-attention", 1: "cross-attention", -1: "attention to more keys
 FEWEST_TOKENS = 1024  # below it, planning each new length costs cuDNN more than it saves
 _WORTH_IT = 0.9
 _TOLERANCE = 0.02
+_COMPARED_ROWS = 4096
 _CUDNN, _HOST = "cuDNN", "ComfyUI"  # as the remembered races have them
 
 
@@ -126,12 +127,16 @@ def _is_torchs_lack_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError)
 
 
+def _compared_rows(result: Tensor) -> Tensor:
+    """A copy of evenly spread tokens, so that the check never holds a video's result twice."""
+    return result[..., :: -(-result.shape[-2] // _COMPARED_ROWS), :].clone()
+
+
 def _require_agreement(ours: Callable[[], Tensor], hosts: Callable[[], Tensor]) -> None:
-    """A piece at a time, because a video's result may not fit in VRAM as float32."""
-    expected = hosts()
-    if not expected.norm(dtype=torch.float32).isfinite():
+    expected = _compared_rows(hosts())
+    if not expected.isfinite().all():
         raise RuntimeError("ComfyUI's own result is not finite, so cuDNN's cannot be checked")
-    for result, truth in zip(ours().chunk(16, -2), expected.chunk(16, -2), strict=True):
+    for result, truth in zip(_compared_rows(ours()).chunk(16, -2), expected.chunk(16, -2), strict=True):
         require_close(result, truth, _TOLERANCE)
 
 

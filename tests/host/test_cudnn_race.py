@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from support import DEVICE, comfy  # noqa: F401  # isort: skip  (starts ComfyUI)
 
@@ -58,6 +59,19 @@ def test_a_remembered_winner_must_still_agree(takes):
     takes(0.5)
     assert uses_cudnn(restarted())
     assert not uses_cudnn(choice := restarted(), ours=2.0) and not uses_cudnn(choice)
+
+
+def test_the_check_holds_one_whole_result_at_a_time():
+    results = []
+
+    def attend():
+        assert all(storage.expired() for storage in results)
+        result = torch.ones(20000, 4)
+        results.append(StorageWeakRef(result.untyped_storage()))
+        return result
+
+    attention._require_agreement(attend, attend)
+    assert len(results) == 2
 
 
 def test_a_call_that_is_not_finite_settles_nothing(takes):
