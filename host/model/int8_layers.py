@@ -33,7 +33,7 @@ _SOURCES: dict[Any, Source] = {
     "nvfp4": "nvfp4",
 }
 
-_reading = threading.Lock()
+_on_the_device = threading.Lock()  # ComfyUI reads one weight at a time, and threads would each compile the kernel
 
 
 class Int8Layers(NamedTuple):
@@ -96,9 +96,9 @@ def _is_float(module: Any) -> bool:
 def _round_floats(parent: Patcher, modules: Mapping[str, Any]) -> dict[str, Weight]:
     def rounded(name: str) -> Weight:
         weight = gguf_extension.readable(modules[name].weight, torch.float32)
-        with _reading:
-            values = compat.read_weight(weight, parent.load_device)
-        result = Int8.rotated(weight.shape[1]).quantize(values).to(parent.offload_device)
+        with _on_the_device:
+            on_device = Int8.rotated(weight.shape[1]).quantize(compat.read_weight(weight, parent.load_device))
+        result = on_device.to(parent.offload_device)
         check_finite(name, result.scale)  # which a NaN anywhere in its row reaches
         return result
 
