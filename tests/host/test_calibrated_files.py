@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from support import models, snr  # isort: skip  (starts ComfyUI)
 
 import comfy.hooks
+import comfy.model_management
 import comfy.sd
 import folder_paths
 from comfy.cli_args import args
@@ -35,6 +36,7 @@ def _as_the_executor_runs_nodes(tmp_path, monkeypatch):
     monkeypatch.setattr(args, "fp32_unet", True)  # as the truth is; on a GPU, the loaders pick 16 bits
     with torch.inference_mode():
         yield
+    comfy.model_management.unload_all_models()  # or the shared model keeps the last test's patches
 
 
 def with_outlier_channels():

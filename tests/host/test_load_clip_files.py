@@ -153,9 +153,9 @@ def test_a_gguf_t5_stays_packed_and_mapped_while_the_float_clip_l_before_it_is_q
     theirs = stock([saved("l"), saved("t5", {key: exact[name] for key, name in names.items()})], "flux")
     loaded = load([saved("l"), "t5.gguf"], "flux", keep_float="clip_l.*.layers.0")
     assert precisions(loaded) == {("clip_l", "int8"), ("t5xxl", "Q8_0")} and not warnings_of(loaded.patcher)
-    assert snr(encode(loaded), encode(theirs)) > 40
     codes = layers_of(loaded.patcher)[f"t5xxl.transformer.{T5_LAYER}"].layer().weight.codes
     assert is_mapped(codes, str(tmp_path / "t5.gguf"))
+    assert snr(encode(loaded), encode(theirs)) > 40
 
 
 def test_a_missing_layer_is_blamed_on_its_own_file(saved):
