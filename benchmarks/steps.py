@@ -37,7 +37,7 @@ import random_models  # noqa: E402
 from comfy_api.torch_helpers import set_torch_compile_wrapper  # noqa: E402
 from families import FAMILIES, Family  # noqa: E402
 from held_out import HELD_OUT  # noqa: E402
-from patches import with_nag, with_replaced_attention  # noqa: E402
+from patches import with_cudnn, with_nag, with_replaced_attention  # noqa: E402
 from published_files import KINDS, as_published  # noqa: E402
 from step_loop import time_steps  # noqa: E402
 
@@ -77,25 +77,6 @@ def stock(model: Any, kind: str, **options: Any) -> Any:
 def on_file(kind: str) -> list[str]:
     """The contenders for a kind of file: ComfyUI's own ways to run it, and last the click."""
     return [f"stock {kind}", f"stock {kind}, cuDNN", f"{kind}, the click"]
-
-
-def with_cudnn(model: Any) -> Any:
-    """Every attention call without a mask goes to cuDNN, by an override that owes nothing to Octavo's."""
-
-    def cudnn(host: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        options = dict(zip(("heads", "mask"), args, strict=False)) | kwargs
-        if options.get("mask") is not None:
-            return host(q, k, v, *args, **kwargs)
-        if not options.get("skip_reshape"):
-            dim = q.shape[2] // options["heads"]
-            q, k, v = (x.unflatten(2, (-1, dim)).transpose(1, 2) for x in (q, k, v))
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
-            y = torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1])
-        return y if options.get("skip_output_reshape") else y.transpose(1, 2).flatten(2)
-
-    clone = model.clone()
-    clone.model_options["transformer_options"]["optimized_attention_override"] = cudnn
-    return clone
 
 
 def compiled(model: Any) -> Any:
