@@ -1,4 +1,4 @@
-"""Patches inside a model's blocks: cuDNN's attention for ComfyUI, and other nodes' for both sides. Start ComfyUI first."""
+"""Patches inside blocks: cuDNN's attention for ComfyUI, and other nodes' for both sides. Start ComfyUI first."""
 
 import types
 from typing import Any
