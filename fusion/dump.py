@@ -5,7 +5,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -179,6 +179,13 @@ def explain_plan(block: nn.Module, graph: Graph) -> None:
     """For each new plan."""
     if _is_asked_for():
         log.info("Octavo: %s", Dump(block, graph))
+
+
+def explain_deferral(network: nn.Module, counts: Mapping[str, int], left_to_torch: Mapping[str, int]) -> None:
+    """For each new kind of call of a convolutional network, as counted on its check's small picture."""
+    if _is_asked_for():
+        done, left = (", ".join(f"{n} {name}" for name, n in table.items()) for table in (counts, left_to_torch))
+        log.info("Octavo: %s runs as %s. Computed early for: %s.", type(network).__name__, done, left or "nothing")
 
 
 def explain_refusal(block: nn.Module, reason: str) -> None:

@@ -1,0 +1,153 @@
+"""Deciding, at each call of a convolutional network or block, between deferring its operators and leaving them."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...fallback import Failures
+from ...kernels.allocation import lasting_allocations
+from ...runtime.accuracy import relative_error
+from ...runtime.conv import Int8Filter
+from ..dump import explain_deferral
+from ..graph import Failed
+from .deferred import Promise, Work
+from .mode import Deferring
+
+Int8 = Callable[[nn.Module, Tensor], Int8Filter | None]
+"""From a convolution and the weight that its call got, that weight in int8, or None to run it in floats."""
+
+_SAMPLE = (5, 8, 8)  # the most frames, rows and columns
+_NUDGE = 2**-7  # one step of bfloat16
+_NOISE_ALLOWED = 3
+
+
+def _convolutions(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)]
+
+
+@contextlib.contextmanager
+def _asking(int8: Int8, module: nn.Module, work: Work) -> Iterator[None]:
+    """Tell the work whose weight it has: the convolution's that was just called, or else one's that holds it."""
+    convolutions, called = _convolutions(module), list[nn.Module]()
+
+    def owner(weight: Tensor) -> nn.Module | None:
+        if called:
+            return called.pop()
+        for each in convolutions:
+            if any(value is weight for value in (each.weight, *vars(each).values())):
+                return each
+        return None
+
+    def note(convolution: nn.Module, args: tuple) -> None:
+        called[:] = [convolution]
+
+    work.int8_filter = lambda weight: None if (found := owner(weight)) is None else int8(found, weight)
+    with contextlib.ExitStack() as hooks:
+        for each in convolutions:
+            hooks.enter_context(each.register_forward_pre_hook(note))
+            hooks.enter_context(each.register_forward_hook(lambda *_: called.clear()))
+        yield
+
+
+def _deferred(work: Work, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with Deferring(work):
+        result = function(*args, **kwargs)
+    if type(result) is Tensor or isinstance(result, Promise):
+        return result.value() if isinstance(result, Promise) else result
+    return tree_map_only(Promise, lambda promise: promise.value(), result)
+
+
+def _check(
+    work: Work, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], most: Sequence[int]
+) -> None:
+    """Raise unless the error is about the change in the network's output when its input moves by one bf16 step.
+
+    The input is small, and is noise, so that the verdict depends neither on the user's picture nor on free VRAM.
+    """
+    x, generator = args[0], torch.Generator().manual_seed(0)
+    sides = map(min, x.shape[2:], most[5 - x.ndim :])
+    noise = torch.randn(*x.shape[:2], *sides, generator=generator)
+    nudged = noise * (1 + _NUDGE * torch.randn(noise.shape, generator=generator).sign())
+
+    def outputs(sample: Tensor, is_deferred: bool) -> Tensor:
+        given = (sample.to(x.device, x.dtype, copy=True), *args[1:])
+        with torch.random.fork_rng([work.device] if work.device.type == "cuda" else []):  # a decoder may add noise
+            result = _deferred(work, function, given, kwargs) if is_deferred else function(*given, **kwargs)
+        return torch.cat([each.flatten().float().cpu() for each in tree_leaves(result) if isinstance(each, Tensor)])
+
+    truth = outputs(noise, False)
+    allowed = _NOISE_ALLOWED * relative_error(outputs(nudged, False), truth)
+    if not truth.isfinite().all() or allowed == float("inf"):
+        raise Failed("ComfyUI's own result is not finite, so the fused one cannot be checked")
+    fused = outputs(noise, True)
+    if fused.shape != truth.shape or relative_error(fused, truth) > allowed + torch.finfo(x.dtype).eps ** 2:
+        raise ArithmeticError("its fused result differs from ComfyUI's")
+
+
+def _why_not(x: Any, device: torch.device) -> str | None:
+    if type(x) is not Tensor or x.ndim not in (4, 5) or not x.is_floating_point() or not x.numel():
+        return "it is not given a picture"
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.is_autocast_enabled(device.type):
+        return "it is being trained, compiled or autocast"
+    return None
+
+
+class ConvFuser:
+    """Keeps the verdict on each kind of call that it has seen. It holds no tensor and no model."""
+
+    def __init__(self) -> None:
+        self._failures = Failures()
+        self._agreed: weakref.WeakKeyDictionary[nn.Module, set[Hashable]] = weakref.WeakKeyDictionary()
+        self.latest: Counter[str] | str = "it has not run"
+        """The latest call's convolutions and pixel passes, or why it was not fused."""
+
+    def call(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        int8: Int8 | None = None,
+        sample: Sequence[int] = _SAMPLE,
+        check_kwargs: dict[str, Any] | None = None,
+        device: torch.device | None = None,
+    ) -> Any:
+        """`function(*args, **kwargs)`, which runs `module` on the picture `args[0]`. Pictures return channels last.
+
+        The function may be run again, so it must leave its arguments as they are, apart from an output. A new kind of
+        call is first checked on at most `sample` frames, rows and columns, with `check_kwargs` if those must differ.
+        `device` is where it computes, if the picture is elsewhere.
+        """
+        x: Any = args[0] if args else None
+        where = torch.device(device or getattr(x, "device", "cpu"))
+        if why := _why_not(x, where):
+            self.latest = why
+            return function(*args, **kwargs)
+        name = getattr(getattr(function, "func", function), "__name__", None)
+        kind: tuple = (type(module), name, x.dtype, where, x.ndim == 5 and x.shape[2] > 1)
+
+        def fused() -> Any:
+            agreed = self._agreed.setdefault(module, set())
+            if kind not in agreed:
+                work = Work(where)
+                with lasting_allocations():
+                    _check(work, function, args, kwargs if check_kwargs is None else check_kwargs, sample)
+                explain_deferral(module, work.counts, work.left_to_torch)
+                agreed.add(kind)
+            work = Work(where)
+            with contextlib.nullcontext() if int8 is None else _asking(int8, module, work):
+                result = _deferred(work, function, args, kwargs)
+            self.latest = work.counts
+            return result
+
+        warning = f"{type(module).__name__} runs unfused. Please report it"
+        result = self._failures.attempt(kind, fused, lambda: function(*args, **kwargs), warning)
+        if kind in self._failures:
+            self.latest = f"its fused form failed ({self._failures[kind]})"
+        return result

@@ -1,0 +1,66 @@
+"""A VAE's `decode` and `encode` with their operators deferred. ComfyUI's tiled forms call these for each tile."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...fusion.pixels.fuser import ConvFuser, Int8
+from ..compat.vae_strips import fuses_its_own_norms
+
+# The most frames, rows and columns of a check. A video decoder's first, middle and last chunks all differ.
+_SAMPLES = {"decode": (4, 4, 4), "encode": (9, 128, 128)}
+_PARTS = {"decode": "decoder", "encode": "encoder"}
+
+fuser = ConvFuser()
+"""One for the process, so that a model is not checked again whenever its node runs."""
+
+
+def _why_left(part: nn.Module, x: Tensor, is_int8: bool) -> str | None:
+    modules = list(part.modules())
+    if not any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in modules):
+        return "it has no convolutions"
+    if any(module._compiled_call_impl or "_orig_mod" in module._modules for module in modules):
+        return "another node has compiled it"
+    if not is_int8 and fuses_its_own_norms(part, x):
+        return "this ComfyUI fuses it too, and in less VRAM"
+    return None
+
+
+class FusedVAE:
+    """It changes nothing in the model, and calls its class's methods, so ours may be put in their place."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._outcomes: dict[str, str] = {}
+
+    def decode(self, latent: Tensor, *args: Any, int8: Int8 | None = None, **kwargs: Any) -> Any:
+        return self._call("decode", (latent, *args), kwargs, int8)
+
+    def encode(self, pixels: Tensor, *args: Any, int8: Int8 | None = None, **kwargs: Any) -> Any:
+        """The latent has the channels first, since samplers and other nodes take views of it."""
+        latent = self._call("encode", (pixels, *args), kwargs, int8)
+        return latent.contiguous() if isinstance(latent, Tensor) else latent
+
+    def summary(self) -> list[str]:
+        """How the latest call of each went."""
+        return [f"The {part} {outcome}." for part, outcome in self._outcomes.items()]
+
+    def _call(self, method: str, args: tuple, kwargs: dict[str, Any], int8: Int8 | None) -> Any:
+        model, part = self._model, _PARTS[method]
+        function = functools.partial(getattr(type(model), method), model)
+        if why := _why_left(getattr(model, part, model), args[0], int8 is not None):
+            self._outcomes[part] = f"runs as ComfyUI wrote it, because {why}"
+            return function(*args, **kwargs)
+        options = {name: value for name, value in kwargs.items() if name != "output_buffer"}
+        device = kwargs.get("device")  # an encoder that takes one is given its pixels in RAM
+        result = fuser.call(model, function, args, kwargs, int8, _SAMPLES[method], options, device)
+        self._outcomes[part] = _described(fuser.latest)
+        return result
+
+
+def _described(outcome: Counter[str] | str) -> str:
+    if isinstance(outcome, str):
+        return f"is not fused, because {outcome}"
+    return f"is fused ({', '.join(f'{count} {name}' for name, count in sorted(outcome.items()))})"
