@@ -125,6 +125,7 @@ class HeadOps(NamedTuple):
     gain_offset: float = 0.0  # added to `gain`, as in `x * (1 + gain)`
     rope: Tensor | None = None  # [T, heads or 1, pairs, 2, 2]: matrices for a head's first 2 * pairs values
     split_half: bool = False  # pair i is values i and i + pairs, and not 2i and 2i + 1
+    step: int = 0  # from head to head in the input, if q, k and v take turns there. It ends with its last head.
 
 
 NO_PROLOGUE = Prologue()

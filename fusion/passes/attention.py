@@ -1,5 +1,6 @@
 """An attention call whose q, k and v come from a `Pass` that does norm and RoPE, or from where they were copied."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -43,12 +44,23 @@ def _rope(matcher: Matcher, link: Link, dim: int) -> Match[Any]:
     return Match(matrices, (Value(Grid.of(matrices, 4), table.op_index),), frozenset())
 
 
+def _heads_in(matcher: Matcher, grid: Grid, dim: int) -> tuple[View, int]:
+    """The matrix that holds a grid's heads, and `HeadOps.step`."""
+    if is_dense(grid.columns):
+        return matcher.matrix(grid), 0
+    heads = grid.columns.reshape(-1, dim)
+    step = int(heads[1, 0]) if len(heads) > 1 else 0
+    is_even = step > dim and np.array_equal(heads, np.arange(len(heads))[:, None] * step + np.arange(dim))
+    require(is_even, "its input's columns are not adjacent")
+    return matcher.matrix(grid._replace(columns=np.arange(heads[-1, -1] + 1))), step
+
+
 def _head_ops(matcher: Matcher, dim: int, now: int, chain: Chain) -> Match[tuple[View, HeadOps]]:
     """A chain as `norm_rope` runs it: an RMS norm, its weight, and RoPE, each optional but in that order."""
     links, columns = list(chain.links), chain.root.grid.columns
-    require(is_dense(columns), "its input's columns are not adjacent")
+    source, step = _heads_in(matcher, chain.root.grid, dim)
     matcher.require_readable(chain, now)
-    ops, parts = HeadOps(dim), list[Match[Any]]()
+    ops, parts = HeadOps(dim, step=step), list[Match[Any]]()
     if links and links[0].term.name == "rms_norm":
         norm = links.pop(0).term
         require(norm.width in (dim, len(columns)) and spans_whole_rows(norm), "the norm is not over a head or a row")
@@ -64,7 +76,31 @@ def _head_ops(matcher: Matcher, dim: int, now: int, chain: Chain) -> Match[tuple
     require(not links, "the kernel does one norm, one weight and one RoPE, in that order")
     reads = (chain.root, *(value for part in parts for value in part.reads))
     absorbed = chain.absorbed.union(*(part.absorbed for part in parts))
-    return Match((matcher.matrix(chain.root.grid), ops), reads, absorbed)
+    return Match((source, ops), reads, absorbed)
+
+
+def _rotated_in_place(matcher: Matcher, dim: int, value: Value) -> Match[tuple[View, HeadOps]]:
+    """`x[..., :n] = rope(x[..., :n])`, after all else that `_head_ops` takes."""
+    (grid, now), writer = value, matcher.flow.last_writer(value)
+    width = dim if writer is None else matcher.flow.writes[writer][0].view.shape[-1]
+    require(width < dim, "it is not written in parts")
+    front, back = (grid._replace(columns=part.ravel()) for part in np.hsplit(grid.columns.reshape(-1, dim), [width]))
+    chains = matcher.chains(Value(front, now), frozenset({"copy", "rope tensors"}))
+    turns = [chain for chain in chains if len(chain.links) == 1 and chain.root.grid.same_as(front)]
+    require(turns, "the start of each head is not rotated in place")
+    (_, before), (link,), absorbed = turns[0]
+    require(not matcher.flow.overwriters(Value(back, before), now), "the rest of each head changes too")
+    found = matcher.longest(Value(grid, before), _ON_HEADS, functools.partial(_head_ops, matcher, dim, now))
+    (source, ops), rope = found.work, _rope(matcher, link, width)
+    require(ops.rope is None, "the kernel does one RoPE")
+    work = source, ops._replace(rope=rope.work, split_half=link.term.value.split_half)
+    return Match(work, found.reads + rope.reads, found.absorbed | absorbed, found.stop)
+
+
+def _on_heads(matcher: Matcher, dim: int, value: Value) -> Match[tuple[View, HeadOps]]:
+    with contextlib.suppress(NoMatch):
+        return _rotated_in_place(matcher, dim, value)
+    return matcher.longest(value, _ON_HEADS, functools.partial(_head_ops, matcher, dim, value.op_index))
 
 
 def _without_repeats(matcher: Matcher, value: Value, dim: int) -> tuple[Value, int]:
@@ -117,11 +153,8 @@ def _as_called(view: View, call: Attention) -> View:
 
 def _input(matcher: Matcher, name: str, value: Value, view: View) -> _Input:
     (batch, tokens, _, dim), (grid, now) = view.shape, value
-    head_ops = functools.partial(_head_ops, matcher, dim, now)
     try:
-        segments = in_segments(
-            len(grid.rows), lambda rows: matcher.longest(Value(grid.take(rows), now), _ON_HEADS, head_ops)
-        )
+        segments = in_segments(len(grid.rows), lambda rows: _on_heads(matcher, dim, Value(grid.take(rows), now)))
     except NoMatch as error:
         return _Input(None, Replacement(reads=(value,), stops=((name, Stop(value, _ON_HEADS, str(error))),)))
     found = Replacement().including(name, segments)

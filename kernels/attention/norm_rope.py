@@ -42,6 +42,7 @@ class Spec:
     padded_heads: int
     dim: int
     stride: int
+    head_stride: int  # of the input
     out_stride: int
     norm_width: int
     eps: float
@@ -110,14 +111,14 @@ def _turn(a: tl.tensor, b: tl.tensor, rope: tl.tensor, T: tl.constexpr, S: tl.co
 def octavo_norm_rope(x: tl.tensor, out: tl.tensor, gain: tl.tensor, rope: tl.tensor, S: tl.constexpr) -> None:
     token = tl.program_id(0).to(tl.int64)
     source, target = x + token * S.stride, out + token * S.out_stride
-    first = _load(source, S.dim, S.first, S)
+    first = _load(source, S.head_stride, S.first, S)
     squares = first * first
     if S.second is not None:
-        second = _load(source, S.dim, S.second, S)
+        second = _load(source, S.head_stride, S.second, S)
         squares += second * second
     square_sum = tl.sum(squares, 1)[:, None]
     if S.rest is not None:
-        rest = _load(source, S.dim, S.rest, S)
+        rest = _load(source, S.head_stride, S.rest, S)
         square_sum += tl.sum(rest * rest, 1)[:, None]
 
     if S.norm_width == S.dim:
@@ -155,8 +156,9 @@ def _table(rope: Tensor) -> Table:
 
 
 def _shapes_fit(x: Tensor, ops: HeadOps, out: Tensor) -> bool:
-    tokens, width = x.shape
-    if out.shape != x.shape or x.stride(1) != 1 or out.stride(1) != 1:
+    tokens, width = out.shape
+    span = (width // ops.dim - 1) * (ops.step or ops.dim) + ops.dim
+    if x.shape != (tokens, span) or x.stride(1) != 1 or out.stride(1) != 1:
         return False
     if width % ops.dim or ops.norm_width not in (0, ops.dim, width):
         return False
@@ -174,7 +176,7 @@ def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
     x and `out` are floats [T, heads * dim] with dense rows, for T tokens. Returns `out`.
     `HeadOps` gives the shapes of the gain and of the RoPE matrices.
     """
-    tokens, width = x.shape
+    tokens, width = out.shape
     dim, gain, rope = ops.dim, ops.gain, ops.rope
     rotated = dim if rope is None else 2 * rope.shape[2]  # without RoPE, the first part is the whole head
     if not _shapes_fit(x, ops, out):
@@ -186,6 +188,7 @@ def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
         padded_heads=triton.next_power_of_2(width // dim),
         dim=dim,
         stride=x.stride(0),
+        head_stride=ops.step or dim,
         out_stride=out.stride(0),
         norm_width=ops.norm_width,
         eps=ops.eps,

@@ -314,7 +314,7 @@ def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
     x and `out` are floats [T, heads * dim], for T tokens. Returns `out`.
     `HeadOps` gives the shapes of the gain and of the RoPE matrices.
     """
-    y = x.to(torch.float32, copy=True)
+    y = x.unfold(1, ops.dim, ops.step or ops.dim).flatten(1).to(torch.float32, copy=True)
     if ops.norm_width:
         y = F.rms_norm(y.unflatten(1, (-1, ops.norm_width)), (ops.norm_width,), eps=ops.eps)
     if ops.gain is not None:

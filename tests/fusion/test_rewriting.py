@@ -56,6 +56,7 @@ def compare(block, *extra, **sizes):
         ("redone_prefix", 1, 1, 0),
         ("gated_norm", 0, 0, 1),
         ("grouped", 0, 0, 1),
+        ("interleaved", 0, 0, 2),
     ],
 )
 def test_a_pattern_leaves_nothing_to_torch(kind, prologues, epilogues, passes, batch):
@@ -72,7 +73,11 @@ def test_attention_through_a_closure_with_cached_keys():
 
 
 @pytest.mark.parametrize(
-    "kind", ["shifted", "overwritten", "used_twice", "norm_of_a_part", "other_heads", "complex_rope", "transposed"]
+    "kind",
+    [
+        *("shifted", "overwritten", "used_twice", "norm_of_a_part", "other_heads", "complex_rope", "transposed"),
+        "changed_while_rotated",
+    ],
 )
 def test_a_trap(kind):
     compare(make_block(kind))

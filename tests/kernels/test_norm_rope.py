@@ -56,6 +56,16 @@ def test_against_complex_multiplication(ops, dtype, dim, width, pairs, tables, h
     assert torch.equal(whole, F.pad(out, (0, 8)))
 
 
+@both_ops
+@pytest.mark.parametrize("width", [64, 192])
+def test_heads_that_take_turns_with_others(ops, width):
+    keys = randn(7, 3, 3, 64)[:, :, 1]
+    work = HeadOps(64, width, 1e-6, rope=randn(7, 1, 24, 2, 2), split_half=True)
+    expected = ops.norm_rope(keys.flatten(1), work, keys.new_empty(7, 192))
+    spanned = keys.as_strided((7, 2 * 192 + 64), (3 * 192, 1))
+    torch.testing.assert_close(ops.norm_rope(spanned, work._replace(step=192), keys.new_empty(7, 192)), expected)
+
+
 def test_a_table_for_other_tokens_raises():
     x = randn(7, 128)
     with pytest.raises(ValueError, match="do not fit"):

@@ -70,7 +70,18 @@ class Block(nn.Module):
         k, v = (t.repeat_interleave(2, 1) for t in (self.head_norm(kv), kv))
         return optimized_attention(q, k, v, 4, skip_reshape=True)
 
+    def interleaved(self, x, vec, rope, options, _, change=lambda q: None):
+        q, k = self.wide(x).unflatten(2, (HEADS, -1)).chunk(2, -1)
+        v, q, k = k, self.head_norm(q), self.head_norm(k)
+        turned = comfy.quant_ops.ck.apply_rope_split_half(q[..., :48], k[..., :48], rope[:, :, :, :24])
+        change(q)
+        q[..., :48], k[..., :48] = turned
+        return optimized_attention(*(t.transpose(1, 2) for t in (q, k, v)), HEADS, skip_reshape=True)
+
     # What must not be fused carelessly
+
+    def changed_while_rotated(self, *args):
+        return self.interleaved(*args, change=lambda q: q[..., 48:].mul_(3))
 
     def shifted(self, x, vec, *_):
         x[:, 1:] += x[:, :-1].clone() * vec
