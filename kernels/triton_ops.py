@@ -3,6 +3,9 @@
 from .attention.norm_rope import norm_rope
 from .attention.portable import attend_portable
 from .attention.quantize import quantize_keys, quantize_queries, sample_statistics
+from .conv.group_norm import group_norm_affine
+from .conv.pixel_pass import pixel_pass
+from .conv.product import conv_int8
 from .gemm.dequantize import dequantize_rows
 from .gemm.finish import finish_product
 from .gemm.product import gemm
@@ -17,13 +20,16 @@ from .unpack.narrow import unpack_narrow
 
 __all__ = [
     "attend_portable",
+    "conv_int8",
     "decode_floats",
     "decode_gguf",
     "dequantize_mx",
     "dequantize_rows",
     "finish_product",
     "gemm",
+    "group_norm_affine",
     "norm_rope",
+    "pixel_pass",
     "project_down",
     "quantize_keys",
     "quantize_mx",

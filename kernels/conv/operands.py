@@ -5,7 +5,6 @@ second shape.
 """
 
 import functools
-import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -13,10 +12,8 @@ from torch import Tensor
 
 from ..allocation import lasting_allocations
 
-CHANNEL_STEP = 32
-"""The channels of an int8 convolution's input are a multiple of this."""
-
-_LARGEST_ROTATION = 128
+ROTATION = 32
+"""So many adjacent channels are rotated together. An int8 convolution's channels are a multiple of it."""
 
 Norm = Literal["group", "rms", "l2", "layer"]
 BorderMode = Literal["zeros", "replicate", "reflect"]
@@ -102,19 +99,15 @@ class Int8Filter(NamedTuple):
         return Int8Filter(self.codes[-count:], self.scale)
 
 
-def rotation_size(channels: int) -> int:
-    """So many adjacent channels are rotated together."""
-    return math.gcd(channels, _LARGEST_ROTATION)
-
-
 @functools.cache
 @lasting_allocations()
-def rotation_signs(size: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """A Hadamard matrix of ones and minus ones. `x @ signs / sqrt(size)` is the rotation.
+def rotation_signs(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A Hadamard matrix of ones and minus ones. `x @ signs / sqrt(ROTATION)` is the rotation.
 
     Its rows have fixed, irregular signs. Otherwise one column would be all ones, and gather the mean that SiLU leaves.
     """
-    rows = [[(-1) ** ((i & j).bit_count() + pow(3, i + 7, 257) % 2) for j in range(size)] for i in range(size)]
+    indices = range(ROTATION)
+    rows = [[(-1) ** ((i & j).bit_count() + pow(3, i + 7, 257)) for j in indices] for i in indices]
     return torch.tensor(rows, dtype=dtype, device=device)
 
 

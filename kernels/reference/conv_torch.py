@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..conv.operands import Border, Int8Filter, Int8Pixels, PixelOps, rotation_signs, rotation_size
+from ..conv.operands import ROTATION, Border, Int8Filter, Int8Pixels, PixelOps, rotation_signs
 from ..operands import SMALLEST_AMAX
 
 _CHUNK = 1 << 22  # values in a float32 temporary
@@ -17,11 +17,40 @@ def _per_channel(vector: Tensor, channels: int) -> Tensor:
     return vector.reshape(-1, 1, 1, 1, channels).float()
 
 
+def _summed(x: Tensor, ops: PixelOps) -> Tensor:
+    """A new float32 tensor, with the channels as its last dimension."""
+    y = x.movedim(1, -1).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    if ops.bias is not None:
+        y += _per_channel(ops.bias, y.shape[-1])
+    if ops.residual is not None:
+        y += ops.residual.movedim(1, -1)
+    return y
+
+
+def _group_statistics(y: Tensor, ops: PixelOps) -> tuple[Tensor, Tensor]:
+    """For each channel of each sample, its group's mean and one over its standard deviation."""
+    size = y.shape[-1] // ops.groups
+
+    def averaged(values: Tensor) -> Tensor:
+        by_group = values.mean((1, 2, 3)).view(len(y), ops.groups, size).mean(2)
+        return _per_channel(by_group.repeat_interleave(size, 1), y.shape[-1])
+
+    mean = averaged(y)
+    return mean, (averaged((y - mean).square_()) + ops.eps).rsqrt()
+
+
+def group_norm_affine(x: Tensor, ops: PixelOps) -> tuple[Tensor, Tensor]:
+    """Float32 gains and offsets [B, C] that take `x + bias + residual` where a group norm with `ops`' weights would."""
+    mean, gain = _group_statistics(_summed(x, ops), ops)
+    gain = gain * ops.factor * (1 if ops.gain is None else _per_channel(ops.gain, x.shape[1]))
+    offset = (0 if ops.offset is None else _per_channel(ops.offset, x.shape[1])) - mean * gain
+    return gain.flatten(1), offset.flatten(1)
+
+
 def _normalized(y: Tensor, ops: PixelOps) -> Tensor:
     if ops.norm == "group":
-        grouped = y.reshape(len(y), -1, ops.groups, y.shape[-1] // ops.groups)
-        centred = grouped - grouped.mean((1, 3), keepdim=True)
-        return centred.mul_((centred.square().mean((1, 3), keepdim=True) + ops.eps).rsqrt()).view(y.shape)
+        mean, inverse_deviation = _group_statistics(y, ops)
+        return y.sub_(mean).mul_(inverse_deviation)
     if ops.norm == "l2":
         return F.normalize(y, dim=-1, eps=ops.eps)
     if ops.norm == "rms":
@@ -67,8 +96,7 @@ def _store_padded(out: Tensor, y: Tensor, border: Border) -> None:
 
 def rotate(y: Tensor) -> Tensor:
     """Rotate the last dimension of float32 values."""
-    size = rotation_size(y.shape[-1])
-    return (y.reshape(-1, size) @ rotation_signs(size, y.device, y.dtype)).view(y.shape).mul_(size**-0.5)
+    return (y.reshape(-1, ROTATION) @ rotation_signs(y.device, y.dtype)).view(y.shape).mul_(ROTATION**-0.5)
 
 
 def _rounded(y: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -87,11 +115,7 @@ def pixel_pass(
     x: Tensor, ops: PixelOps, out: Tensor | Int8Pixels, border: Border, total: Tensor | None, tail: Tensor | None
 ) -> None:
     """Store `ops(x)` in `out`, with a border. `runtime.conv.pixel_pass` says what the arguments are."""
-    y = x.movedim(1, -1).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    if ops.bias is not None:
-        y += _per_channel(ops.bias, y.shape[-1])
-    if ops.residual is not None:
-        y += ops.residual.movedim(1, -1)
+    y = _summed(x, ops)
     if total is not None:
         total.copy_(y.movedim(-1, 1))
     y = _activated(y, ops)

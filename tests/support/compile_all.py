@@ -22,6 +22,15 @@ from triton.compiler import ASTSource
 from comfyui_octavo.kernels import launch
 from comfyui_octavo.kernels import triton_ops as ops
 from comfyui_octavo.kernels.attention.hopper import attend_hopper
+from comfyui_octavo.kernels.conv import tiles as conv_tiles
+from comfyui_octavo.kernels.conv.operands import (
+    Border,
+    Int8Filter,
+    PixelOps,
+    empty_int8_pixels,
+    empty_pixels,
+    passed_shape,
+)
 from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.gemm.indexed_dot import octavo_indexed_dot
 from comfyui_octavo.kernels.gemm.pad import pad_columns
@@ -162,6 +171,30 @@ def attention_calls(gpu):
         yield "int8", "attention", partial(ops.attend_portable, *operands)
 
 
+def conv_calls(gpu):
+    """The launchers around convolutions, in the same form."""
+
+    def picture(channels):
+        return empty_pixels((1, channels, 2, 66, 66), torch.bfloat16, "meta")
+
+    for channels in (96, 128) if gpu.sm in (89, 90) else (128,):
+        x, out = empty_int8_pixels((1, channels, 4, 68, 68), "meta"), picture(channels)
+        weight = Int8Filter(empty(3, 3, 3, channels, channels, dtype=torch.int8), empty(channels, dtype=torch.float32))
+        for tile in conv_tiles.candidates("hopper" if gpu.sm == 90 else "portable", channels):
+            yield (
+                "int8",
+                f"convolution, {tile.name}",
+                partial(ops.conv_int8, x, weight, empty(channels), out, out, tile),
+            )
+
+    x, vector, border = picture(96), empty(96), Border(1, 1, 1, 1, "reflect")
+    work = PixelOps(vector, x, "layer", 1e-6, 32, 2.0, vector, vector, vector, vector, True)
+    codes = empty_int8_pixels(passed_shape(x.shape, work, border), "meta")
+    yield "float", "pixel pass to int8", partial(ops.pixel_pass, x, work, codes, border, x, x)
+    if gpu.arch in ("sm_90", "gfx1100"):
+        yield None, "group norm", partial(ops.pixel_pass, x, work._replace(norm="group"), x, Border(), x, None)
+
+
 def compile_indexed_dot(gpu):
     """It does not go through `launch`. Its optional arguments are absent for NVIDIA and given for AMD."""
     signature = dict.fromkeys(octavo_indexed_dot.arg_names, "i32")
@@ -207,7 +240,7 @@ def describe(kind, kernels):
 def compile_for(arch):
     gpu, found = GPUS[arch], {}
     with compiling_for(arch) as (device, compiled):
-        for kind, name, call in (*gemm_calls(gpu, device), *other_calls(gpu), *attention_calls(gpu)):
+        for kind, name, call in (*gemm_calls(gpu, device), *other_calls(gpu), *attention_calls(gpu), *conv_calls(gpu)):
             compiled.clear()
             call()
             found[name] = describe(kind, compiled)

@@ -1,0 +1,41 @@
+"""The int8 convolution's tiles, and the choice among them."""
+
+from typing import NamedTuple
+
+from ..encoding import round_up
+
+
+class Tile(NamedTuple):
+    """A kernel and its launch configuration. A program computes m pixels of n output channels."""
+
+    kernel: str  # "hopper" or "portable"
+    m: int
+    n: int
+    part: int  # the channels are multiplied in parts of this width, and a narrower rest
+    k: int  # the most input channels in a step
+    warps: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        """The tile's key in saved files, so it must not change."""
+        return f"{self.kernel} {self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
+
+
+_HOPPER = {
+    128: [Tile("hopper", 192, 128, 128, 128, 4, 4)],
+    96: [Tile("hopper", 192, 96, 64, 128, 4, 5)],
+}
+_PORTABLE = {
+    128: [Tile("portable", 128, 128, 128, 128, 8, 3), Tile("portable", 64, 128, 128, 128, 4, 3)],
+    96: [Tile("portable", 128, 96, 32, 128, 8, 3), Tile("portable", 64, 96, 32, 128, 4, 3)],
+    64: [Tile("portable", 128, 64, 64, 128, 4, 3)],
+    32: [Tile("portable", 128, 32, 32, 128, 4, 3)],
+}
+_SPEEDS = {128: 1.0, 96: 0.9, 64: 0.75, 32: 0.45}  # by width
+
+
+def candidates(kernel: str, outputs: int) -> list[Tile]:
+    """The kernel's tiles of the width that suits so many output channels. The first is the default."""
+    table = _HOPPER if kernel == "hopper" else _PORTABLE
+    return table[min(table, key=lambda width: round_up(outputs, width) / _SPEEDS[width])]

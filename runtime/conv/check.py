@@ -1,0 +1,156 @@
+"""The first-use checks: the kernels that a call will really run, on a small made-up picture, against the reference."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels import hardware
+from ...kernels.allocation import lasting_allocations
+from ...kernels.conv.operands import (
+    VECTORS,
+    Border,
+    Int8Filter,
+    Int8Pixels,
+    PixelOps,
+    empty_int8_pixels,
+    empty_pixels,
+    passed_shape,
+)
+from ...kernels.conv.tiles import Tile
+from ...kernels.reference import conv_torch
+from ...system.availability import triton_ops
+from ...system.device import device_state
+from ..accuracy import require_close
+from ..compile_queue import is_precompiling
+
+PASS = "pixel pass"
+"""Among a device's checks and failures."""
+
+_BATCH, _FRAMES, _HEIGHT, _WIDTH = 2, 2, 11, 19  # more pixels than any tile has
+_TOLERANCE = 0.02  # twice what a last bit of bfloat16 or of the codes can cost, and more
+
+
+class PassCall(NamedTuple):
+    x: Tensor
+    ops: PixelOps
+    out: Tensor | Int8Pixels
+    border: Border
+    total: Tensor | None
+    tail: Tensor | None
+
+
+class ConvCall(NamedTuple):
+    x: Int8Pixels
+    weight: Int8Filter
+    bias: Tensor | None
+    residual: Tensor | None
+    out: Tensor
+
+
+class Probe:
+    """Makes up operands."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.generator = device, torch.Generator(device).manual_seed(0)
+
+    def picture(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return empty_pixels(shape, dtype, self.device).normal_(0.5, 2, generator=self.generator)
+
+    def picture_like(self, like: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+        return None if like is None else self.picture(shape, like.dtype)
+
+    def near_one(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device).uniform_(0.5, 1.5, generator=self.generator)
+
+    def ops(self, like: PixelOps, shape: tuple[int, ...]) -> PixelOps:
+        present = {name: vector for name in VECTORS if (vector := getattr(like, name)) is not None}
+        vectors = {name: self.near_one(shape[:2], vector.dtype) for name, vector in present.items()}
+        return like._replace(residual=self.picture_like(like.residual, shape), **vectors)
+
+    def int8_operands(self, shape: tuple[int, ...], filter_shape: tuple[int, ...]) -> tuple[Int8Pixels, Int8Filter]:
+        """Their convolution is about 1 in size. Gaussian, because a GPU's clocks depend on its data."""
+        x = Int8Pixels(self._codes(shape), self.near_one((shape[0], 1, *shape[2:])).div_(24))
+        *_, outputs, channels = filter_shape
+        codes = self._codes((1, channels, 1, 1, torch.Size(filter_shape[:4]).numel())).movedim(1, -1).view(filter_shape)
+        return x, Int8Filter(codes, self.near_one((outputs,)).div_(24 * (codes.numel() / outputs) ** 0.5))
+
+    def _codes(self, shape: tuple[int, ...]) -> Tensor:
+        return self.picture(shape, torch.float16).mul_(12).to(torch.int8)
+
+
+def _dtypes(*tensors: Tensor | None) -> Hashable:
+    return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
+
+
+def _ops_variant(x: Tensor, ops: PixelOps) -> Hashable:
+    operands = _dtypes(x, ops.residual, ops.bias, ops.gain, ops.offset, ops.scale, ops.shift)
+    return x.shape[1], operands, ops.norm, ops.groups, ops.silu, ops.upsample
+
+
+def _once(device: torch.device, name: str, variant: Hashable, check: Callable[[], None]) -> None:
+    def checked() -> None:
+        with lasting_allocations():
+            check()
+
+    if not is_precompiling() and not hardware.is_capturing(device):
+        device_state(device).check_once(name, variant, checked)
+
+
+def _values(picture: Tensor | Int8Pixels) -> Tensor:
+    return picture.codes * picture.scale if isinstance(picture, Int8Pixels) else picture
+
+
+def check_pass(call: PassCall) -> None:
+    """Raise if the pixel pass fails, or is wrong, on calls like this one. The call's own tensors are not changed."""
+    x, ops, out, border, total, tail = call
+
+    def results(run: Callable[..., None]) -> list[Tensor]:
+        probe = Probe(x.device)
+        shape = (_BATCH, x.shape[1], _FRAMES, _HEIGHT + max(border[2:4]), _WIDTH + max(border[:2]))
+        padded, inner = passed_shape(shape, ops, border), passed_shape(shape, ops)
+        target = probe.picture(padded, out.dtype) if isinstance(out, Tensor) else empty_int8_pixels(padded, x.device)
+        extras = probe.picture_like(total, shape), probe.picture_like(tail, (*inner[:2], 1, *inner[3:]))
+        run(probe.picture(shape, x.dtype), probe.ops(ops, shape), target, border, *extras)
+        return [_values(result) for result in (target, *extras) if result is not None]
+
+    def check() -> None:
+        for result, truth in zip(results(triton_ops().pixel_pass), results(conv_torch.pixel_pass), strict=True):
+            require_close(result, truth, _TOLERANCE)
+
+    outputs = _dtypes(out if isinstance(out, Tensor) else None, total, tail)
+    _once(x.device, PASS, (_ops_variant(x, ops), outputs, border), check)
+
+
+def check_statistics(x: Tensor, ops: PixelOps) -> None:
+    """As `check_pass`, for a group norm's statistics alone."""
+
+    def check() -> None:
+        probe, shape = Probe(x.device), (_BATCH, x.shape[1], _FRAMES, _HEIGHT, _WIDTH)
+        args = probe.picture(shape, x.dtype), probe.ops(ops, shape)
+        result, truth = triton_ops().group_norm_affine(*args), conv_torch.group_norm_affine(*args)
+        require_close(torch.stack(result), torch.stack(truth), _TOLERANCE)
+
+    _once(x.device, PASS, _ops_variant(x, ops), check)
+
+
+def check_conv(call: ConvCall, tile: Tile) -> None:
+    """As `check_pass`, for the int8 convolution with this tile."""
+    _, weight, bias, residual, out = call
+
+    def check() -> None:
+        probe = Probe(out.device)
+        *taps, outputs, channels = weight.codes.shape
+        outputs = min(outputs, 2 * tile.n + outputs % tile.n)  # no kernel has their number compiled in
+        shape = (_BATCH, outputs, _FRAMES, _HEIGHT, _WIDTH)
+        padded = (_BATCH, channels, *(side + size - 1 for side, size in zip(shape[2:], taps, strict=True)))
+        biases = None if bias is None else probe.near_one(shape[:2], bias.dtype)
+        args = (*probe.int8_operands(padded, (*taps, outputs, channels)), biases, probe.picture_like(residual, shape))
+        result, truth = probe.picture(shape, out.dtype), probe.picture(shape, torch.float32)
+        triton_ops().conv_int8(*args, result, tile)
+        conv_torch.conv_int8(*args, truth)
+        require_close(result, truth, _TOLERANCE)
+
+    shape = weight.codes.shape
+    _once(out.device, "int8 convolution", (tile, shape[1:3], shape[4], _dtypes(bias, residual, out)), check)

@@ -1,0 +1,76 @@
+"""Choosing the int8 convolution's kernel and tile: Hopper's, else the portable one, else the torch reference."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from ...kernels import hardware
+from ...kernels.conv import tiles
+from ...kernels.conv.operands import empty_pixels
+from ...kernels.reference import conv_torch, torch_ops
+from ...system.availability import quantizer_ops, triton_ops
+from ...system.device import device_state
+from .. import race
+from ..compile_queue import is_precompiling
+from .check import ConvCall, Probe, check_conv
+
+_RACED_SIDE = 254  # with its border, a frame then fills whole tiles
+_WARNINGS = {
+    "hopper": "int8 convolutions run a slower kernel, because Hopper's failed",
+    "portable": "int8 convolutions run in torch, and slowly, because their kernel failed. Set precision to as_saved",
+}
+
+
+def _race(device: torch.device, name: str, contenders: list[tiles.Tile]) -> str:
+    """At a fixed size, so that no result depends on the first picture."""
+    width = contenders[0].n
+
+    @functools.cache
+    def call() -> ConvCall:
+        padded, shape = (1, width, 6, _RACED_SIDE + 2, _RACED_SIDE + 2), (1, width, 4, _RACED_SIDE, _RACED_SIDE)
+        operands = Probe(device).int8_operands(padded, (3, 3, 3, width, width))
+        return ConvCall(*operands, None, None, empty_pixels(shape, torch.bfloat16, device))
+
+    def enter(tile: tiles.Tile) -> Callable[[], None]:
+        check_conv(call(), tile)
+        return functools.partial(triton_ops().conv_int8, *call(), tile)
+
+    return race.winner_of(device, name, {tile.name: functools.partial(enter, tile) for tile in contenders})
+
+
+def _tile(kernel: str, call: ConvCall) -> tiles.Tile:
+    device, contenders = call.out.device, tiles.candidates(kernel, call.out.shape[1])
+    if len(contenders) == 1 or not race.is_raced(device):
+        return contenders[0]
+    winners, name = device_state(device).winners, f"int8 convolution tiles, {contenders[0].n} wide"
+    if (winner := winners.get((kernel, name))) is None:
+        if hardware.is_capturing(device):
+            return contenders[0]
+        winner = _race(device, name, contenders)
+        if not is_precompiling():
+            winners[kernel, name] = winner
+    return next(tile for tile in contenders if tile.name == winner)
+
+
+def _run(kernels: list[str], call: ConvCall) -> None:
+    if not kernels:
+        return conv_torch.conv_int8(*call)
+    kernel, *others = kernels
+
+    def on_triton() -> None:
+        tile = _tile(kernel, call)
+        check_conv(call, tile)
+        triton_ops().conv_int8(*call, tile)
+
+    if is_precompiling():
+        return on_triton()
+    failures = device_state(call.out.device).failures
+    return failures.attempt(f"{kernel} convolution", on_triton, lambda: _run(others, call), _WARNINGS[kernel])
+
+
+def run_int8(call: ConvCall) -> None:
+    """Fill `call.out`, with the best kernel that works."""
+    device = call.out.device
+    fits_hopper = hardware.gpu_of(device).sm == 90 and call.out.element_size() == 2
+    _run([] if quantizer_ops(device) is torch_ops else ["hopper"] * fits_hopper + ["portable"], call)
