@@ -303,13 +303,14 @@ def pixel_pass(
 
     copies = []
 
-    def writable(target: Tensor | None) -> Tensor | None:
-        if target is None or layout.has_even_pixels(target):
+    def writable(target: Tensor) -> Tensor:
+        if layout.has_even_pixels(target):
             return target
         copies.append((target, empty_pixels(target.shape, target.dtype, target.device)))
         return copies[-1][1]
 
     values, scale = out if isinstance(out, Int8Pixels) else (out, None)
-    _launch(x, ops, writable(values), writable(scale), border, writable(total), writable(tail))
+    scale, total, tail = (None if target is None else writable(target) for target in (scale, total, tail))
+    _launch(x, ops, writable(values), scale, border, total, tail)
     for target, temporary in copies:
         target.copy_(temporary)

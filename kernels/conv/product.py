@@ -48,8 +48,8 @@ def conv_int8(
 
         grid = (min(tiles, hardware.gpu_of(out.device).sms), 1)
         spec = hopper.Spec(tile, kernel_height, kernel_width, (channels - 1) % 128 + 1)
-        args = (*hopper.descriptors(*matrices, tile), tiles, *args)
-        launch(hopper.octavo_conv_hopper, out.device, grid, *args, spec=spec, num_warps=tile.warps)
+        first = (*hopper.descriptors(*matrices, tile), tiles)
+        launch(hopper.octavo_conv_hopper, out.device, grid, *first, *args, spec=spec, num_warps=tile.warps)
     else:
         steps = portable.Spec(tile, kernel_height, kernel_width, *_step(channels, tile.k))
         options = {"num_warps": tile.warps, "num_stages": tile.stages}

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..encoding import round_up
+from ..hardware import Gpu
 
 
 class Tile(NamedTuple):
@@ -32,10 +33,11 @@ _PORTABLE = {
     64: [Tile("portable", 128, 64, 64, 128, 4, 3)],
     32: [Tile("portable", 128, 32, 32, 128, 4, 3)],
 }
+_AMD = {64: [Tile("portable", 64, 64, 64, 64, 4, 2)], 32: [Tile("portable", 128, 32, 32, 64, 4, 2)]}
 _SPEEDS = {128: 1.0, 96: 0.9, 64: 0.75, 32: 0.45}  # by width
 
 
-def candidates(kernel: str, outputs: int) -> list[Tile]:
+def candidates(gpu: Gpu, kernel: str, outputs: int) -> list[Tile]:
     """The kernel's tiles of the width that suits so many output channels. The first is the default."""
-    table = _HOPPER if kernel == "hopper" else _PORTABLE
+    table = _HOPPER if kernel == "hopper" else _AMD if gpu.arch.startswith("gfx") else _PORTABLE
     return table[min(table, key=lambda width: round_up(outputs, width) / _SPEEDS[width])]

@@ -1,7 +1,7 @@
 """The first-use checks: the kernels that a call will really run, on a small made-up picture, against the reference."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class Probe:
 
     def ops(self, like: PixelOps, shape: tuple[int, ...]) -> PixelOps:
         present = {name: vector for name in VECTORS if (vector := getattr(like, name)) is not None}
-        vectors = {name: self.near_one(shape[:2], vector.dtype) for name, vector in present.items()}
+        vectors: dict[str, Any] = {name: self.near_one(shape[:2], vector.dtype) for name, vector in present.items()}
         return like._replace(residual=self.picture_like(like.residual, shape), **vectors)
 
     def int8_operands(self, shape: tuple[int, ...], filter_shape: tuple[int, ...]) -> tuple[Int8Pixels, Int8Filter]:

@@ -40,7 +40,8 @@ def _race(device: torch.device, name: str, contenders: list[tiles.Tile]) -> str:
 
 
 def _tile(kernel: str, call: ConvCall) -> tiles.Tile:
-    device, contenders = call.out.device, tiles.candidates(kernel, call.out.shape[1])
+    device = call.out.device
+    contenders = tiles.candidates(hardware.gpu_of(device), kernel, call.out.shape[1])
     if len(contenders) == 1 or not race.is_raced(device):
         return contenders[0]
     winners, name = device_state(device).winners, f"int8 convolution tiles, {contenders[0].n} wide"

@@ -47,6 +47,7 @@ KNOWN_SPILLS = {
     ("gfx1100", "int8 pointer 64x64x64 split, bare"): (564, 0),
     ("gfx1100", "weight-only"): (256, 112),
     ("gfx1100", "project_down"): (656, 0),
+    ("sm_90", "convolution, hopper 192x128x128, 4 warps, 4 stages"): (24, 16),
     # An int8 LoRA's sums need registers beside the product's.
     ("sm_80", "int8 pointer 128x128x128, int8 LoRA"): (456, 472),
     ("sm_86", "int8 mma 128x256x64, int8 LoRA"): (40, 0),

@@ -32,7 +32,7 @@ def exact(x, weight):
 
 def results(kernel, x, weight, bias, residual, shape, dtype):
     """With each tile that these channels may get."""
-    for tile in [None] if kernel == "torch" else tiles.candidates(kernel, shape[1]):
+    for tile in [None] if kernel == "torch" else tiles.candidates(hardware.gpu_of(DEVICE), kernel, shape[1]):
         out = empty_pixels(shape, dtype, DEVICE).fill_(torch.nan)
         if tile is None:
             conv_torch.conv_int8(x, weight, bias, residual, out)

@@ -180,7 +180,7 @@ def conv_calls(gpu):
     for channels in (96, 128) if gpu.sm in (89, 90) else (128,):
         x, out = empty_int8_pixels((1, channels, 4, 68, 68), "meta"), picture(channels)
         weight = Int8Filter(empty(3, 3, 3, channels, channels, dtype=torch.int8), empty(channels, dtype=torch.float32))
-        for tile in conv_tiles.candidates("hopper" if gpu.sm == 90 else "portable", channels):
+        for tile in conv_tiles.candidates(gpu, "hopper" if gpu.sm == 90 else "portable", channels):
             yield (
                 "int8",
                 f"convolution, {tile.name}",
