@@ -5,5 +5,5 @@ The network's own code runs, caches and all. A bias, norm, activation, upsamplin
 
 1. `deferred` has those tensors: for each frame, its place in memory (`frames`) and what is still to be done (`recipe`).
 2. `arithmetic`, `geometry` and `convolution` have a rule for each operator that is known, and `mode` applies them.
-3. `fuser` checks each kind of call against the network itself, and falls back to it.
+3. `fuser` first runs each kind of call on a small `sample`, beside the network itself, to which it falls back.
 """

@@ -165,7 +165,7 @@ def _sum(work: Work, x: Tensor, other: Tensor) -> Tensor:
     for start, stop in spans(*sides):
         first, second = (run_of(slots, start, stop) for slots in sides)
         ops = conv.PixelOps(summed(first.recipe.ops.bias, second.recipe.ops.bias), second.x)
-        conv.pixel_pass(first.x, ops, frames_of(out, start, stop - start))
+        work.launch(conv.pixel_pass, first.x, ops, frames_of(out, start, stop - start))
         work.counts["pixel passes"] += 1
     return out
 

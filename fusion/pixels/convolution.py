@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...runtime import conv
-from .deferred import Run, Slot, Work, runs, video_shape
-from .recipe import PLAIN, Recipe
+from .deferred import Run, Slot, Work, is_pending, runs, video_shape
+from .recipe import PLAIN, Recipe, summed
 from .registry import is_plain, kept, rule
 
 
@@ -30,6 +30,16 @@ def _parts(work: Work, slots: list[Slot]) -> list[Run]:
     return runs(slots)
 
 
+def _through_bias(work: Work, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """For a weight of one tap, `conv(x + b)` is `conv(x) + conv(b)`, which saves a pass and its buffer."""
+    parts = runs(x.slots) if is_pending(x) else []  # type: ignore[attr-defined]
+    if len(parts) != 1 or parts[0].recipe is PLAIN or not parts[0].recipe.has_room_for("norm"):
+        return x, bias
+    before: Any = parts[0].recipe.ops.bias
+    after = (before.float()[:, None] * weight.flatten(1)).sum(-1)
+    return work.apply(x, lambda recipe: PLAIN), summed(after, bias)
+
+
 def _in_floats(work: Work, x: Tensor, product: Callable[[Tensor], Tensor], bias: Tensor | None) -> Tensor:
     slots = work.slots(x)
     parts = _parts(work, slots)
@@ -49,7 +59,7 @@ def _in_int8(work: Work, x: Tensor, weight: conv.Int8Filter, bias: Tensor | None
     slots = work.slots(x)
     parts = _parts(work, slots)
     codes = work.fill(conv.empty_int8_pixels(video_shape(x.shape, len(slots)), work.device), parts)
-    y = conv.convolve_int8(codes, weight, x.dtype, bias)
+    y = work.launch(conv.convolve_int8, codes, weight, x.dtype, bias)
     work.counts["int8 convolutions"] += 1
     return _result(work, y if x.ndim == 5 else y.squeeze(2), x.ndim, PLAIN)
 
@@ -73,6 +83,8 @@ def _convolve(
     int8 = work.int8_filter(weight)
     if int8 is not None and conv.fits_int8(weight.shape, stride) and not any(padding[:-2]):
         return _in_int8(work, x, int8, bias, padding)
+    if max(weight.shape[2:]) == 1 and not any(padding):
+        x, bias = _through_bias(work, x, weight, bias)
     if x.ndim == 5 and (x.shape[2], weight.shape[2], padding[0]) != (1, 1, 0):
         return _in_floats(work, x, lambda video: product(video, weight, stride=stride, padding=padding), bias)
     flat = weight.squeeze(2) if x.ndim == 5 else weight  # libraries are faster in two dimensions

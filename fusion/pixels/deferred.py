@@ -134,6 +134,10 @@ class Work:
         self.left_to_torch: Counter[str] = Counter()
         """The operators that had no rule for a deferred tensor, and so made it be computed."""
 
+    def launch(self, kernel: Callable[..., Any], *args: Any) -> Any:
+        """Every call that may run one of our kernels goes through here."""
+        return kernel(*args)
+
     def is_picture(self, x: object) -> bool:
         if type(x) is Tensor:
             return x.ndim in (4, 5) and x.is_floating_point() and x.device == self.device and x.numel() > 0
@@ -159,7 +163,7 @@ class Work:
     def fill(self, out: Any, parts: list[Run]) -> Any:
         """Compute runs into floats or int8, and return those."""
         for start, x, recipe, _ in parts:
-            conv.pixel_pass(x, recipe.ops, frames_of(out, start, x.shape[2]), recipe.border)
+            self.launch(conv.pixel_pass, x, recipe.ops, frames_of(out, start, x.shape[2]), recipe.border)
         self.counts["pixel passes"] += len(parts)
         return out
 

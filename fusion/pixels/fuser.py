@@ -8,23 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...fallback import Failures
 from ...kernels.allocation import lasting_allocations
-from ...runtime.accuracy import relative_error
 from ...runtime.conv import Int8Filter
 from ..dump import explain_deferral
-from ..graph import Failed
-from .deferred import Promise, Work
-from .mode import Deferring
+from .deferred import Work
+from .mode import run_deferred
+from .sample import Sample
 
 Int8 = Callable[[nn.Module, Tensor], Int8Filter | None]
 """From a convolution and the weight that its call got, that weight in int8, or None to run it in floats."""
 
 _SAMPLE = (5, 8, 8)  # the most frames, rows and columns
-_NUDGE = 2**-7  # one step of bfloat16
-_NOISE_ALLOWED = 3
 
 
 def _convolutions(module: nn.Module) -> list[nn.Module]:
@@ -55,39 +51,15 @@ def _asking(int8: Int8, module: nn.Module, work: Work) -> Iterator[None]:
         yield
 
 
-def _deferred(work: Work, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    with Deferring(work):
-        result = function(*args, **kwargs)
-    if type(result) is Tensor or isinstance(result, Promise):
-        return result.value() if isinstance(result, Promise) else result
-    return tree_map_only(Promise, lambda promise: promise.value(), result)
-
-
-def _check(
-    work: Work, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], most: Sequence[int]
-) -> None:
-    """Raise unless the error is about the change in the network's output when its input moves by one bf16 step.
-
-    The input is small, and is noise, so that the verdict depends neither on the user's picture nor on free VRAM.
-    """
-    x, generator = args[0], torch.Generator().manual_seed(0)
-    sides = map(min, x.shape[2:], most[5 - x.ndim :])
-    noise = torch.randn(*x.shape[:2], *sides, generator=generator)
-    nudged = noise * (1 + _NUDGE * torch.randn(noise.shape, generator=generator).sign())
-
-    def outputs(sample: Tensor, is_deferred: bool) -> Tensor:
-        given = (sample.to(x.device, x.dtype, copy=True), *args[1:])
-        with torch.random.fork_rng([work.device] if work.device.type == "cuda" else []):  # a decoder may add noise
-            result = _deferred(work, function, given, kwargs) if is_deferred else function(*given, **kwargs)
-        return torch.cat([each.flatten().float().cpu() for each in tree_leaves(result) if isinstance(each, Tensor)])
-
-    truth = outputs(noise, False)
-    allowed = _NOISE_ALLOWED * relative_error(outputs(nudged, False), truth)
-    if not truth.isfinite().all() or allowed == float("inf"):
-        raise Failed("ComfyUI's own result is not finite, so the fused one cannot be checked")
-    fused = outputs(noise, True)
-    if fused.shape != truth.shape or relative_error(fused, truth) > allowed + torch.finfo(x.dtype).eps ** 2:
-        raise ArithmeticError("its fused result differs from ComfyUI's")
+@lasting_allocations()
+def _prepare(module: nn.Module, sample: Sample, in_int8: bool, is_checked: bool) -> None:
+    if not is_checked:
+        sample.precompile(in_int8=False)
+    if in_int8:
+        sample.precompile(in_int8=True)
+    if not is_checked:
+        work = sample.check()
+        explain_deferral(module, work.counts, work.left_to_torch)
 
 
 def _why_not(x: Any, device: torch.device) -> str | None:
@@ -103,7 +75,8 @@ class ConvFuser:
 
     def __init__(self) -> None:
         self._failures = Failures()
-        self._agreed: weakref.WeakKeyDictionary[nn.Module, set[Hashable]] = weakref.WeakKeyDictionary()
+        self._ready: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, set[bool]]] = weakref.WeakKeyDictionary()
+        """For each kind of call that has passed its check: whether it has been compiled with int8, and without."""
         self.latest: Counter[str] | str = "it has not run"
         """The latest call's convolutions and pixel passes, or why it was not fused."""
 
@@ -125,7 +98,7 @@ class ConvFuser:
         `device` is where it computes, if the picture is elsewhere.
         """
         x: Any = args[0] if args else None
-        where = torch.device(device or getattr(x, "device", "cpu"))
+        where = torch.device(device or (x.device if isinstance(x, Tensor) else "cpu"))
         if why := _why_not(x, where):
             self.latest = why
             return function(*args, **kwargs)
@@ -133,16 +106,14 @@ class ConvFuser:
         kind: tuple = (type(module), name, x.dtype, where, x.ndim == 5 and x.shape[2] > 1)
 
         def fused() -> Any:
-            agreed = self._agreed.setdefault(module, set())
-            if kind not in agreed:
-                work = Work(where)
-                with lasting_allocations():
-                    _check(work, function, args, kwargs if check_kwargs is None else check_kwargs, sample)
-                explain_deferral(module, work.counts, work.left_to_torch)
-                agreed.add(kind)
+            compiled = self._ready.setdefault(module, {}).setdefault(kind, set())
+            if (int8 is not None) not in compiled:
+                small = Sample(function, args, kwargs if check_kwargs is None else check_kwargs, sample, where)
+                _prepare(module, small, int8 is not None, is_checked=bool(compiled))
+                compiled.add(int8 is not None)
             work = Work(where)
             with contextlib.nullcontext() if int8 is None else _asking(int8, module, work):
-                result = _deferred(work, function, args, kwargs)
+                result = run_deferred(work, function, args, kwargs)
             self.latest = work.counts
             return result
 

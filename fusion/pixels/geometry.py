@@ -161,6 +161,14 @@ def _reshape(work: Work, x: Tensor, *sizes: Any) -> Tensor | None:
     return out
 
 
+@rule(Tensor.new_empty)
+def _new_empty(work: Work, x: Tensor, *sizes: Any) -> Tensor | None:
+    """A buffer that strips of a picture are gathered in."""
+    shape = tuple(_shape(sizes))
+    fits = work.is_picture(x) and len(shape) == x.ndim and (type(x) is Deferred or x.stride(1) == 1)
+    return conv.empty_pixels(shape, x.dtype, x.device) if fits else None
+
+
 @rule(torch.stack)
 def _stack(work: Work, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
     if (

@@ -1,12 +1,13 @@
 """Sending each of a network's operators to its rule, or to torch with its operands computed."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from ..graph import Unsupported
 from . import arithmetic, convolution, geometry  # noqa: F401  (they fill RULES)
@@ -85,3 +86,10 @@ class Deferring(TorchFunctionMode):
         if is_pending(value):
             self._work.left_to_torch[getattr(func, "__name__", "")] += 1
         return value.value()
+
+
+def run_deferred(work: Work, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`function(*args, **kwargs)` with its operators deferred, and its results computed."""
+    with Deferring(work):
+        result = function(*args, **kwargs)
+    return tree_map_only(Promise, lambda promise: promise.value(), result)

@@ -50,6 +50,8 @@ def operators():
 
     return {
         "convolve": lambda x, y: convolve(x, 1),
+        "one tap": lambda x, y: F.conv3d(x, weight[..., :1, :1] * 3, bias),
+        "buffer": lambda x, y: x.new_empty(y.shape).copy_(y),
         "reflect": lambda x, y: convolve(F.pad(x, (1, 1, 1, 1, 0, 0), mode="reflect")),
         "replicate": lambda x, y: convolve(F.pad(x, (2, 0, 1, 1, 1, 1), mode="replicate"))[:, :, :5],
         "zeros": lambda x, y: convolve(F.pad(x, (0, 2, 1, 1))),

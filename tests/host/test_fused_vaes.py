@@ -48,8 +48,8 @@ def test_a_family_is_fused_and_gives_comfyuis_result(name, method):
 
 @pytest.mark.parametrize("name", ["sd", "wan", "wan22", "ltx"])
 def test_no_norm_activation_padding_or_cache_is_left_to_torch(name, monkeypatch):
-    works, deferred = [], fuser._deferred
-    monkeypatch.setattr(fuser, "_deferred", lambda work, *rest: works.append(work) or deferred(work, *rest))
+    works, deferred = [], fuser.run_deferred
+    monkeypatch.setattr(fuser, "run_deferred", lambda work, *rest: works.append(work) or deferred(work, *rest))
     fused.FusedVAE(narrow_vaes.model(name)).decode(narrow_vaes.given(name, "decode"))
     around_attention_and_upsampling = {"reshape", "permute", "view", "chunk", "repeat_interleave", "__eq__"}
     on_a_first_frame = {"__getitem__", "zeros_like"} if name == "wan22" else set()
