@@ -1,4 +1,16 @@
-"""From a layer's tensors and metadata, in any dialect, to one description of it. What is ambiguous is refused."""
+"""From a layer's tensors and metadata, in any dialect, to one description of it. What is ambiguous is refused.
+
+One file may mix dialects, and scales may be of any float dtype. Beside ComfyUI's own, they are known by:
+
+- Unscaled fp8: the dtype alone. Legacy scaled fp8: `scale_weight`, and a top-level `scaled_fp8`.
+- INT8-Fast: `convrot` or `quarot` in metadata that has no `format`.
+- Row-wise and block-wise int8 or fp8: the format's name. Blocks are `group_size` a side, and become int8 by rows.
+- `hybrid_mxfp8`: the format's name. Its `weight_scalar` is not used.
+- bitsandbytes int8: `SCB`, with a `weight_format` of 0.
+- QuaRot and HadaNorm: `quarot_hadamard` and `hadanorm_sigma`. They are rounded again, unless the matrix is ConvRot's.
+- Codes without metadata: the dtype and a scale. They are taken as not rotated.
+- A float weight under metadata that is empty or all zeros is a plain float layer.
+"""
 
 import math
 from collections.abc import Collection

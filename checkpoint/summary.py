@@ -1,4 +1,16 @@
-"""What a file holds, and whether stock ComfyUI would read it correctly."""
+"""What a file holds, and whether stock ComfyUI would read it correctly.
+
+These are the fields of `octavo inspect --json`:
+
+- `file`, `prefix`: the path, and where the diffusion model's keys start.
+- `bytes`, `bytes_outside_model`: of all tensors, and of the VAE, the text encoders and the like.
+- `float_only`: the file's kind, if ComfyUI reads that kind only in float. Otherwise null.
+- `octavo`: Octavo's own metadata, or null.
+- `formats`: `layers` and `bytes` for each format.
+- `stock_reads_correctly`, `stock_problems`: the verdict on the model's formats, and each `reason` with its `layers`.
+- `stock_needs`: a sentence for each format that only some releases of ComfyUI know. The verdict holds only for those.
+- `layers`: `format`, `shape` and `bytes` for each weight of two or more dimensions.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,6 +1,13 @@
 """A block's graph, its plan, and why each match failed, as text. With OCTAVO_EXPLAIN=1 it goes to the log.
 
-`#3` is an operator, by its index in the graph, and `b3` is a buffer.
+- `Graph` has the recorded operators. `#3` is an operator, by its index, `b3` is a buffer, and
+  `b3<shape by strides from offset>` is a view of it.
+- `Passes` says how many changes each pass made, and how often each pattern matched.
+- `Plan` has the steps that run, each with the operators that it absorbs and the one that stopped it.
+
+In `[mul(gelu)] linear b [gate, residual]`, the brackets hold the Linear's prologue and its epilogue. `mul(gelu)`
+multiplies by a tensor that goes through GELU first. `2x[...]` is two launches, on different rows. A `pass` is one of
+our kernels without a Linear, and an operator under its own name is left to torch.
 """
 
 import os

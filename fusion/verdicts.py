@@ -1,4 +1,7 @@
-"""Which plans may be used: each kind is checked at its first use, and the verdict is kept."""
+"""Which plans may be used: each kind is checked at its first use, and the verdict is kept.
+
+It is not kept on disk, because another extension can change what a block computes.
+"""
 
 from collections.abc import Callable
 from typing import Any

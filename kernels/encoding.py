@@ -28,6 +28,7 @@ def _hadamard(size: int, device: torch.device) -> Tensor:
 def rotate(x: Tensor, group: int) -> Tensor:
     """Multiply each `group` adjacent values of x [..., K] by ConvRot's Hadamard matrix, which is its own inverse.
 
+    It is a normalized Kronecker power of the 4 x 4 matrix that has -1 on its anti-diagonal, and +1 elsewhere.
     `group` is a power of 4 that divides K, or 0 for no rotation. Returns x's shape in float32, or float64 if x is.
     """
     x = x if x.dtype == torch.float64 else x.float()
@@ -80,7 +81,11 @@ def e8m0_value(exponent: Tensor) -> Tensor:
 
 
 def swizzle(scales: Tensor) -> Tensor:
-    """[rows, blocks] scale bytes in cuBLAS's order, padded to 128 rows and 4 columns."""
+    """[rows, blocks] scale bytes in cuBLAS's order, padded to 128 rows and 4 columns.
+
+    With C tiles of four columns, the byte of row r and block c is at
+    `((r // 128) * C + c // 4) * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4`.
+    """
     rows, columns = round_up(scales.shape[0], 128), round_up(scales.shape[1], 4)
     padded = F.pad(scales, (0, columns - scales.shape[1], 0, rows - scales.shape[0]))
     return padded.view(rows // 128, 4, 32, columns // 4, 4).transpose(1, 3).reshape(rows, columns)

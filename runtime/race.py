@@ -3,6 +3,10 @@
 There are two kinds. One, for each kind of code, is among the tiles of our kernels at a fixed size: it picks the
 kernel, and gives `choose_tiles` its speeds. The other, for each shape of weight, is between that kernel and the
 libraries' GEMMs. Both are timed at fixed sizes, so no result depends on the first prompt or picture.
+
+The winner can change a result's last bits. int8 sums are exact, but each kernel rounds its epilogue in its own way, and
+a library may round to 16 bits before the LoRA, gate or residual is added. fp8 sums depend on their order. torch's
+block-scaled GEMM gives the activations a scale for each 32 values, not for each row.
 """
 
 import functools

@@ -4,6 +4,8 @@ Three steps shrink the range that the codes must cover, and none changes the att
 which moves all of a query's scores alike. A channel that is large in the keys and small in the queries, or the
 reverse, is balanced between them. Both are then rotated. Values are centred and scaled by channel, which
 the output undoes.
+
+The keys' mean and each tile's scale must be known first, so this cannot share the pass that does the norm and RoPE.
 """
 
 from dataclasses import dataclass

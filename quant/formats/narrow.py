@@ -1,4 +1,10 @@
-"""w4a8 and w6a8: comfy-kitchen's rotated weights of 4 and 6 bits, with a scale for each group and each row."""
+"""w4a8 and w6a8: comfy-kitchen's rotated weights of 4 and 6 bits, with a scale for each group and each row.
+
+In a file, a layer [N, K] has `weight_s_rel`, e4m3 or float32 [N, K / group_size], and `weight_s_channel`, float32 [N].
+w4a8 may have a `weight_codebook`, float32 [16]. A code's level is its entry there, or else `code - 8` or `code - 32`.
+The rotated weight is `clamp(round(level * s_rel), -127, 127) * s_channel`. In the metadata, `group_size` is 16 if
+absent, and `convrot_groupsize` 256. We write groups of 16 with e4m3 scales, and the same codebook for every layer.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
