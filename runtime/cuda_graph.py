@@ -3,9 +3,11 @@
 A graph holds launches and nothing else. It allocates no memory, and it is valid for the addresses in its launches.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -28,18 +30,24 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextlib.contextmanager
+def capturing(stream: torch.cuda.Stream, pool: Any = None) -> Iterator[torch.cuda.CUDAGraph]:
+    """As `torch.cuda.graph`, but without waiting for the GPU and emptying the allocator's cache."""
+    with _one_at_a_time, lasting_allocations(), torch.cuda.stream(stream):
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool, capture_error_mode="relaxed")
+        try:
+            yield graph
+        finally:
+            graph.capture_end()
+
+
 def _graph_of(device: int, calls_on: CallsOn) -> torch.cuda.CUDAGraph:
     stream = _capture_stream(device)
     calls = calls_on(stream.cuda_stream)
-    # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
-    with _one_at_a_time, lasting_allocations(), torch.cuda.stream(stream):
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="relaxed")
-        try:
-            for native, args in calls:
-                native(*args)
-        finally:
-            graph.capture_end()
+    with capturing(stream) as graph:
+        for native, args in calls:
+            native(*args)
     return graph
 
 

@@ -1,7 +1,8 @@
 """OctavoAccelerate: fused blocks and faster attention, in place only while this patcher's model runs."""
 
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -26,6 +27,7 @@ from .model_blocks import ModelBlocks, submodules
 from .precision import precision_lines
 from .prompts import sample_with_prompts
 from .trials import Trials
+from .unet import UnetRun, is_unet
 
 _KEY = "octavo_accelerate"
 _OPTIONS_ARGUMENT = 5  # of the host's apply_model
@@ -48,6 +50,18 @@ class _Accelerator:
         self._own = self._blocks_of(DIFFUSION.network(model))
         self._latest: list[ModelBlocks] = []  # of the models in the latest sampling run, as they first ran
         self._companions: list[str] = []  # of that run
+        self._unets = self._new_unet_run()
+        self._sampler: int | None = None  # its thread, during a run. Further GPUs have threads of their own.
+
+    def _new_unet_run(self) -> UnetRun:
+        return UnetRun(not self._is_as_saved, self._refused, self._is_check_due)
+
+    def _refused(self) -> Hashable:
+        return self._trials.refused, isinstance(self.attention, EightBitAttention) and self.attention.refused
+
+    def _is_check_due(self) -> bool:
+        attention = self.attention
+        return self._trials.is_check_due or (isinstance(attention, EightBitAttention) and attention.is_check_due)
 
     def _blocks_of(self, network: nn.Module) -> ModelBlocks:
         if network not in self._known:
@@ -72,6 +86,10 @@ class _Accelerator:
         is_compiled = _is_compiled(root, options)
         chosen = choices_rule_out_ours(found.attention_choices(root), is_compiled)
         options = self._with_attention(chosen, device, options)
+        runners: list[tuple[Runner, nn.Module]] = []
+        if self._fuse_blocks and self._sampler == threading.get_ident() and is_unet(root) and not is_compiled:
+            runners += self._unets.runners(root, model.current_patcher, options) if has_kernels(device) else []
+            options = self._unets.with_graph(options, model.current_patcher, device)
         if by_position:
             args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])
         else:
@@ -83,7 +101,6 @@ class _Accelerator:
                 whose = "" if found is self._latest[0] else " of the second model"
                 warn_once(f"no block{whose} is fused, because {found.unfused}.")
         blocks = [] if is_compiled else list(submodules(root, found.blocks))
-        runners: list[tuple[Runner, nn.Module]] = []
         if not found.unfused:
             runners += [(found.blocks[path], module) for path, module in blocks]
         forward: AbstractContextManager[None] = nullcontext()
@@ -101,16 +118,19 @@ class _Accelerator:
         self._known.clear()  # the patchers that share this wrapper may have other object patches
         if isinstance(self.attention, EightBitAttention):
             self.attention.start_sampling()
+        self._unets, self._sampler = self._new_unet_run(), threading.get_ident()
         try:
             return executor(*args, **kwargs)
         finally:
+            self._sampler = None
+            self._unets.finish()
             release_idle_graphs()
 
     def status(self) -> list[str]:
         first, *others = (found.status() for found in self._latest or [self._own])
         second = [f"Second model: {line}" for lines in others if lines != first for line in lines]
         attention = self.attention.status() if self.attention else ["Attention: unchanged"]
-        return [*attention, *first, *second]
+        return [*attention, *first, *second, *self._unets.status()]
 
     def layer_status(self, patcher: Patcher) -> list[str]:
         lines = [*precision_lines(patcher, self._is_as_saved), *self._trials.status()]
@@ -120,7 +140,7 @@ class _Accelerator:
 
 
 def _why_not_fused(model: nn.Module, device: torch.device, is_compiled: bool) -> str | None:
-    if not _has_kernels(device):
+    if not has_kernels(device):
         return "Triton's kernels do not run on this device"
     if not getattr(getattr(model, "octavo_adapters", None), "layers", None):
         return "the model has no 8-bit layer that Octavo runs. Set Accelerate's precision to int8"
@@ -133,7 +153,7 @@ def _is_compiled(network: nn.Module, options: dict[str, Any]) -> bool:
     return bool(wrappers.get("torch.compile")) or "_orig_mod" in network._modules
 
 
-def _has_kernels(device: torch.device) -> bool:
+def has_kernels(device: torch.device) -> bool:
     """On a GPU, torch's stand-ins for our kernels would be slower than ComfyUI's own code."""
     return device.type == "cpu" or runs_triton(device)
 
@@ -145,7 +165,7 @@ def accelerate(
     """A model that runs its layers on our kernels, as they are saved or in "int8", with fused blocks and faster
     attention.
     """
-    if _has_kernels(parent.load_device):
+    if has_kernels(parent.load_device):
         parent = take_over(parent, precision)
     elif precision != AS_SAVED:
         warn_once(

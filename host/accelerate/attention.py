@@ -20,7 +20,7 @@ from ..compat import attention_choice
 OVERRIDE = "optimized_attention_override"
 """The entry of `transformer_options` through which ComfyUI lets a node replace attention."""
 
-_CUDNN_RIVALS = ("attention_pytorch", "attention_xformers")
+CUDNN_RIVALS = ("attention_pytorch", "attention_xformers")
 _POSITIONAL = ("heads", "mask", "attn_precision", "skip_reshape", "skip_output_reshape")
 _UNDERSTOOD = {"heads", "skip_reshape", "skip_output_reshape", "scale", "enable_gqa"}
 _UNDERSTOOD |= {"transformer_options", "low_precision_attention", compat.INSIDE_WRAPPER, compat.PREFERRED_ATTENTION}
@@ -57,7 +57,7 @@ def is_host_default(attention: Callable[..., Tensor]) -> bool:
     """Whether ComfyUI picks this attention by itself. Any other is the user's own choice, by a flag."""
     if attention.__name__ == "attention_sub_quad":
         return not comfy_args.use_quad_cross_attention
-    return attention.__name__ in _CUDNN_RIVALS
+    return attention.__name__ in CUDNN_RIVALS
 
 
 def unknown_options(options: dict[str, Any]) -> set[str]:
@@ -217,7 +217,7 @@ class FastestAttention(Override):
             self._verdicts, self._passed_over = {}, "a node, a flag or the model file chose it"
         elif device.type != "cuda" or torch.version.hip:
             self._passed_over = "cuDNN needs an NVIDIA GPU"
-        elif comfy.ldm.modules.attention.optimized_attention.__name__ not in _CUDNN_RIVALS:
+        elif comfy.ldm.modules.attention.optimized_attention.__name__ not in CUDNN_RIVALS:
             self._passed_over = "it does not use torch's attention on this GPU"
         else:
             self._passed_over = None
@@ -262,7 +262,7 @@ class FastestAttention(Override):
         if unknown_options(options) or torch.compiler.is_compiling():
             return None
         shape, key_shape = q.shape, k.shape
-        if host.__name__ not in _CUDNN_RIVALS or not q.is_cuda or q.element_size() != 2 or key_shape != v.shape:
+        if host.__name__ not in CUDNN_RIVALS or not q.is_cuda or q.element_size() != 2 or key_shape != v.shape:
             return None
         queries, keys, split = shape[-2], key_shape[-2], options.get("skip_reshape")
         dim = shape[-1] if split else shape[-1] // options["heads"]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ...fallback import Failures
 from ...kernels.attention.codes import HEAD_SIZES
 from ...kernels.hardware import gpu_of, is_capturing
+from ...runtime import captured
 from ...runtime.attention import backends, race
 from ...runtime.attention.check import Accuracy, sampled_accuracy
 from ...units import counted
@@ -154,6 +155,15 @@ class EightBitAttention(Override):
         elif not (self._served or self._exact_calls or self._off):
             self._off = "this model lets no node replace its attention"
 
+    @property
+    def is_check_due(self) -> bool:
+        return self._schedule.is_due and any(self._verdicts.values())
+
+    @property
+    def refused(self) -> Hashable:
+        """It changes when an attention loses its 8 bits."""
+        return len(self._failures), sum(not verdict for verdict in self._verdicts.values())
+
     def marker(self, block: str) -> _Marker:
         return _Marker(self._current, block)
 
@@ -196,7 +206,7 @@ class EightBitAttention(Override):
         scale = q.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
         _check_tensors(q, k, v, scale)
         bias = _key_bias(options.get("mask"), len(q), k.shape[2])
-        if is_capturing(q.device):
+        if is_capturing(q.device) and not captured.is_in_progress():  # ours is not replayed when a check is due
             raise _StaysExact("they are in a CUDA graph")
         backend = race.winner(q.device, q.dtype, q.shape[3], k.shape[2])
         if backend is None:

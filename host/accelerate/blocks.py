@@ -52,6 +52,15 @@ class Runner(Protocol):
         """Stand in for a module's `forward`. `patch` is the one that stood in before, if any did."""
 
 
+class _Diverted(functools.partial):
+    """The `forward` that `fusing` puts in place. Its last argument is the one that stood in before."""
+
+
+def runs_only_ours(forward: object) -> bool:
+    """Whether it is a `forward` from `fusing`, with no other party's under it."""
+    return type(forward) is _Diverted and (forward.args[-1] is None or runs_only_ours(forward.args[-1]))
+
+
 @contextlib.contextmanager
 def fusing(blocks: Iterable[tuple[Runner, nn.Module]]) -> Iterator[None]:
     """Send these modules' calls to their runners, and leave the modules as they were afterwards."""
@@ -60,7 +69,7 @@ def fusing(blocks: Iterable[tuple[Runner, nn.Module]]) -> Iterator[None]:
         for block, module in blocks:
             state, patch = vars(module), None if is_own_method(module, "forward") else module.forward
             replaced.append((state, "forward", state.get("forward")))
-            state["forward"] = functools.partial(block.run, module, patch)
+            state["forward"] = _Diverted(block.run, module, patch)
             kind: type = type(module)
             for name in _other_entry_points(kind):
                 if patch is None and isinstance(block, Block) and is_own_method(module, name):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,9 @@ from ..model.linear import OctavoLinear
 from .attention import OVERRIDE, FastestAttention, Override, attention_options, hand_over
 
 _OUR_FORWARD = OctavoLinear.forward
+
+default_override: ContextVar[Override | None] = ContextVar("default_override", default=None)
+"""For the fused blocks of a model that passes no options to its attention, as a VAE does."""
 
 
 def _nothing() -> None:
@@ -110,7 +114,7 @@ class ComfyHost:
         live["transformer_options"] = {OVERRIDE: override}
 
     def attend(self, call: Attention, qkv: list[Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-        override = (kwargs.get("transformer_options") or {}).get(OVERRIDE)
+        override = (kwargs.get("transformer_options") or {}).get(OVERRIDE) or default_override.get()
         if isinstance(override, Override):
             result = override.attempt(call.function, qkv, attention_options(args, kwargs), call.repeat)
             if result is not None:
@@ -153,9 +157,12 @@ class ComfyHost:
         due = [trial for trial in trials if trial is not None and trial.is_due]
         for trial in due:
             trial.is_due = False
+        default = default_override.get()
+        token = default_override.set(default if type(default) is FastestAttention else None)
         try:
             yield
         finally:
+            default_override.reset(token)
             for trial in due:
                 trial.is_due = True
             for (entries, key), value in zip(hidden, kept, strict=True):

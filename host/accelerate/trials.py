@@ -36,6 +36,14 @@ class Trials:
             for module in layers.values():
                 module.slot.trial = None
 
+    @property
+    def is_check_due(self) -> bool:
+        return any(trial.is_due for trial in self._trials.values())
+
+    @property
+    def refused(self) -> int:
+        return sum(trial.weight_only for trial in self._trials.values())
+
     def status(self) -> list[str]:
         """Lines for the report."""
         if self._compiled:

@@ -25,6 +25,7 @@ from .dynamic_vram import dynamic_vram_map as dynamic_vram_map
 from .dynamic_vram import is_in_its_own_vram as is_in_its_own_vram
 from .dynamic_vram import is_read_only as is_read_only
 from .dynamic_vram import is_streamed as is_streamed
+from .dynamic_vram import kept_in_vram as kept_in_vram
 from .dynamic_vram import read_weight as read_weight
 from .dynamic_vram import repeated_patches as repeated_patches
 from .dynamic_vram import restore_buffers as restore_buffers
@@ -195,6 +196,25 @@ def is_model_as_lora(patch: tuple[Any, ...]) -> bool:
 def picks_its_rows(adapter: object) -> bool:
     """Whether ComfyUI can merge a part of this LoRA, made for q, k and v together, into one of them (after 0.33)."""
     return hasattr(adapter, "row_offset")
+
+
+# VAEs
+
+WRITES_TO_A_BUFFER = {"comfy_has_chunked_io": True}
+"""Attributes with which a VAE's model is asked for `decode_output_shape`, and is given an `output_buffer` (0.30)."""
+
+
+def writes_to_a_buffer(model: nn.Module) -> bool:
+    return getattr(model, "comfy_has_chunked_io", False)
+
+
+def has_int8_attention_when_quantized(decoder: nn.Module) -> bool:
+    """Whether ComfyUI gives a transformer decoder from an int8 file 8-bit attention too (after 0.33).
+
+    It goes by the class of a weight, which a recording of the block cannot see.
+    """
+    source = importlib.import_module(type(decoder).__module__)
+    return getattr(source, "COMFY_KITCHEN_INT8_ATTENTION_IS_AVAILABLE", False)
 
 
 # Attention

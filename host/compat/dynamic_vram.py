@@ -5,7 +5,7 @@ import ctypes
 import importlib
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,39 @@ def staying_in_vram(modules: Iterable[nn.Module]) -> Iterator[None]:
     for state, memory, signature in kept:
         if state.get("_v") is memory:
             state["_v_signature"] = signature
+
+
+@contextlib.contextmanager
+def kept_in_vram(modules: Sequence[Any], check_each: bool) -> Iterator[bytes | None]:
+    """Keep dynamic VRAM from evicting these streamed modules' weights (0.30).
+
+    It yields a signature of their pages, which changes once any has been evicted, or None if they are not all there.
+    Only with `check_each` does that show that no module would have to fetch its weights again.
+    """
+    places = [module._v for module in modules]
+    if not all(map(is_in_its_own_vram, modules)) or len({id(place[0]) for place in places}) > 1:
+        yield None
+        return
+    if not places:
+        yield b""
+        return
+    vbar = importlib.import_module("comfy_aimdo.model_vbar")
+
+    def is_current(module: Any) -> bool:
+        signature = vbar.vbar_fault(module._v)
+        if signature is not None:
+            vbar.vbar_unpin(module._v)
+        return vbar.vbar_signature_compare(signature, module._v_signature)
+
+    start = min(address for _, address, _ in places)
+    whole = places[0][0], start, max(address + size for _, address, size in places) - start
+    if (check_each and not all(map(is_current, modules))) or (pages := vbar.vbar_fault(whole)) is None:
+        yield None
+        return
+    try:
+        yield bytes(pages)
+    finally:
+        vbar.vbar_unpin(whole)
 
 
 def dynamic_vram_bytes(device: torch.device) -> int:

@@ -1,0 +1,172 @@
+"""A UNet's convolutions in int8, and its CUDA graph, which must change no picture."""
+
+import pytest
+import torch
+
+from support import families, models, snr  # isort: skip  (starts ComfyUI)
+
+from comfy.ldm.modules.diffusionmodules import openaimodel
+
+from comfyui_octavo.host.accelerate import accelerate, graphs, status, unet
+from comfyui_octavo.host.accelerate.blocks import Block, fusing
+
+STEPS = 8
+
+
+def sample(patcher, **options):
+    return models.sample(patcher, STEPS, cfg=3.0, side=32, **options)
+
+
+def line(patcher, start):
+    [found] = (text for text in status(patcher) if text.startswith(start))
+    return found
+
+
+def graph_line(patcher):
+    return line(patcher, "CUDA graph")
+
+
+def locon(patcher, seed):
+    """A LoRA of only the 3 x 3 convolutions, which changes each by a third."""
+    tensors, generator = {}, torch.Generator().manual_seed(seed)
+    for name, module in patcher.model.named_modules():
+        if isinstance(module, torch.nn.Conv2d) and module.kernel_size == (3, 3):
+            down = torch.randn(4, *module.weight.shape[1:], generator=generator) * module.weight[0].numel() ** -0.5
+            tensors[f"{name}.lora_down.weight"] = down
+            tensors[f"{name}.lora_up.weight"] = torch.randn(module.out_channels, 4, 1, 1, generator=generator) / 6
+    return tensors
+
+
+def one_step(patcher):
+    """On a side that cannot be halved evenly."""
+    family = families.FAMILIES["sdxl"]
+    return models.random_models.sample(patcher, torch.zeros(1, 4, 9, 11), family.conditioning(family.small), 1)
+
+
+def assert_follows(change, parent, fast):
+    """The change to the int8 model's picture is the one to the float model's."""
+    truth = one_step(change(parent))
+    assert snr(one_step(change(fast)), truth) > snr(one_step(parent), truth) + 10
+
+
+@pytest.fixture(scope="module")
+def sdxl():
+    parent = families.load("sdxl", torch.float32)
+    return parent, accelerate(parent, precision="int8")
+
+
+def test_convolutions_run_in_int8_only_when_asked(sdxl):
+    parent, fast = sdxl
+    assert snr(one_step(fast), one_step(parent)) > 25
+    assert line(fast, "Convolutions") == "Convolutions: 15 in int8"  # of seven ResBlocks and an Upsample
+    as_saved = accelerate(parent)
+    assert snr(one_step(as_saved), one_step(parent)) > 60 and not any("Convolutions" in x for x in status(as_saved))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_lora_of_the_convolutions_is_in_their_int8_weights(sdxl, seed):
+    assert_follows(lambda patcher: models.with_lora(patcher, locon(sdxl[0], seed)), *sdxl)
+
+
+def test_a_controlnets_residuals_and_a_patch_that_takes_a_view(sdxl):
+    def wrapper(apply_model, call):
+        x = call["input"]
+        control = {"output": [torch.linspace(-3, 3, 128 * 99, device=x.device).view(1, 128, 9, 11), None, None, None]}
+        return apply_model(x, call["timestep"], **{**call["c"], "control": control})
+
+    def change(patcher):
+        patcher = patcher.clone()
+        patcher.set_model_unet_function_wrapper(wrapper)
+        patcher.set_model_input_block_patch(lambda h, options: h.view(len(h), -1).view(h.shape))
+        return patcher
+
+    assert_follows(change, *sdxl)
+
+
+def test_weights_that_may_change_at_each_step_stay_in_float(sdxl):
+    fast = sdxl[1].clone()
+    fast.add_weight_wrapper("diffusion_model.input_blocks.1.0.in_layers.2.weight", lambda weight: weight * 2)
+    one_step(fast)
+    assert line(fast, "Convolutions: in float")
+
+
+@pytest.fixture
+def without_graphs(monkeypatch):
+    def run(function):
+        with monkeypatch.context() as patch:
+            patch.setattr(unet, "can_capture", lambda device: False)
+            return function()
+
+    return run
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["as_saved", "int8"])
+def test_each_run_has_its_own_prompt_and_lora(precision, without_graphs):
+    parent = models.load("sd15", torch.float16)
+    fast = accelerate(parent, True, "8-bit", precision)
+    for patcher, seed in ((fast, 0), (models.with_lora(fast, models.lora(parent)), 1), (fast, 2)):
+        positive = models.random_models.conditioning(parent, 24, seed)
+        expected = without_graphs(lambda: sample(patcher, positive=positive))  # noqa: B023
+        assert torch.equal(sample(patcher, positive=positive), expected)
+        assert "none" not in graph_line(patcher)
+
+
+@pytest.mark.gpu
+def test_what_changes_during_a_run_is_noticed(without_graphs):
+    """A weight that moves, then a ControlNet that starts, then another node's hook for one step."""
+    fast = accelerate(models.load("sd15", torch.float16), True, "fastest", "int8")
+    last, steps = fast.model.diffusion_model.out[2], []
+
+    def wrapper(apply_model, call):
+        steps.append(len(steps))
+        step, x = steps[-1] % 16, call["input"]
+        if step in (3, 12):
+            last.weight.data = -last.weight.data
+        control = {"output": [x.new_full((len(x), 320, 32, 32), step / 4).half()]} if step >= 5 else None
+        hooks = [last.register_forward_hook(lambda _, __, y: y * 2)] if step == 9 else []
+        result = apply_model(x, call["timestep"], **{**call["c"], "control": control})
+        for hook in hooks:
+            hook.remove()
+        return result
+
+    fast.set_model_unet_function_wrapper(wrapper)
+    expected = without_graphs(lambda: models.sample(fast, 16, side=32))
+    assert torch.equal(models.sample(fast, 16, side=32), expected)
+    assert graph_line(fast) == "CUDA graph: 11 of 16 calls"
+
+
+@pytest.mark.gpu
+def test_a_patch_is_called_at_every_step():
+    fast, calls = accelerate(models.load("sd15", torch.float16)), []
+    fast.set_model_input_block_patch(lambda h, options: calls.append(options["block"]) or h)
+    sample(fast)
+    assert calls.count(("input", 0)) == STEPS and graphs.PATCHED in graph_line(fast)
+
+
+def is_patched(network):
+    try:
+        graphs._Watch(network).require_no_patches()
+    except graphs._NoGraph as reason:
+        return str(reason) == graphs.PATCHED
+    return False
+
+
+def test_other_nodes_code_is_found(monkeypatch):
+    network = models.random_models.sd15()
+    block = network.input_blocks[1][0]
+    with fusing([(Block(), block), (Block(), block)]):
+        assert not is_patched(network)
+    changes = [
+        lambda patch: patch.setattr(openaimodel, "forward_timestep_embed", lambda *_: None),
+        lambda patch: patch.setattr(type(block), "forward", lambda *_: None),
+        lambda patch: patch.setitem(vars(block), "forward", lambda *_: None),
+        lambda patch: patch.setitem(vars(network.out[2]), "_conv_forward", lambda *_: None),
+        lambda patch: patch.setitem(block._forward_pre_hooks, 0, lambda *_: None),
+        lambda patch: patch.setitem(block._modules, "theirs", type("Theirs", (torch.nn.Module,), {})()),
+    ]
+    for change in changes:
+        with monkeypatch.context() as patch:
+            change(patch)
+            with fusing([(Block(), block)]):
+                assert is_patched(network)
