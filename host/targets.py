@@ -29,10 +29,13 @@ class Target(NamedTuple):
 
 DIFFUSION = Target("diffusion_model")
 TEXT_ENCODER = Target("", spares_ram=True)
+VAE_DECODER = Target("decoder")
 
 
 def target_of(model: nn.Module) -> Target:
-    return DIFFUSION if hasattr(model, DIFFUSION.entry) else TEXT_ENCODER
+    if hasattr(model, DIFFUSION.entry):
+        return DIFFUSION
+    return VAE_DECODER if VAE_DECODER.entry in model._modules and hasattr(model, "decode") else TEXT_ENCODER
 
 
 def short_name(name: str) -> str:

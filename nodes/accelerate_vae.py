@@ -1,8 +1,9 @@
 """The node that makes a VAE decode and encode faster."""
 
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from ..host.protocols import Vae
+from ..host.ui.screen import current_node
 from ..quant.formats import AS_SAVED
 from .inputs import CATEGORY, required
 
@@ -33,7 +34,10 @@ class OctavoAccelerateVAE(io.ComfyNode):
 
     @classmethod
     def execute(cls, vae: Vae, precision: str = AS_SAVED) -> io.NodeOutput:
-        return io.NodeOutput(required(vae, "vae"))
+        from ..host.vae.accelerated import accelerate_vae, status  # it imports the host's model code
+
+        result = accelerate_vae(required(vae, "vae"), precision, current_node())
+        return io.NodeOutput(result, ui=ui.PreviewText("\n".join(status(result))))
 
 
 NODES = [OctavoAccelerateVAE]

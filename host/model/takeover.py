@@ -94,7 +94,7 @@ def _as_saved(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
     return layers, ModelState(reasons=reasons)
 
 
-def _in_int8(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
+def in_int8(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
     """No layers if the model is Octavo's, and in int8 already."""
     modules, before = linears(parent, with_gguf=True), state_of(parent) or ModelState()
     layers, on_trial, reasons = int8_layers(parent, modules)
@@ -112,7 +112,7 @@ def _in_int8(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
 
 
 def _new_base(parent: Patcher, precision: str) -> Base | None:
-    layers, state = _as_saved(parent) if precision == AS_SAVED else _in_int8(parent)
+    layers, state = _as_saved(parent) if precision == AS_SAVED else in_int8(parent)
     return new_base(parent, layers, state) if layers else None
 
 

@@ -50,6 +50,11 @@ IN_THE_DEFAULT_LANE = {
         "test_the_other_pairs_fill_their_encoders": ["ace"],
     },
     "host/test_mapping.py": {"test_dynamic_vram_can_read_the_layers_from_the_file": ["safetensors"]},
+    "host/test_accelerate_vae.py": {
+        "test_it_decodes_and_encodes_as_the_parent_does_and_leaves_it_alone": ["sd", "ltx"],
+        "test_in_tiles": ["sd"],
+        "test_int8_is_close_and_the_same_whatever_ran_before": ["ltx", "h3"],
+    },
     "host/test_quantize_model.py": {"test_every_precision_samples_and_is_as_close_as_stock": ["flux-bf16", "wan-fp16"]},
     "host/test_saving.py": {"test_convert_picks_the_layers_that_the_node_picks": ["flux", "wan"]},
     "kernels/test_compile.py": {"test_every_kernel": ["sm_89", "sm_90"]},  # between them, these run every kernel
