@@ -3,7 +3,6 @@
 from .attention.norm_rope import norm_rope
 from .attention.portable import attend_portable
 from .attention.quantize import quantize_keys, quantize_queries, sample_statistics
-from .conv.group_norm import group_norm_affine
 from .conv.pixel_pass import pixel_pass
 from .conv.product import conv_int8
 from .gemm.dequantize import dequantize_rows
@@ -27,7 +26,6 @@ __all__ = [
     "dequantize_rows",
     "finish_product",
     "gemm",
-    "group_norm_affine",
     "norm_rope",
     "pixel_pass",
     "project_down",

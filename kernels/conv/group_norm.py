@@ -42,14 +42,13 @@ def _at(picture: tl.tuple, pixel: tl.tensor, channel: tl.tensor, S: tl.constexpr
     return start + (offset // S.align * S.align)[:, None] + channel[None, :]
 
 
-_SIZES = ["channels", "pixels", "length", "bias_b", "x_b", "x_p", "residual_b", "residual_p", "total_b", "total_p"]
+_SIZES = ["channels", "pixels", "length", "bias_b", "x_b", "x_p", "residual_b", "residual_p"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def octavo_group_ranges(
     x: tl.tensor,
     residual: tl.tensor,
-    total: tl.tensor,
     bias: tl.tensor,
     moments: tl.tensor,
     channels: tl.int32,
@@ -60,8 +59,6 @@ def octavo_group_ranges(
     x_p: tl.int32,
     residual_b: tl.int64,
     residual_p: tl.int32,
-    total_b: tl.int64,
-    total_p: tl.int32,
     S: tl.constexpr,
 ) -> None:
     """A program takes `length` pixels of some channels. `moments` is [B, ranges, 2, C]."""
@@ -79,8 +76,6 @@ def octavo_group_ranges(
     pivot = tl.load(_at((x, x_b, x_p), firsts, channel, S), is_channel, 0.0).to(tl.float32) + biases
     if residual is not None:
         pivot += tl.load(_at((residual, residual_b, residual_p), firsts, channel, S), is_channel, 0.0).to(tl.float32)
-    if total is not None:
-        tl.debug_barrier()  # `total` may be an input
 
     sums, squares = tl.zeros((S.rows, S.width), tl.float32), tl.zeros((S.rows, S.width), tl.float32)
     for start in range(first, end, S.rows):
@@ -89,10 +84,6 @@ def octavo_group_ranges(
         y = tl.load(_at((x, x_b, x_p), pixel, channel, S), inside).to(tl.float32) + biases
         if residual is not None:
             y += tl.load(_at((residual, residual_b, residual_p), pixel, channel, S), inside).to(tl.float32)
-        if total is not None:
-            rounded = y.to(total.dtype.element_ty)
-            tl.store(_at((total, total_b, total_p), pixel, channel, S), rounded, inside)
-            y = rounded.to(tl.float32)
         y = tl.where(inside, y - pivot, 0.0)
         sums += y
         squares += y * y
@@ -158,11 +149,8 @@ def octavo_group_join(
     tl.store(folded + (sample * 2 + 1) * channels + channel, offsets, is_channel)
 
 
-def group_norm_affine(x: Tensor, ops: PixelOps, total: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Float32 gains and offsets [B, C] that take `x + bias + residual` where a group norm with `ops`' weights would.
-
-    `total`, if given, gets that sum, and must have even pixels across frames.
-    """
+def group_norm_affine(x: Tensor, ops: PixelOps) -> tuple[Tensor, Tensor]:
+    """Float32 gains and offsets [B, C] that take `x + bias + residual` where a group norm with `ops`' weights would."""
     x = layout.with_even_pixels(x, across_frames=True)
     residual = None if ops.residual is None else layout.with_even_pixels(ops.residual, across_frames=True)
     batch, channels, frames, height, width = x.shape
@@ -172,8 +160,8 @@ def group_norm_affine(x: Tensor, ops: PixelOps, total: Tensor | None = None) -> 
     ranges = triton.cdiv(pixels, length)
     moments = x.new_empty((batch, ranges, 2, channels), dtype=torch.float32)
     bias, bias_b = layout.per_channel(ops.bias, channels)
-    strides = [stride for picture in (x, residual, total) for stride in layout.strides(picture)[::2]]
-    args = (x, residual, total, bias, moments, channels, pixels, length, bias_b, *strides)
+    strides = [stride for picture in (x, residual) for stride in layout.strides(picture)[::2]]
+    args = (x, residual, bias, moments, channels, pixels, length, bias_b, *strides)
     spec = RangeSpec(_ROWS, _WIDTH, layout.alignment(channels, *strides))
     launch(octavo_group_ranges, x.device, (ranges * across, batch), *args, spec=spec, num_warps=4)
 

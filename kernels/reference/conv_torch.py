@@ -39,14 +39,6 @@ def _group_statistics(y: Tensor, ops: PixelOps) -> tuple[Tensor, Tensor]:
     return mean, (averaged((y - mean).square_()) + ops.eps).rsqrt()
 
 
-def group_norm_affine(x: Tensor, ops: PixelOps) -> tuple[Tensor, Tensor]:
-    """Float32 gains and offsets [B, C] that take `x + bias + residual` where a group norm with `ops`' weights would."""
-    mean, gain = _group_statistics(_summed(x, ops), ops)
-    gain = gain * ops.factor * (1 if ops.gain is None else _per_channel(ops.gain, x.shape[1]))
-    offset = (0 if ops.offset is None else _per_channel(ops.offset, x.shape[1])) - mean * gain
-    return gain.flatten(1), offset.flatten(1)
-
-
 def _normalized(y: Tensor, ops: PixelOps) -> Tensor:
     if ops.norm == "group":
         mean, inverse_deviation = _group_statistics(y, ops)
@@ -111,16 +103,9 @@ def quantize_filter(weight: Tensor) -> Int8Filter:
     return Int8Filter(torch.cat(codes).movedim(0, 3).contiguous(), torch.cat(scales).flatten())
 
 
-def pixel_pass(
-    x: Tensor, ops: PixelOps, out: Tensor | Int8Pixels, border: Border, total: Tensor | None, tail: Tensor | None
-) -> None:
+def pixel_pass(x: Tensor, ops: PixelOps, out: Tensor | Int8Pixels, border: Border) -> None:
     """Store `ops(x)` in `out`, with a border. `runtime.conv.pixel_pass` says what the arguments are."""
-    y = _summed(x, ops)
-    if total is not None:
-        total.copy_(y.movedim(-1, 1))
-    y = _activated(y, ops)
-    if tail is not None:
-        tail.copy_(_upsampled(y, ops)[:, y.shape[1] * ops.upsample[0] - tail.shape[2] :].movedim(-1, 1))
+    y = _activated(_summed(x, ops), ops)
     if isinstance(out, Int8Pixels):
         for part, values in zip(out, _rounded(rotate(y), (-1,)), strict=True):
             _store_padded(part, _upsampled(values, ops), border)

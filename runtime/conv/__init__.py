@@ -10,7 +10,7 @@ from ...kernels.conv.operands import (
     passed_shape,
 )
 from .convolve import channels_last, convolve, convolve_int8, fits_int8, quantize_filter
-from .pixels import group_norm_affine, pixel_pass
+from .pixels import pixel_pass
 
 __all__ = [
     "Border",
@@ -23,7 +23,6 @@ __all__ = [
     "empty_int8_pixels",
     "empty_pixels",
     "fits_int8",
-    "group_norm_affine",
     "passed_shape",
     "pixel_pass",
     "quantize_filter",

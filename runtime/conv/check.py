@@ -37,8 +37,6 @@ class PassCall(NamedTuple):
     ops: PixelOps
     out: Tensor | Int8Pixels
     border: Border
-    total: Tensor | None
-    tail: Tensor | None
 
 
 class ConvCall(NamedTuple):
@@ -84,11 +82,6 @@ def _dtypes(*tensors: Tensor | None) -> Hashable:
     return tuple([None if tensor is None else tensor.dtype for tensor in tensors])
 
 
-def _ops_variant(x: Tensor, ops: PixelOps) -> Hashable:
-    operands = _dtypes(x, ops.residual, ops.bias, ops.gain, ops.offset, ops.scale, ops.shift)
-    return x.shape[1], operands, ops.norm, ops.groups, ops.silu, ops.upsample
-
-
 def _once(device: torch.device, name: str, variant: Hashable, check: Callable[[], None]) -> None:
     def checked() -> None:
         with lasting_allocations():
@@ -98,41 +91,24 @@ def _once(device: torch.device, name: str, variant: Hashable, check: Callable[[]
         device_state(device).check_once(name, variant, checked)
 
 
-def _values(picture: Tensor | Int8Pixels) -> Tensor:
-    return picture.codes * picture.scale if isinstance(picture, Int8Pixels) else picture
-
-
 def check_pass(call: PassCall) -> None:
     """Raise if the pixel pass fails, or is wrong, on calls like this one. The call's own tensors are not changed."""
-    x, ops, out, border, total, tail = call
+    x, ops, out, border = call
 
-    def results(run: Callable[..., None]) -> list[Tensor]:
+    def result(run: Callable[..., None]) -> Tensor:
         probe = Probe(x.device)
         shape = (_BATCH, x.shape[1], _FRAMES, _HEIGHT + max(border[2:4]), _WIDTH + max(border[:2]))
-        padded, inner = passed_shape(shape, ops, border), passed_shape(shape, ops)
+        padded = passed_shape(shape, ops, border)
         target = probe.picture(padded, out.dtype) if isinstance(out, Tensor) else empty_int8_pixels(padded, x.device)
-        extras = probe.picture_like(total, shape), probe.picture_like(tail, (*inner[:2], 1, *inner[3:]))
-        run(probe.picture(shape, x.dtype), probe.ops(ops, shape), target, border, *extras)
-        return [_values(result) for result in (target, *extras) if result is not None]
+        run(probe.picture(shape, x.dtype), probe.ops(ops, shape), target, border)
+        return target if isinstance(target, Tensor) else target.codes * target.scale
 
     def check() -> None:
-        for result, truth in zip(results(triton_ops().pixel_pass), results(conv_torch.pixel_pass), strict=True):
-            require_close(result, truth, _TOLERANCE)
+        require_close(result(triton_ops().pixel_pass), result(conv_torch.pixel_pass), _TOLERANCE)
 
-    outputs = _dtypes(out if isinstance(out, Tensor) else None, total, tail)
-    _once(x.device, PASS, (_ops_variant(x, ops), outputs, border), check)
-
-
-def check_statistics(x: Tensor, ops: PixelOps) -> None:
-    """As `check_pass`, for a group norm's statistics alone."""
-
-    def check() -> None:
-        probe, shape = Probe(x.device), (_BATCH, x.shape[1], _FRAMES, _HEIGHT, _WIDTH)
-        args = probe.picture(shape, x.dtype), probe.ops(ops, shape)
-        result, truth = triton_ops().group_norm_affine(*args), conv_torch.group_norm_affine(*args)
-        require_close(torch.stack(result), torch.stack(truth), _TOLERANCE)
-
-    _once(x.device, PASS, _ops_variant(x, ops), check)
+    floats = out if isinstance(out, Tensor) else None
+    dtypes = _dtypes(x, floats, ops.residual, ops.bias, ops.gain, ops.offset, ops.scale, ops.shift)
+    _once(x.device, PASS, (x.shape[1], dtypes, ops.norm, ops.groups, ops.silu, ops.upsample, border), check)
 
 
 def check_conv(call: ConvCall, tile: Tile) -> None:

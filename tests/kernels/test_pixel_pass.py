@@ -18,6 +18,7 @@ from comfyui_octavo.kernels.reference import conv_torch
 from support import DEVICE, snr
 from support.kernels import DTYPES, gpu, randn, triton_ops
 
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp2")  # the interpreter's, in SiLU
 both_ops = pytest.mark.parametrize("ops", [triton_ops, conv_torch], ids=["triton", "torch"])
 LEAST_SNR = {torch.float32: 110, torch.float16: 66, torch.bfloat16: 48}
 
@@ -34,12 +35,10 @@ def blank(shape, dtype=torch.float32):
 
 
 def exact(x, work, border=NO_BORDER):
-    """The sum, the result, and the result with its border."""
-
     def vector(values, absent):
         return absent if values is None else values.double().reshape(-1, x.shape[1], 1, 1, 1)
 
-    y = total = x.double() + vector(work.bias, 0) + (0 if work.residual is None else work.residual.double())
+    y = x.double() + vector(work.bias, 0) + (0 if work.residual is None else work.residual.double())
     if work.norm == "group":
         y = F.group_norm(y.contiguous(), work.groups, eps=work.eps)
     elif work.norm == "l2":
@@ -49,7 +48,7 @@ def exact(x, work, border=NO_BORDER):
     y = y * work.factor * vector(work.gain, 1) + vector(work.offset, 0)
     y = y * (1 + vector(work.scale, 0)) + vector(work.shift, 0)
     y = F.interpolate(F.silu(y) if work.silu else y, scale_factor=work.upsample)
-    return total, y, F.pad(y, (*border[:4], 0, 0), "constant" if border.mode == "zeros" else border.mode)
+    return F.pad(y, (*border[:4], 0, 0), "constant" if border.mode == "zeros" else border.mode)
 
 
 def everything(x, norm, **more):
@@ -71,10 +70,17 @@ def unrotated(pixels):
 @pytest.mark.parametrize(("norm", "channels"), [("group", 320), ("l2", 96), ("rms", 3), ("layer", 224), (None, 20)])
 def test_every_operation(ops, dtype, norm, channels):
     x = picture(2, channels, 2, 3, 5, dtype=dtype)
-    work, out, total = everything(x, norm), blank(x.shape, dtype), blank(x.shape, dtype)
-    ops.pixel_pass(x, work, out, NO_BORDER, total, None)
-    true_total, truth, _ = exact(x, work)
-    assert min(snr(out, truth), snr(total, true_total)) > LEAST_SNR[dtype]
+    work, out = everything(x, norm), blank(x.shape, dtype)
+    ops.pixel_pass(x, work, out, NO_BORDER)
+    assert snr(out, exact(x, work)) > LEAST_SNR[dtype]
+
+
+@pytest.mark.parametrize("name", ["bias", "residual", "factor", "gain", "offset", "scale", "shift", "silu"])
+def test_each_operation_alone(name):
+    x, out = picture(2, 32, 1, 2, 3), blank((2, 32, 1, 2, 3))
+    work = PixelOps(**{name: getattr(everything(x, None), name)})
+    triton_ops.pixel_pass(x, work, out, NO_BORDER)
+    assert snr(out, exact(x, work)) > 110
 
 
 @both_ops
@@ -83,11 +89,10 @@ def test_every_operation(ops, dtype, norm, channels):
 def test_a_border_and_upsampling_into_later_frames_of_a_buffer(ops, mode, upsample):
     x, border = picture(2, 32, 3, 4, 7)[:, :, 1:], Border(1, 2, 3, 0, mode)
     work = everything(x, "rms", upsample=upsample)
-    true_total, inner, truth = exact(x, work, border)
+    truth = exact(x, work, border)
     buffer = blank((2, 32, truth.shape[2] + 2, *truth.shape[3:]))
-    total, tail = blank(x.shape), blank(inner[:, :, 1:].shape)
-    ops.pixel_pass(x, work, buffer[:, :, 2:], border, total, tail)
-    assert min(snr(buffer[:, :, 2:], truth), snr(total, true_total), snr(tail, inner[:, :, 1:])) > 110
+    ops.pixel_pass(x, work, buffer[:, :, 2:], border)
+    assert snr(buffer[:, :, 2:], truth) > 110
     assert buffer[:, :, :2].isnan().all()
 
 
@@ -99,8 +104,8 @@ def test_int8_is_as_fine_for_a_dim_pixel_as_for_a_bright_one(ops, channels, mode
     x, border, work = picture(2, channels, 1, 2, 3), Border(1, 1, 1, 1, mode), PixelOps(upsample=(1, 1, 2))
     x *= torch.logspace(-6, 6, 3, device=DEVICE)  # beyond float16 at both ends
     out = empty_int8_pixels(passed_shape(x.shape, work, border), DEVICE)
-    ops.pixel_pass(x, work, out, border, None, None)
-    truth = exact(x, work, border)[2]
+    ops.pixel_pass(x, work, out, border)
+    truth = exact(x, work, border)
     assert ((unrotated(out) - truth).norm(dim=1) <= 0.016 * truth.norm(dim=1)).all()
     assert torch.equal(out.codes.abs().amax(1) == 127, truth.any(1))
 
@@ -109,7 +114,7 @@ def test_int8_is_as_fine_for_a_dim_pixel_as_for_a_bright_one(ops, channels, mode
 def test_a_nan_reaches_its_own_pixels_scale(ops):
     x, out = picture(1, 96, 1, 2, 3), empty_int8_pixels((1, 96, 1, 2, 3), DEVICE)
     x[0, 40, 0, 1, 1] = torch.nan
-    ops.pixel_pass(x, PixelOps(), out, NO_BORDER, None, None)
+    ops.pixel_pass(x, PixelOps(), out, NO_BORDER)
     assert out.scale.isnan().flatten().tolist() == [False] * 4 + [True, False]
 
 
@@ -128,10 +133,10 @@ def test_a_nan_reaches_its_own_pixels_scale(ops):
 def test_any_strides_and_in_place(norm, arranged):
     x = picture(2, 32, 2, 3, 5)
     work = everything(x, norm)
-    true_total, truth, _ = exact(x, work)
+    truth = exact(x, work)
     x, residual = arranged(x), arranged(work.residual)
-    triton_ops.pixel_pass(x, work._replace(residual=residual), x, NO_BORDER, residual, None)
-    assert min(snr(x, truth), snr(residual, true_total)) > 110
+    triton_ops.pixel_pass(x, work._replace(residual=residual), x, NO_BORDER)
+    assert snr(x, truth) > 110
 
 
 @both_ops
@@ -139,16 +144,18 @@ def test_any_strides_and_in_place(norm, arranged):
 def test_group_statistics_survive_a_large_mean_in_float16(ops, sides):
     x = (randn(2, *sides, 96) * 64 + 30000).half().movedim(-1, 1)
     work = PixelOps(norm="group", groups=8, eps=1e-6)
-    gain, offset = (vector.double()[..., None, None, None] for vector in ops.group_norm_affine(x, work))
-    assert snr(x * gain + offset, exact(x, work)[1]) > 70
+    out = blank(x.shape)
+    ops.pixel_pass(x, work, out, NO_BORDER)
+    assert snr(out, exact(x, work)) > 70
 
 
 @gpu
 def test_group_statistics_of_a_large_picture_are_the_same_each_time():
-    x, work = picture(1, 128, 1, 1000, 700, dtype=torch.bfloat16), PixelOps(norm="group", groups=32, eps=1e-6)
-    first, *others = (torch.stack(triton_ops.group_norm_affine(x, work)) for _ in range(4))
-    assert all(torch.equal(first, other) for other in others)
-    assert snr(first, torch.stack(conv_torch.group_norm_affine(x, work))) > 100
+    x, work = picture(1, 128, 1, 500, 700, dtype=torch.bfloat16), PixelOps(norm="group", groups=32, eps=1e-6)
+    first, second = blank(x.shape), blank(x.shape)
+    for out in (first, second):
+        triton_ops.pixel_pass(x, work, out, NO_BORDER)
+    assert torch.equal(first, second) and snr(first, exact(x, work)) > 100
 
 
 @gpu
@@ -156,5 +163,5 @@ def test_a_picture_of_more_than_two_billion_values():
     frame = picture(1, 128, 1, 256, 256, dtype=torch.bfloat16)
     x, work = frame.expand(-1, -1, 258, -1, -1), PixelOps(norm="group", groups=32, silu=True)
     x = empty_pixels(x.shape, x.dtype, DEVICE).copy_(x)
-    triton_ops.pixel_pass(x, work, x, NO_BORDER, None, None)
-    assert snr(x[:, :, -1:], exact(frame, work)[1]) > 48
+    triton_ops.pixel_pass(x, work, x, NO_BORDER)
+    assert snr(x[:, :, -1:], exact(frame, work)) > 48

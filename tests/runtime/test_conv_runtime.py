@@ -46,14 +46,6 @@ def test_a_float_convolution_is_torchs_in_channels_last(taps, dtype):
     assert snr(result, 2 * truth) > 55 and result.movedim(1, -1).is_contiguous()
 
 
-def test_a_group_norm_as_gains_and_offsets(state):
-    x, bias, gain, offset = randn(2, 12, 3, 5), randn(2, 12), randn(12), randn(12)
-    gains, offsets = (part[..., None, None] for part in conv.group_norm_affine(x, bias, 3, gain, offset, 0.1))
-    x = x + bias[..., None, None]
-    assert snr(x * gains + offsets, F.group_norm(x, 3, gain, offset, 0.1)) > 110
-    assert not state.failures
-
-
 @pytest.mark.parametrize(("kernel", "operand"), [("pixel_pass", 1), ("conv_int8", 3)])
 def test_a_wrong_kernel_is_caught_before_it_is_used(kernel, operand, state, monkeypatch, caplog):
     real = getattr(triton_ops, kernel)

@@ -190,9 +190,9 @@ def conv_calls(gpu):
     x, vector, border = picture(96), empty(96), Border(1, 1, 1, 1, "reflect")
     work = PixelOps(vector, x, "layer", 1e-6, 32, 2.0, vector, vector, vector, vector, True)
     codes = empty_int8_pixels(passed_shape(x.shape, work, border), "meta")
-    yield "float", "pixel pass to int8", partial(ops.pixel_pass, x, work, codes, border, x, x)
+    yield "float", "pixel pass to int8", partial(ops.pixel_pass, x, work, codes, border)
     if gpu.arch in ("sm_90", "gfx1100"):
-        yield None, "group norm", partial(ops.pixel_pass, x, work._replace(norm="group"), x, Border(), x, None)
+        yield None, "group norm", partial(ops.pixel_pass, x, work._replace(norm="group"), x, Border())
 
 
 def compile_indexed_dot(gpu):
