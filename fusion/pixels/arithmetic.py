@@ -55,14 +55,14 @@ def _group_norm(
     if is_pending(x) and len(list(spans(work.slots(x)))) > 1:
         work.settle(x, work.slots(x))
     fields = {"groups": num_groups, "eps": eps, "gain": kept(weight, x.shape[1]), "offset": kept(bias, x.shape[1])}
-    return work.apply(x, lambda recipe: recipe.then("offset", norm="group", **fields))
+    return work.apply(x, lambda recipe: recipe.then(norm="group", **fields))
 
 
 @rule(F.normalize)
 def _normalize(work: Work, x: Tensor, p: float = 2, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Tensor | None:
     if not work.is_picture(x) or p != 2 or not is_axis(x, dim, 1) or out is not None:
         return None
-    return work.apply(x, lambda recipe: recipe.then("norm", norm="l2", eps=eps))
+    return work.apply(x, lambda recipe: recipe.then(norm="l2", eps=eps))
 
 
 class _Statistic(Promise):
@@ -91,7 +91,7 @@ class _Statistic(Promise):
         if x is not self.source or is_pending(x) != self.was_pending:
             return False
         if not self.was_pending:
-            return work.memory.is_shared(self.slots[0].frame.buffer)
+            return self.slots[0].frame.buffer.is_shared
         pairs = zip(work.slots(x), self.slots, strict=True)
         return all(now.frame is then.frame and now.recipe is then.recipe for now, then in pairs)
 
@@ -125,7 +125,7 @@ def _sqrt(work: Work, x: Any) -> Tensor | None:
 def _divide(work: Work, x: Tensor, other: Any) -> Tensor | None:
     if not _is_at(other, "root") or not other.is_of(work, x):
         return None
-    return work.apply(x, lambda recipe: recipe.then("norm", norm="rms", eps=other.eps))
+    return work.apply(x, lambda recipe: recipe.then(norm="rms", eps=other.eps))
 
 
 # Arithmetic
@@ -133,14 +133,14 @@ def _divide(work: Work, x: Tensor, other: Any) -> Tensor | None:
 
 @rule(F.silu)
 def _silu(work: Work, x: Tensor, inplace: bool = False) -> Tensor | None:
-    return work.apply(x, lambda recipe: recipe.then("silu", silu=True), inplace) if is_pending(x) else None
+    return work.apply(x, lambda recipe: recipe.then(silu=True), inplace) if is_pending(x) else None
 
 
 def _multiplied(work: Work, x: Tensor, other: Any, in_place: bool) -> Tensor | None:
     if not is_pending(x):
         return None
     if type(other) in (int, float):
-        return work.apply(x, lambda recipe: recipe.then("factor", factor=float(other)), in_place)
+        return work.apply(x, lambda recipe: recipe.then(factor=float(other)), in_place)
     vector = _per_channel(x, other)
     return None if vector is None else work.apply(x, lambda recipe: recipe.times(vector), in_place)
 
@@ -174,7 +174,7 @@ def _added(work: Work, x: Any, other: Any, in_place: bool) -> Tensor | None:
     if not is_pending(x):
         return None
     if type(other) in (int, float):
-        return work.apply(x, lambda recipe: recipe, in_place) if other == 0 else None
+        return _clone(work, x) if other == 0 and not in_place else None
     if work.is_picture(other) and other.shape == x.shape and other.dtype == x.dtype:
         total = _sum(work, x, other)
         if in_place:

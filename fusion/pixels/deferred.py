@@ -1,5 +1,6 @@
 """Tensors whose values have not been computed yet, and computing them."""
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -45,12 +46,9 @@ def _continues(before: Slot, slot: Slot) -> bool:
 
 def spans(*lists: Sequence[Slot]) -> Iterator[tuple[int, int]]:
     """The start and stop of each range that is one run in all of these lists."""
-    start, count = 0, len(lists[0])
-    for stop in range(1, count):
-        if not all(_continues(slots[stop - 1], slots[stop]) for slots in lists):
-            yield start, stop
-            start = stop
-    yield start, count
+    count = len(lists[0])
+    breaks = {index for slots in lists for index in range(1, count) if not _continues(slots[index - 1], slots[index])}
+    return itertools.pairwise((0, *sorted(breaks), count))
 
 
 def run_of(slots: Sequence[Slot], start: int, stop: int) -> Run:
@@ -95,7 +93,7 @@ class Picture:
     __slots__ = ("__weakref__", "first", "slots", "tensor", "work")
 
     def __init__(self, work: "Work", slots: list[Slot]) -> None:
-        self.work, self.slots = work, [weakref.ref(slot) for slot in slots]
+        self.work, self.slots = work, list(map(weakref.ref, slots))
         self.tensor: Tensor | None = None
         self.first = 0  # the slot at which `tensor` starts
 
@@ -185,7 +183,7 @@ class Work:
         alive = {index: slot for index, ref in enumerate(picture.slots) if (slot := ref()) is not None}
         first, last = min(alive), max(alive)
         parts = runs([alive.get(index, alive[first]) for index in range(first, last + 1)])  # any frame fills a gap
-        if len(parts) == 1 and parts[0].recipe is PLAIN and not self.memory.is_shared(parts[0].buffer):
+        if len(parts) == 1 and parts[0].recipe is PLAIN and not parts[0].buffer.is_shared:
             tensor = parts[0].x
             self.memory.share(parts[0].buffer)
         else:
@@ -200,15 +198,19 @@ class Work:
     ) -> Deferred:
         """Defer one more operator, whose result has this shape or that of `x`. In place, `x` must be pending."""
         slots = self.slots(x)
-        recipes = {id(slot.recipe): slot.recipe for slot in slots}
-        changed = {key: change(recipe) for key, recipe in recipes.items()}
-        if None in changed.values():
-            self.settle(x, slots)
-            changed = {id(PLAIN): change(PLAIN)}
-        results = slots if in_place else copies(slots)
-        for slot in results:
-            slot.recipe = changed[id(slot.recipe)]  # type: ignore[assignment]
-        return x if in_place else self.defer(x, shape or x.shape, results)
+        results, before, after = [], None, None
+        for slot in slots:
+            if slot.recipe is not before:  # adjacent slots keep one recipe, and so stay one run
+                before, after = slot.recipe, change(slot.recipe)
+            if after is None:
+                self.settle(x, slots)
+                return self.apply(x, change, in_place, shape)
+            results.append(Slot(slot.frame, after))
+        if not in_place:
+            return self.defer(x, shape or x.shape, results)
+        for slot, result in zip(slots, results, strict=True):
+            slot.recipe = result.recipe
+        return x
 
     def separable(self, x: Tensor) -> list[Slot]:
         """A picture's slots, each of which can be computed alone. Under a group norm they could not."""

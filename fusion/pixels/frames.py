@@ -15,12 +15,13 @@ def _address(tensor: Tensor) -> int:
 class Buffer:
     """A tensor whose values stay as they are while any of its frames is alive."""
 
-    __slots__ = ("__weakref__", "frames", "most_to_copy", "tensor")
-    frames: "weakref.WeakSet[Frame]"
-    most_to_copy: int  # with so few frames alive, at least half of its memory is dead
+    __slots__ = ("__weakref__", "alive", "frames", "is_shared", "most_to_copy", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+        self.tensor, self.alive = tensor, tensor.shape[2]
+        self.frames: list[weakref.ref[Frame]] = []
+        self.most_to_copy = 0  # with so few frames alive, at least half of its memory is dead
+        self.is_shared = False  # the network can write to it
 
 
 class Frame:
@@ -31,22 +32,25 @@ class Frame:
     def __init__(self, buffer: Buffer, index: int) -> None:
         self.buffer, self.index = buffer, index
 
+    def __del__(self) -> None:
+        self.buffer.alive -= 1
+
 
 class Memory:
     """One call's buffers. Those that the network can also reach are copied before it writes to them."""
 
     def __init__(self) -> None:
-        self._shared: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._divisible: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._shared: list[weakref.ref[Buffer]] = []
+        self._divisible: list[weakref.ref[Buffer]] = []
 
     def own(self, tensor: Tensor) -> list[Frame]:
         """The frames of a tensor that nothing else refers to."""
-        buffer, count = Buffer(tensor), tensor.shape[2]
-        frames = [Frame(buffer, index) for index in range(count)]
-        buffer.most_to_copy = tensor.untyped_storage().nbytes() * count // (2 * tensor.nbytes)
+        buffer = Buffer(tensor)
+        frames = [Frame(buffer, index) for index in range(buffer.alive)]
+        buffer.most_to_copy = tensor.untyped_storage().nbytes() * buffer.alive // (2 * tensor.nbytes)
         if buffer.most_to_copy:
-            buffer.frames = weakref.WeakSet(frames)
-            self._divisible.add(buffer)
+            buffer.frames = list(map(weakref.ref, frames))
+            self._divisible.append(weakref.ref(buffer))
         return frames
 
     def borrow(self, tensor: Tensor) -> list[Frame]:
@@ -56,32 +60,34 @@ class Memory:
         return frames
 
     def share(self, buffer: Buffer) -> None:
-        self._shared.add(buffer)
-
-    def is_shared(self, buffer: Buffer) -> bool:
-        return buffer in self._shared
+        buffer.is_shared = True
+        self._shared.append(weakref.ref(buffer))
 
     def before_write(self, tensor: Tensor) -> None:
-        for buffer in list(self._shared):
-            if _address(buffer.tensor) == _address(tensor):
-                buffer.tensor = buffer.tensor.clone()
-                self._shared.remove(buffer)
+        self._shared, address = [ref for ref in self._shared if ref()], _address(tensor)
+        for ref in self._shared:
+            if (buffer := ref()) and buffer.is_shared and _address(buffer.tensor) == address:
+                buffer.tensor, buffer.is_shared = buffer.tensor.clone(), False
 
     def compact(self, in_use: Collection[Buffer]) -> None:
         """Free the buffers that are mostly dead, as one is when only a causal convolution's cache refers to it."""
-        for buffer in list(self._divisible):
-            if 0 < len(buffer.frames) <= buffer.most_to_copy and buffer not in in_use:
-                self._move(sorted(buffer.frames, key=lambda frame: frame.index))
+        self._divisible = [ref for ref in self._divisible if ref()]
+        for ref in self._divisible:
+            if (buffer := ref()) and 0 < buffer.alive <= buffer.most_to_copy and buffer not in in_use:
+                _move(buffer)
 
-    def _move(self, frames: list[Frame]) -> None:
-        source, first = frames[0].buffer.tensor, frames[0].index
-        batch, channels, _, height, width = source.shape
-        copy = empty_pixels((batch, channels, len(frames), height, width), source.dtype, source.device)
-        if frames[-1].index - first < len(frames):
-            copy.copy_(source.narrow(2, first, len(frames)))
-        else:
-            for index, frame in enumerate(frames):
-                copy[:, :, index] = source[:, :, frame.index]
-        buffer = Buffer(copy)
+
+def _move(buffer: Buffer) -> None:
+    """Give the frames that are alive a buffer of their own."""
+    frames = [frame for ref in buffer.frames if (frame := ref())]
+    source, first, buffer.alive = buffer.tensor, frames[0].index, 0
+    batch, channels, _, height, width = source.shape
+    copy = empty_pixels((batch, channels, len(frames), height, width), source.dtype, source.device)
+    if frames[-1].index - first < len(frames):
+        copy.copy_(source.narrow(2, first, len(frames)))
+    else:
         for index, frame in enumerate(frames):
-            frame.buffer, frame.index = buffer, index
+            copy[:, :, index] = source[:, :, frame.index]
+    smaller = Buffer(copy)
+    for index, frame in enumerate(frames):
+        frame.buffer, frame.index = smaller, index

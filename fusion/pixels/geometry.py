@@ -40,7 +40,7 @@ def _interpolate(
     asked, doubling = (scale_factor, factors) if size is None else (size, sides)
     if (tuple(asked) if isinstance(asked, Sequence) else (asked,) * len(sides)) != doubling:
         return None
-    return work.apply(x, lambda recipe: recipe.then("upsample", upsample=(1, 2, 2)), shape=(*x.shape[:2], *sides))
+    return work.apply(x, lambda recipe: recipe.then(upsample=(1, 2, 2)), shape=(*x.shape[:2], *sides))
 
 
 @rule(F.pad)

@@ -17,24 +17,27 @@ class Recipe(NamedTuple):
     border: Border = NO_BORDER
     rank: int = 0  # of the last operator
 
+    @staticmethod
+    def of_bias(bias: Tensor | None) -> "Recipe":
+        return Recipe(PixelOps(bias), NO_BORDER, _RANKS["bias"])
+
     def has_room_for(self, name: str) -> bool:
         return self.rank < _RANKS[name]
 
-    def then(self, last: str, **fields: Any) -> "Recipe | None":
-        """With these fields of `PixelOps`, of which `last` comes last."""
-        if not self.has_room_for(min((name for name in fields if name in _RANKS), key=_RANKS.__getitem__)):
-            return None
-        return Recipe(self.ops._replace(**fields), self.border, _RANKS[last])
+    def then(self, **fields: Any) -> "Recipe | None":
+        """With these fields of `PixelOps`."""
+        ranks = [_RANKS[name] for name in fields if name in _RANKS]
+        return Recipe(self.ops._replace(**fields), self.border, max(ranks)) if self.rank < min(ranks) else None
 
     def times(self, vector: Tensor) -> "Recipe | None":
         if self.has_room_for("gain"):
-            return self.then("gain", gain=vector)
-        return self.then("scale", scale=vector.float() - 1)
+            return self.then(gain=vector)
+        return self.then(scale=vector.float() - 1)
 
     def plus(self, vector: Tensor) -> "Recipe | None":
         if self.has_room_for("norm"):
-            return PLAIN.then("bias", bias=summed(self.ops.bias, vector))
-        return self.then("offset", offset=vector) or self.then("shift", shift=vector)
+            return Recipe.of_bias(summed(self.ops.bias, vector))
+        return self.then(offset=vector) or self.then(shift=vector)
 
     def padded(self, border: Border) -> "Recipe | None":
         return Recipe(self.ops, border, _RANKS["border"]) if self.has_room_for("border") else None
