@@ -25,7 +25,13 @@ class Spec:
 
 
 @triton.jit
-def _four(
+def rounded_value(level: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The int8 that a level stands for in a group with this scale."""
+    return to_int8(tl.minimum(tl.maximum(level * scale, -127.0), 127.0))
+
+
+@triton.jit
+def four_values(
     nibbles: tl.tensor, top_bits: tl.tensor, scale: tl.tensor, codebook: tl.tensor, FIRST: tl.constexpr
 ) -> tl.tensor:
     """Four of a word's columns, from FIRST on, as the bytes of a uint32."""
@@ -37,8 +43,7 @@ def _four(
             level = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 32)
         else:
             level = tl.load(codebook + code)
-        value = to_int8(tl.minimum(tl.maximum(level * scale, -127.0), 127.0))
-        four |= value.to(tl.uint8, bitcast=True).to(tl.uint32) << (8 * (column - FIRST))
+        four |= rounded_value(level, scale).to(tl.uint8, bitcast=True).to(tl.uint32) << (8 * (column - FIRST))
     return four
 
 
@@ -69,7 +74,8 @@ def octavo_unpack_narrow(
         row = first_row + i
         nibbles, top_bits, stored_scale = loaded[i]
         factor = decode(stored_scale, False).to(tl.float32)
-        low, high = _four(nibbles, top_bits, factor, codebook, 0), _four(nibbles, top_bits, factor, codebook, 4)
+        low = four_values(nibbles, top_bits, factor, codebook, 0)
+        high = four_values(nibbles, top_bits, factor, codebook, 4)
         eight = low.to(tl.uint64) | (high.to(tl.uint64) << 32)
         tl.store(out.to(tl.pointer_type(tl.uint64)) + row * S.words + word, eight, (row < n) & (word < S.words))
 
