@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .gguf_types import BLOCK_TYPES
+
 E4M3 = torch.uint8
 """The dtype that carries e4m3 codes."""
 
@@ -26,6 +28,9 @@ NVFP4_HEADER = 16
 
 MOST_OPERANDS = 5
 """The most tensors that the operations of one prologue may read, besides its input and its head."""
+
+WIDEST_GEMV = 1 << 15
+"""The most input features that the GEMV takes."""
 
 NORMS = ("layer_norm", "rms_norm")
 
@@ -49,6 +54,47 @@ class WeightScale(NamedTuple):
     def width(self, codes: Tensor) -> int:
         """K."""
         return codes.shape[1] * (2 if self.kind == "nvfp4" else 1)
+
+
+class StoredWeight(NamedTuple):
+    """A weight [N, K] in the bytes that it is kept in, for the GEMV. Its values are codes times both kinds of scale."""
+
+    layout: str
+    """It is "plain" for a code to an element: int8, e4m3 as uint8, e5m2 or a 16-bit float. Otherwise it is "mx",
+    "nvfp4", "w4a8", "w6a8", or the name of a GGUF type."""
+    codes: Tensor  # [N or more, a row's elements or more]
+    shape: tuple[int, int]
+    scale: Tensor | None = None  # float32: one, or one a row
+    block_scales: Tensor | None = None  # swizzled for "mx"; [N, blocks] for "nvfp4", "w4a8" and "w6a8"
+    codebook: Tensor | None = None  # float32 [16], for "w4a8"
+    rotation: int = 0  # the group that its rows are rotated in, as the input then has to be
+
+    @classmethod
+    def of(cls, codes: Tensor, scale: WeightScale) -> "StoredWeight":
+        """From what the weight-only GEMM takes."""
+        shape = (len(codes), scale.width(codes))
+        if scale.kind == "nvfp4":
+            blocks = scale.values[NVFP4_HEADER:].view(len(codes), -1)
+            return cls("nvfp4", codes, shape, scale.values[:4].view(torch.float32), blocks)
+        if scale.kind == "mx":
+            return cls("mx", codes, shape, None, scale.values)
+        return cls("plain", codes, shape, scale.values)
+
+    @property
+    def bits(self) -> int:
+        """The width of a code."""
+        if self.layout in BLOCK_TYPES:
+            return BLOCK_TYPES[self.layout].bits
+        return {"nvfp4": 4, "w4a8": 4, "w6a8": 6}.get(self.layout, 8 * self.codes.element_size())
+
+    @property
+    def fits_gemv(self) -> bool:
+        """Whether its rows are whole runs of columns, in whole blocks and words, and short enough for registers."""
+        if self.layout in BLOCK_TYPES:
+            is_whole = self.shape[1] % BLOCK_TYPES[self.layout].values == 0
+        else:
+            is_whole = self.shape[1] % 16 == 0 and self.codes.stride(0) % 4 == 0
+        return is_whole and self.shape[1] <= WIDEST_GEMV
 
 
 class RowOp(NamedTuple):

@@ -10,6 +10,7 @@ from .gemm.finish import finish_product
 from .gemm.product import gemm
 from .gemm.project_down import project_down
 from .gemm.weight_only import weight_only_gemm
+from .gemv.product import gemv
 from .quantize.mxfp8 import dequantize_mx, quantize_mx
 from .quantize.rows import quantize_rows, transform_rows
 from .quantize.tensor import quantize_tensor
@@ -26,6 +27,7 @@ __all__ = [
     "dequantize_rows",
     "finish_product",
     "gemm",
+    "gemv",
     "norm_rope",
     "pixel_pass",
     "project_down",

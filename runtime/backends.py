@@ -30,6 +30,8 @@ class Backend(NamedTuple):
     product: Callable[[Activations, Call], Tensor]
     kernel: str | None = None
     """Which of our Triton GEMMs the product launches, if any."""
+    fused: Callable[[Call], Tensor] | None = None
+    """Both stages in one kernel, for a call that has no head and does not overwrite its input."""
 
     def unsupported_reason(self, gpu: Gpu) -> str | None:
         return next(filter(None, (need(gpu) for need in self.needs)), None)
@@ -60,13 +62,16 @@ class Backend(NamedTuple):
             ops = triton_ops() if triton in self.needs else torch_ops
             group = self.rotation(weight.format)
             return Activations(*ops.quantize_rows(x, dtype, group, weight.smooth, prologue, out))
-        if out is None and not prologue.ops and prologue.head is None and x.dtype == call.dtype:
+        is_ready = not prologue.ops and prologue.head is None and x.dtype == call.dtype
+        if out is None and is_ready and not (self.fused and call.overwrites_its_input):
             return Activations(x, None)
         values = x.new_empty((len(x), weight.shape[1]), dtype=call.dtype) if out is None else out.values
         return Activations(quantizer_ops(x.device).transform_rows(x, prologue, values), None)
 
     def run(self, call: Call) -> Tensor:
         """Both stages."""
+        if self.fused is not None and call.prologue.head is None and not call.overwrites_its_input:
+            return self.fused(call)
         return self.product(self.prepare(call), call)
 
 
@@ -93,6 +98,7 @@ BACKENDS = {
     "torch_int8":         Backend("torch int8", (), "8-bit", products.reference_gemm),
     "scaled_mm_blocks":   Backend("native MXFP8 through torch's scaled_mm, unfused", (block_scales,), "plain", products.block_scaled_mm),
     "scaled_mm_rows":     Backend("fp8 through torch's scaled_mm", (fp8, kitchen), "plain", products.row_scaled_mm),
+    "triton_gemv":        Backend("Triton GEMV", (triton,), "plain", products.gemv, "gemv", products.fused_gemv),
     "triton_weight_only": Backend("Triton weight-only GEMM", (triton,), "16-bit", products.weight_only_gemm, "weight_only"),
     "torch_weight_only":  Backend("torch weight-only", (), "float32", products.reference_weight_only_gemm),
 }
@@ -100,6 +106,9 @@ BACKENDS = {
 
 WEIGHT_ONLY_BACKENDS = ("triton_weight_only", "torch_weight_only")
 """They run any format, and end every format's list."""
+
+GEMV = "triton_gemv"
+"""It takes the calls of very few rows from "triton_weight_only"."""
 
 DECODED = {
     "triton_weight_only": Backend("Triton weight-only GEMM", (triton,), "plain", products.decoded_gemm),

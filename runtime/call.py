@@ -10,6 +10,12 @@ from ..quant.formats import Weight
 from .lora import Lora
 
 
+def _end(matrix: Tensor) -> int:
+    """The address after a matrix's last element."""
+    last = sum((size - 1) * stride for size, stride in zip(matrix.shape, matrix.stride(), strict=True))
+    return matrix.data_ptr() + (last + 1) * matrix.element_size()
+
+
 class Call(NamedTuple):
     """`epilogue(prologue(x) @ (weight + lora).T)` for a matrix x [M, K], computed and returned in `dtype`."""
 
@@ -19,6 +25,14 @@ class Call(NamedTuple):
     lora: Lora | None = None
     prologue: Prologue = NO_PROLOGUE
     epilogue: Epilogue = NO_EPILOGUE
+
+    @property
+    def overwrites_its_input(self) -> bool:
+        """Whether the output may lie where x or an operand of the prologue does."""
+        out, inputs = self.epilogue.out, (self.x, *(op.operand for op in self.prologue.ops))
+        if out is None or out.is_meta:
+            return False
+        return any(each.data_ptr() < _end(out) and out.data_ptr() < _end(each) for each in inputs if each is not None)
 
 
 class Activations(NamedTuple):

@@ -18,6 +18,7 @@ from .lora import Lora
 
 _REFERENCE = BACKENDS[WEIGHT_ONLY_BACKENDS[-1]]
 _PROBE_ROWS = (512, 2048, 4608, 8192)
+_MOST_OUTPUTS = 1 << 15
 _COMPARED = 32  # rows at each end of the probe
 _TOLERANCE = {torch.int8: 0.04, torch.uint8: 0.07}  # twice what quantizing the made-up activations costs, and more
 
@@ -29,11 +30,11 @@ def product_rows(call: Call) -> int:
 
 def tiles_for(backend: Backend, call: Call, rows: int) -> frozenset[Tile]:
     (n, k), device = call.weight.shape, call.x.device
-    if backend.kernel is None:
+    if backend.kernel in (None, "gemv"):  # the GEMV's tile depends only on the weight
         return frozenset()
     if backend.kernel == "weight_only":
         is_4bit = call.weight.format.scale_kind == "nvfp4"
-        return frozenset([choose_weight_only_tile(device, rows, n, call.lora is not None, is_4bit)])
+        return frozenset([choose_weight_only_tile(device, rows, n, is_4bit)])
     kernel = "pointer" if n % 8 else backend.kernel
     return frozenset(span.tile for span in choose_tiles(device, kernel, rows, n, k, call.dtype.itemsize))
 
@@ -131,9 +132,21 @@ def timing_probe(call: Call, rows: int) -> Callable[[Backend], Callable[[], Tens
     return lambda backend: partial(replay.ReplayCache().run, _tensors(whole), partial(backend.run, whole))
 
 
+def _with_few_outputs(call: Call) -> Call:
+    """The GEMV is the same kernel for any number of outputs, and the reference for a vocabulary's takes gigabytes."""
+    weight, some = call.weight, slice(_MOST_OUTPUTS // 32)
+    generator = torch.Generator(call.x.device).manual_seed(0)
+    values = torch.randn((some.stop, weight.shape[1]), generator=generator, device=call.x.device)
+    made_up = weight.format.example(values * weight.shape[1] ** -0.5)._replace(smooth=weight.smooth)
+    lora = call.lora and Lora(call.lora.down, *(part[some] for part in call.lora.tensors[1:]))
+    return call._replace(weight=made_up, lora=lora, epilogue=call.epilogue.columns(some))
+
+
 @lasting_allocations()
 def check(backend: Backend, call: Call) -> None:
     """Raise if the back end fails, or is wrong, on a call of this variant. The call's own tensors are not changed."""
+    if backend.kernel == "gemv" and call.weight.shape[0] > _MOST_OUTPUTS:
+        call = _with_few_outputs(call)
     rows, weight = product_rows(call), call.weight
     tiles = tiles_for(backend, call, rows)
     probe = _Probe(call, next((n for n in _PROBE_ROWS if n < rows and tiles_for(backend, call, n) >= tiles), rows))

@@ -20,7 +20,7 @@ from ..quant.formats.rerounded import Rerounded
 from ..system.availability import triton_unsupported
 from ..system.device import device_state
 from . import race
-from .backends import BACKENDS, DECODED, WEIGHT_ONLY_BACKENDS, Backend
+from .backends import BACKENDS, DECODED, GEMV, WEIGHT_ONLY_BACKENDS, Backend
 from .call import Call
 from .check import check, variant
 from .compile_queue import is_precompiling
@@ -31,6 +31,9 @@ T = TypeVar("T")
 FEW_ROWS = 16
 """Up to here reading the weight is all the cost, so quantizing the activations would lose accuracy for nothing."""
 
+GEMV_ROWS = 8
+"""The GEMV multiplies each row by itself. For more, tensor cores are quicker."""
+
 _PROMPT_ROWS, _LARGE_WEIGHT = 128, 1 << 23
 _MANY_ROWS = 1024  # from here on, torch's float GEMM gains more than decoding a whole weight costs
 _ALSO_SKIPS = {  # a released name covers the later back end that runs the same kind of kernel
@@ -39,6 +42,7 @@ _ALSO_SKIPS = {  # a released name covers the later back end that runs the same 
     "kitchen_int8": "kitchen_gemm",
     "torch_int8": "cublas_int8",
     "scaled_mm_rows": "scaled_mm_codes",
+    "triton_weight_only": GEMV,
 }
 _STOCK_INT8 = "kitchen_int8"
 _LAST_RESORT = WEIGHT_ONLY_BACKENDS[-1]
@@ -142,6 +146,13 @@ def _is_decoded(name: str, call: Call, rows: int) -> bool:
     return call.x.is_cuda if name == _LAST_RESORT else rows >= _MANY_ROWS
 
 
+def _takes_gemv(device: torch.device, weight: Weight, rows: int) -> bool:
+    if rows > GEMV_ROWS or _unusable_reason(device, GEMV):
+        return False
+    stored = weight.format.stored(weight)
+    return stored is not None and stored.fits_gemv
+
+
 def _choose(device: torch.device, call: Call, weight_only: bool, rows: int) -> tuple[str, Backend]:
     """The best back end that is not known to fail, with the name that its failure would be held against."""
     format = call.weight.format
@@ -149,6 +160,8 @@ def _choose(device: torch.device, call: Call, weight_only: bool, rows: int) -> t
     backend = BACKENDS[name]
     if backend.kernel and backend.activations == "8-bit" and race.is_raced(device):
         name = name if hardware.is_capturing(device) else _raced(device, call, rows)
+    if name == "triton_weight_only" and _takes_gemv(device, call.weight, rows):
+        return GEMV, BACKENDS[GEMV]
     if not _is_decoded(name, call, rows):
         return name, BACKENDS[name]
     if name != _LAST_RESORT or not format.has_weight_only_kernel:
@@ -232,6 +245,6 @@ def warn_of_fallback(device: torch.device, format: Format, weight_only: bool) ->
         warn_once(f"running {BACKENDS[name].description}, because {reason}. `octavo doctor` gives the remedy.")
     if name and state.failures:
         warn_if_not_replayed(device)
-        optional = (_DECODER,) if name == _LAST_RESORT else () if weight_only else race.rivals(format)
+        optional = (_DECODER,) if name == _LAST_RESORT else (GEMV,) if weight_only else race.rivals(format)
         for failure in filter(None, map(state.failures.get, optional)):
             warn_once(f"some layers run a slower kernel, because {failure}.")

@@ -13,7 +13,7 @@ from ..system.availability import triton_ops, triton_unsupported
 from ..system.device import device_state
 from .backends import DECODED, Backend
 from .call import Activations, Call
-from .check import tiles_for, variant
+from .check import product_rows, tiles_for, variant
 from .compile_queue import placeholder, placeholder_like, precompiling
 from .dispatch import FEW_ROWS, backend_for
 from .lora import Lora
@@ -91,6 +91,9 @@ def precompile_call(call: Call, weight_only: bool, rows: int, remember: bool = T
         calls = device_state(device).precompiled.setdefault((weight.format, weight.shape), {})
         known = _Precompiled(call, weight_only, rows, with_loras=call.lora is not None)
         calls.setdefault((variant(backend, call), weight_only, rows), known)
+    if backend.fused is not None and len(call.x) == rows == product_rows(call):  # not a segment
+        backend.run(call)
+        return
     backend.prepare(call)
     _queue_product(backend, call, rows if call.epilogue.out is None else len(call.epilogue.out))
 

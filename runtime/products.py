@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels.encoding import MX_BLOCK
 from ..kernels.gemm.scaled_mm import scaled_mm
 from ..kernels.hardware import gpu_of
-from ..kernels.operands import CODE_MAX, E4M3, SMALLEST_AMAX, Epilogue, Prologue, RowOp
+from ..kernels.operands import CODE_MAX, E4M3, NO_PROLOGUE, SMALLEST_AMAX, Epilogue, Prologue, RowOp, StoredWeight
 from ..kernels.reference import torch_ops
 from ..quant.formats import Int8, Weight
 from ..system.availability import quantizer_ops, triton_ops
@@ -68,6 +68,24 @@ def reference_gemm(activations: Activations, call: Call) -> Tensor:
 
 def reference_weight_only_gemm(activations: Activations, call: Call) -> Tensor:
     return torch_ops.weight_only_gemm(*_weight_only_arguments(torch_ops, activations, call))
+
+
+# Our GEMV, which takes floats and can do the prologue too
+
+
+def fused_gemv(call: Call) -> Tensor:
+    """The whole call in one launch, after another for the first half of a LoRA."""
+    x, weight, lora, epilogue, gemv = call.x, call.weight, call.lora, call.epilogue, triton_ops().gemv
+    if lora is not None:
+        factor = lora.down if lora.down.dtype == torch.int8 else lora.down.half()
+        down = StoredWeight("plain", factor, (len(factor), weight.shape[1]), rotation=weight.format.rotation)
+        low = gemv(x, down, torch.float32, weight.smooth, call.prologue)
+        epilogue = epilogue._replace(low=low, up=lora.up, up_scale=lora.up_scale)
+    return gemv(x, weight.format.stored(weight), call.dtype, weight.smooth, call.prologue, epilogue)
+
+
+def gemv(activations: Activations, call: Call) -> Tensor:
+    return fused_gemv(call._replace(x=activations.values, prologue=NO_PROLOGUE))
 
 
 # Libraries' GEMMs, which take floats and add only the bias

@@ -168,7 +168,7 @@ class PointerSpec:
     native_e4m3: bool
 
 
-def _lora_factor(factor: Tensor | None) -> Tensor | None:
+def lora_factor(factor: Tensor | None) -> Tensor | None:
     if factor is None:
         return None
     return aligned((factor.bfloat16() if factor.is_floating_point() else factor).contiguous())
@@ -184,8 +184,8 @@ def epilogue_arguments(a_scale: Tensor | None, b_scale: WeightScale | None, epil
         a_scale=vector(a_scale),
         b_scale=None if b_scale is None else vector(b_scale.values),
         bias=vector(epilogue.bias),
-        low=_lora_factor(epilogue.low),
-        up=_lora_factor(epilogue.up),
+        low=lora_factor(epilogue.low),
+        up=lora_factor(epilogue.up),
         low_scale=vector(epilogue.low_scale),
         up_scale=vector(epilogue.up_scale),
         rank=rank,
@@ -193,15 +193,19 @@ def epilogue_arguments(a_scale: Tensor | None, b_scale: WeightScale | None, epil
     )
 
 
-def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue) -> Job:
-    """Check `gemm`'s arguments, copy any whose layout the kernels cannot read, and allocate the output if needed."""
-    out, residual = epilogue.out, epilogue.residual
-    shape = (len(a), len(b))
-    if a.shape[1] != b_scale.width(b):
-        raise ValueError(f"Cannot multiply {tuple(a.shape)} by the transpose of {tuple(b.shape)}.")
-    out = a.new_empty(shape, dtype=dtype) if out is None else out
-    for matrix in (out, residual):
+def output_for(a: Tensor, shape: tuple[int, int], dtype: torch.dtype, epilogue: Epilogue) -> Tensor:
+    """The epilogue's `out`, checked with its residual, or a new tensor on a's device."""
+    out = a.new_empty(shape, dtype=dtype) if epilogue.out is None else epilogue.out
+    for matrix in (out, epilogue.residual):
         if matrix is not None and (matrix.shape != shape or matrix.stride(1) != 1 or matrix.dtype != out.dtype):
             found = f"{tuple(matrix.shape)} of {matrix.dtype}, strides {matrix.stride()}"
             raise ValueError(f"`out` and `residual` must be {shape} of one dtype, with dense rows; one is {found}.")
+    return out
+
+
+def prepare(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: WeightScale, dtype: torch.dtype, epilogue: Epilogue) -> Job:
+    """Check `gemm`'s arguments, copy any whose layout the kernels cannot read, and allocate the output if needed."""
+    if a.shape[1] != b_scale.width(b):
+        raise ValueError(f"Cannot multiply {tuple(a.shape)} by the transpose of {tuple(b.shape)}.")
+    out, residual = output_for(a, (len(a), len(b)), dtype, epilogue), epilogue.residual
     return Job(aligned(a), aligned(b), out, residual, epilogue_arguments(a_scale, b_scale, epilogue), b_scale.kind)

@@ -146,13 +146,11 @@ def choose_tiles(device: torch.device, kernel: str, m: int, n: int, k: int, out_
     return min(plans, key=lambda plan: sum(map(cost, plan)))
 
 
-def choose_weight_only_tile(device: torch.device, m: int, n: int, has_lora: bool, is_4bit: bool) -> Tile:
-    """The weight-only kernel's tile for an m x n output. A tile one row high is the GEMV, which cannot add a LoRA."""
+def choose_weight_only_tile(device: torch.device, m: int, n: int, is_4bit: bool) -> Tile:
+    """The weight-only kernel's tile for an m x n output."""
     gpu = hardware.gpu_of(device)
     is_amd = gpu.arch.startswith("gfx")
     stages = 2 if is_amd else 3
-    if m == 1 and not has_lora:
-        return Tile("weight_only", 1, 8, 512, 4, stages)
     if m <= 16:
         return Tile("weight_only", 16, 64, 128, 4, stages)
     if round_up(m, 64) * n < gpu.sms * 128 * 128:

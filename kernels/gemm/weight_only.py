@@ -1,4 +1,4 @@
-"""16-bit activations times 8- or 4-bit weights that are decoded in the kernel: a GEMM, and a GEMV for one row."""
+"""16-bit activations times 8- or 4-bit weights that are decoded in the kernel."""
 
 import torch
 import triton
@@ -69,20 +69,13 @@ def octavo_weight_only(
     starts = a + tl.minimum(rows, m - 1).to(tl.int64) * S.a_stride
     b_rows = tl.minimum(columns, S.n - 1)
     STEPS: tl.constexpr = (S.k + S.tile.k - 1) // S.tile.k
-    if S.tile.m == 1:
-        products = tl.zeros((S.tile.n, S.tile.k), tl.float32)
-        for step in range(STEPS):
-            weights = _weights(b, b_scale, b_rows, step, S).to(tl.float32)
-            products += weights * _load(starts, step, 1, S).to(tl.float32)
-        total = tl.sum(products, 1)[None, :]
-    else:
-        # The transposed product, because tensor cores take only their left operand from registers.
-        transposed = tl.zeros((S.tile.n, S.tile.m), tl.float32)
-        for step in range(STEPS):
-            weights = _weights(b, b_scale, b_rows, step, S).to(a.dtype.element_ty)
-            transposed = dot16(weights, _load(starts, step, 1, S).T, transposed)
-        total = transposed.T
-    y = finish(total, rows, columns, m, S.n, (a_scale, b_scale, bias, low, up, low_scale, up_scale, rank, gate), S)
+    # The transposed product, because tensor cores take only their left operand from registers.
+    transposed = tl.zeros((S.tile.n, S.tile.m), tl.float32)
+    for step in range(STEPS):
+        weights = _weights(b, b_scale, b_rows, step, S).to(a.dtype.element_ty)
+        transposed = dot16(weights, _load(starts, step, 1, S).T, transposed)
+    operands = (a_scale, b_scale, bias, low, up, low_scale, up_scale, rank, gate)
+    y = finish(transposed.T, rows, columns, m, S.n, operands, S)
     store(y, out, residual, rows, columns, m, S)
 
 
@@ -108,7 +101,7 @@ def weight_only_gemm(
         raise ValueError(f"MXFP8 weights need bfloat16 codes for the activations, not {a.dtype}.")
     job = prepare(a, a_scale, b, b_scale, dtype, epilogue)
     m, n, _ = job.sizes
-    tile = choose_weight_only_tile(a.device, m, n, has_lora=job.operands.rank > 0, is_4bit=b_scale.kind == "nvfp4")
+    tile = choose_weight_only_tile(a.device, m, n, is_4bit=b_scale.kind == "nvfp4")
     spec = job.pointer_spec(tile)
     grid = (tile.count_in(m, n), 1)
     args = (job.a, job.b, job.out, job.residual, m, *job.operands)

@@ -83,6 +83,15 @@ def load_chunk(row: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, CHUNK: 
 
 
 @triton.jit
+def inverse_rms(chunks: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """What an RMS norm multiplies a row by."""
+    power = chunks[0] * chunks[0]
+    for i in tl.static_range(1, len(chunks)):
+        power = tl.fma(chunks[i], chunks[i], power)
+    return tl.rsqrt(tl.sum(power) * (1.0 / S.width) + S.program.eps)
+
+
+@triton.jit
 def normalise(chunks: tl.tuple, S: tl.constexpr) -> tl.tuple:
     """Layer norm or RMS norm, without weights, of one row that is held as a tuple of float32 chunks."""
     if S.program.norm == "layer_norm":
@@ -94,10 +103,7 @@ def normalise(chunks: tl.tuple, S: tl.constexpr) -> tl.tuple:
         for i in tl.static_range(len(chunks)):
             centred = centred + (tl.where(i * S.chunk + tl.arange(0, S.chunk) < S.width, chunks[i] - mean, 0.0),)
         chunks = centred
-    power = chunks[0] * chunks[0]
-    for i in tl.static_range(1, len(chunks)):
-        power = tl.fma(chunks[i], chunks[i], power)
-    factor = tl.rsqrt(tl.sum(power) * (1.0 / S.width) + S.program.eps)
+    factor = inverse_rms(chunks, S)
     scaled: tl.tuple = ()
     for i in tl.static_range(len(chunks)):
         scaled = scaled + (chunks[i] * factor,)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..encoding import MX_BLOCK, decode, decode_e2m1, e8m0_exponent, e8m0_value, encode_e4m3, rotate, swizzle, unswizzle
+from ..gguf_types import BLOCK_TYPES
 from ..operands import (
     CODE_MAX,
     E4M3,
@@ -21,6 +22,7 @@ from ..operands import (
     HeadOps,
     Prologue,
     RowOp,
+    StoredWeight,
     WeightScale,
 )
 from .gguf_torch import decode_gguf
@@ -289,6 +291,37 @@ def weight_only_gemm(
     for part, values in _decoded_rows(b, b_scale, _rows_per_chunk(max(a.shape))):
         apply_epilogue(a @ values.T, epilogue._replace(out=out).columns(part), dtype)
     return out
+
+
+def _stored_values(weight: StoredWeight) -> Tensor:
+    (n, k), codes, blocks = weight.shape, weight.codes, weight.block_scales
+    if weight.layout in BLOCK_TYPES:
+        return decode_gguf(codes, weight.layout, k, torch.float32)
+    if blocks is None:
+        values = decode(codes)
+    elif weight.layout == "mx":
+        values = dequantize_mx(codes, blocks, torch.float32)
+    elif weight.layout == "nvfp4":
+        values = decode_e2m1(codes) * decode(blocks).repeat_interleave(NVFP4_BLOCK, 1)
+    else:
+        values = unpack_narrow(codes, blocks, weight.codebook).float()
+    return values[:n, :k] if weight.scale is None else values[:n, :k] * weight.scale.reshape(-1, 1)
+
+
+def gemv(
+    x: Tensor,
+    weight: StoredWeight,
+    dtype: torch.dtype,
+    smooth: Tensor | None = None,
+    prologue: Prologue = NO_PROLOGUE,
+    epilogue: Epilogue = NO_EPILOGUE,
+) -> Tensor:
+    """`epilogue((prologue(x) * smooth) @ weight.T)` for a few rows of floats x [M, K]. `epilogue.low` is float32."""
+    y = _apply_ops(x.float(), prologue.ops, 0)
+    y = rotate(y if smooth is None else y * smooth, weight.rotation)
+    if epilogue.up is not None and epilogue.up_scale is not None:
+        epilogue = epilogue._replace(up=epilogue.up * epilogue.up_scale[:, None], up_scale=None)
+    return apply_epilogue(y @ _stored_values(weight).T, epilogue, dtype)
 
 
 def project_down(a: Tensor, a_scale: Tensor, down: Tensor) -> tuple[Tensor, Tensor | None]:

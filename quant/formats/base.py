@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.encoding import decode, rotate
-from ...kernels.operands import ScaleKind, WeightScale
+from ...kernels.operands import ScaleKind, StoredWeight, WeightScale
 from ...system.availability import quantizer_ops
 from ...system.ram import copy_with_room
 
@@ -135,6 +135,13 @@ class Format(ABC):
     def weight_only_operands(self, weight: Weight, ops: ModuleType) -> tuple[Tensor, WeightScale]:
         """The same for float activations."""
         return self.operands(weight, ops)
+
+    def stored(self, weight: Weight) -> StoredWeight | None:
+        """Views of the weight for the GEMV, or None if that cannot read this format."""
+        if self.is_packed:
+            return None
+        stored = StoredWeight.of(weight.codes, WeightScale(weight.scale, self.scale_kind))
+        return stored._replace(shape=weight.shape, rotation=self.rotation)
 
     def scales(self, weight: Weight, rows: slice = slice(None)) -> Tensor:
         """Some rows' float32 scales: [rows, 1], or [rows, blocks] where each covers an equal run of columns."""

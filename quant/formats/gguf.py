@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.gguf_types import BLOCK_TYPES, IQ4_LEVELS
+from ...kernels.operands import StoredWeight
 from ...kernels.reference import torch_ops
 from ...kernels.reference.gguf_torch import steps_and_offsets
 from ...system.availability import quantizer_ops
@@ -76,6 +77,9 @@ class Gguf(Packed):
     def unpack(self, weight: Weight, ops: ModuleType) -> Weight:
         codes, scale = ops.unpack_gguf(weight.codes, self.type_name, self.width, self.rotation)
         return weight._replace(format=self._int8, codes=codes, scale=scale[:, None])
+
+    def stored(self, weight: Weight) -> StoredWeight:
+        return StoredWeight(self.type_name, weight.codes, weight.shape)
 
     def estimated_error(self, weight: Weight) -> float:
         """Rounding to a step leaves a twelfth of its square. It is estimated from an even sample of the blocks."""

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.encoding import decode, rotate
-from ...kernels.operands import SMALLEST_AMAX
+from ...kernels.operands import SMALLEST_AMAX, StoredWeight
 from ...kernels.reference.unpack_narrow import pack_codes
 from ...system.availability import quantizer_ops
 from .base import Format, Weight
@@ -118,6 +118,10 @@ class Narrow(Packed):
         codebook, rows, groups = self.split(weight.scale, weight.shape[0])
         codes = ops.unpack_narrow(weight.codes, groups, codebook)
         return weight._replace(format=Int8(self.rotation), codes=codes, scale=rows)
+
+    def stored(self, weight: Weight) -> StoredWeight:
+        codebook, rows, groups = self.split(weight.scale, weight.shape[0])
+        return StoredWeight(self.precision, weight.codes, weight.shape, rows, groups, codebook, self.rotation)
 
     def dequantize(self, codes: Tensor, scale: Tensor) -> Tensor:
         codebook, rows, groups = self.split(scale, len(codes))

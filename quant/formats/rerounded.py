@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.encoding import decode, encode_e4m3, unswizzle
-from ...kernels.operands import E4M3, NVFP4_BLOCK, NVFP4_HEADER, ScaleKind, WeightScale
+from ...kernels.operands import E4M3, NVFP4_BLOCK, NVFP4_HEADER, ScaleKind, StoredWeight, WeightScale
 from ...system.availability import quantizer_ops
 from .base import Format, Weight
 from .fp8 import Fp8
@@ -117,6 +117,9 @@ class Rerounded(Packed):
 
     def weight_only_operands(self, weight: Weight, ops: ModuleType) -> tuple[Tensor, WeightScale]:
         return self._stored(weight.codes, weight.scale)
+
+    def stored(self, weight: Weight) -> StoredWeight:
+        return StoredWeight.of(*self._stored(weight.codes, weight.scale))
 
     def estimated_error(self, weight: Weight) -> float:
         """The stored format's own, which is ten times that of int8 or more."""

@@ -19,6 +19,14 @@ def own_device_state():
     device_state.cache_clear()
 
 
+@pytest.fixture
+def with_triton(monkeypatch):
+    """Weight-only calls take Triton's kernels even on a CPU, where the interpreter runs them."""
+    pytest.importorskip("triton")
+    for name in ("triton_weight_only", backends.GEMV):
+        monkeypatch.setitem(backends.BACKENDS, name, backends.BACKENDS[name]._replace(needs=()))
+
+
 def failures():
     return device_state(DEVICE).failures
 

@@ -35,7 +35,16 @@ from comfyui_octavo.kernels.gemm import tiles
 from comfyui_octavo.kernels.gemm.indexed_dot import octavo_indexed_dot
 from comfyui_octavo.kernels.gemm.pad import pad_columns
 from comfyui_octavo.kernels.gguf_types import BLOCK_TYPES
-from comfyui_octavo.kernels.operands import E4M3, NVFP4_HEADER, Epilogue, HeadOps, Prologue, RowOp, WeightScale
+from comfyui_octavo.kernels.operands import (
+    E4M3,
+    NVFP4_HEADER,
+    Epilogue,
+    HeadOps,
+    Prologue,
+    RowOp,
+    StoredWeight,
+    WeightScale,
+)
 
 from .offline import GPUS, compiling_for
 
@@ -110,14 +119,12 @@ def other_calls(gpu):
     yield "float", "weight-only, few rows", weight_only(8, torch.bfloat16, MX_WEIGHT)
     yield "float", "weight-only, a prompt", weight_only(96, torch.bfloat16, MX_WEIGHT)
     yield "float", "weight-only, a prompt, NVFP4", weight_only(96, torch.float16, NVFP4_WEIGHT)
-    yield None, "weight-only GEMV", weight_only(1, torch.bfloat16, MX_WEIGHT)
     yield "float", "dequantize_rows", partial(ops.dequantize_rows, *INT8_WEIGHT, torch.bfloat16, 256)
     sums = empty(M, N, dtype=torch.int32), empty(M, dtype=torch.float32), INT8_WEIGHT[1]
     yield "float", "finish", partial(ops.finish_product, *sums, torch.bfloat16, EPILOGUES["LoRA and gated residual"])
     yield "float", "project_down", partial(ops.project_down, *activations(M, torch.int8), empty(32, K))
     int8_down = empty(384, K, dtype=torch.int8)
     yield "int8", "project_down, int8", partial(ops.project_down, *activations(M, torch.int8), int8_down)
-    yield None, "weight-only GEMV, NVFP4", weight_only(1, torch.float16, NVFP4_WEIGHT)
     one_scale = WeightScale(empty(1, dtype=torch.float32), "tensor")
     floats = {"fp8": (MX_WEIGHT[0], one_scale), "NVFP4": NVFP4_WEIGHT}
     if gpu.sm == 86:  # which converts no float8 in hardware
@@ -151,6 +158,25 @@ def other_calls(gpu):
     yield None, "norm_rope, one table", partial(ops.norm_rope, x, one_table, x)
     yield None, "norm_rope, a table for each head", partial(ops.norm_rope, x, many_tables, x)
     yield None, "norm_rope, neither", partial(ops.norm_rope, x, HeadOps(128), x)
+
+
+def gemv_calls(gpu):
+    """The GEMV, in the same form. Each layout's PTX is compiled for one GPU at least."""
+    x, plain = empty(1, K), StoredWeight.of(*INT8_WEIGHT)
+    norm = Prologue((RowOp("rms_norm", 1e-6), RowOp("mul", operand=x)))
+    whole = Epilogue(empty(N), empty(1, 32, dtype=torch.float32), empty(N, 32), empty(N), OUT[:1], OUT[:1])
+    yield "float", "GEMV, int8", partial(ops.gemv, x, plain._replace(rotation=256), x.dtype, x[0], norm, whole)
+    weights = [StoredWeight.of(*NVFP4_WEIGHT), StoredWeight.of(*MX_WEIGHT)]
+    if gpu.arch in ("sm_80", "sm_86", "sm_120", "gfx1100"):
+        groups = empty(N, K // 16, dtype=E4M3)
+        for bits, codebook in ((4, empty(16, dtype=torch.float32)), (6, None)):
+            codes = empty(N, K * bits // 8, dtype=torch.int8)
+            weights.append(StoredWeight(f"w{bits}a8", codes, (N, K), plain.scale, groups, codebook))
+    for name in {"sm_86": BLOCK_TYPES, "gfx1100": ("Q6_K", "IQ4_XS")}.get(gpu.arch, ()):
+        codes = empty(N, K // BLOCK_TYPES[name].values * BLOCK_TYPES[name].nbytes, dtype=torch.int8)
+        weights.append(StoredWeight(name, codes, (N, K)))
+    for weight in weights:
+        yield None, f"GEMV, {weight.layout}", partial(ops.gemv, x, weight, x.dtype)
 
 
 def attention_calls(gpu):
@@ -240,7 +266,13 @@ def describe(kind, kernels):
 def compile_for(arch):
     gpu, found = GPUS[arch], {}
     with compiling_for(arch) as (device, compiled):
-        for kind, name, call in (*gemm_calls(gpu, device), *other_calls(gpu), *attention_calls(gpu), *conv_calls(gpu)):
+        for kind, name, call in (
+            *gemm_calls(gpu, device),
+            *other_calls(gpu),
+            *gemv_calls(gpu),
+            *attention_calls(gpu),
+            *conv_calls(gpu),
+        ):
             compiled.clear()
             call()
             found[name] = describe(kind, compiled)
