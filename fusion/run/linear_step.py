@@ -120,8 +120,15 @@ class FusedLinear(Step):
         values = self._like.new_empty((rows, width), dtype=choice.code_dtype)
         return Activations(values, None if choice.code_dtype is None else values.new_empty(rows, dtype=torch.float32))
 
+    def _is_one_kernel(self, choice: _Choice) -> bool:
+        """Whether the back end does the prologue in the product, and so leaves no activations to share."""
+        return choice.backend.fused is not None and len(self.inputs) == 1 and len(self.outputs) <= 1
+
     def _launch(self, frame: Frame, layer: Borrowed, choice: _Choice, given: Activations | None, filled: bool) -> Any:
         """Quantize the input, into `given` if there is one and it is not `filled` already, and then multiply."""
+        if self._is_one_kernel(choice):
+            result = choice.backend.run(self._segment_calls(frame, layer)[0])
+            return None if self.outputs else result.view(self.result.shape)
         calls = [self._call(frame, layer, source, Epilogue()) for _, source in self.inputs]
         if given is None and len(calls) == 1:
             given, filled = choice.backend.prepare(calls[0]), True
@@ -142,7 +149,7 @@ class FusedLinear(Step):
         if choice is None or choice.generation is not device_state(self.device).generation:
             choice = self._choices[key] = self._choose(frame, layer)
         given, filled = None, False
-        if self.shared is not None:
+        if self.shared is not None and not self._is_one_kernel(choice):
             form = choice.code_dtype and (choice.code_dtype, choice.rotation, frame.smoothing.get(self.part))
             prepared = frame.buffers[self.shared]
             filled = prepared is not None and prepared.form == form
