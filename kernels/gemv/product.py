@@ -216,6 +216,10 @@ def octavo_gemv(
     tl.store(out + token * out_stride + outputs, y * gates + residuals, inside)
 
 
+def _has_e4m3_scales(weight: StoredWeight) -> bool:
+    return weight.block_scales is not None and weight.block_scales.dtype == E4M3
+
+
 def _only_multiplies(instruction: Instruction | None) -> bool:
     return instruction is None or (instruction.name == "mul" and _only_multiplies(instruction.next))
 
@@ -225,7 +229,7 @@ def _spec(x: Tensor, weight: StoredWeight, tile: Tile, program: Program, rank: i
     layout, codes, scale, block_scales = weight.layout, weight.codes, weight.scale, weight.block_scales
     kind = BLOCK_TYPES.get(layout)
     is_float = layout in ("plain", "mx") and codes.dtype != torch.int8
-    quick_six_bits = layout == "w6a8" and gpu.sm >= 86 and block_scales is not None and block_scales.dtype == E4M3
+    quick_six_bits = layout == "w6a8" and gpu.sm >= 86 and _has_e4m3_scales(weight)
     return Spec(
         tile=tile,
         width=k,
@@ -283,7 +287,9 @@ def gemv(
     rank = 0 if epilogue.low is None else epilogue.low.shape[1]
     steps = triton.cdiv(n, tile.rows)
     programs = max(min(steps, triton.cdiv(gpu.sms * tile.resident, m)), triton.cdiv(steps, _MOST_STEPS))
-    has_table = weight.codebook is not None and weight.block_scales is not None and weight.block_scales.dtype == E4M3
+    has_table = (
+        weight.layout == "w4a8" and _has_e4m3_scales(weight) and not gpu.arch.startswith("gfx")
+    )  # it spills there
     tables = x.new_empty(m * programs * layouts.TABLE_BYTES, dtype=torch.int8) if has_table else None
     sizes = (n, x.stride(0) if m > 1 else 0, out.stride(0), 0 if residual is None else residual.stride(0))
     scales = (vector(weight.scale), vector(weight.block_scales), weight.codebook, tables, vector(smooth))
