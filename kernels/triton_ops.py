@@ -5,6 +5,7 @@ from .attention.portable import attend_portable
 from .attention.quantize import quantize_keys, quantize_queries, sample_statistics
 from .conv.pixel_pass import pixel_pass
 from .conv.product import conv_int8
+from .conv.quantize_filter import quantize_filter
 from .gemm.dequantize import dequantize_rows
 from .gemm.finish import finish_product
 from .gemm.product import gemm
@@ -31,6 +32,7 @@ __all__ = [
     "norm_rope",
     "pixel_pass",
     "project_down",
+    "quantize_filter",
     "quantize_keys",
     "quantize_mx",
     "quantize_queries",

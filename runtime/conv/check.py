@@ -25,9 +25,6 @@ from ...system.device import device_state
 from ..accuracy import require_close
 from ..compile_queue import is_precompiling
 
-PASS = "pixel pass"
-"""Among a device's checks and failures."""
-
 _BATCH, _FRAMES, _HEIGHT, _WIDTH = 2, 2, 11, 19  # more pixels than any tile has
 _TOLERANCE = 0.02  # twice what a last bit of bfloat16 or of the codes can cost, and more
 
@@ -108,7 +105,18 @@ def check_pass(call: PassCall) -> None:
 
     floats = out if isinstance(out, Tensor) else None
     dtypes = _dtypes(x, floats, ops.residual, ops.bias, ops.gain, ops.offset, ops.scale, ops.shift)
-    _once(x.device, PASS, (x.shape[1], dtypes, ops.norm, ops.groups, ops.silu, ops.upsample, border), check)
+    _once(x.device, "pixel pass", (x.shape[1], dtypes, ops.norm, ops.groups, ops.silu, ops.upsample, border), check)
+
+
+def check_filter(weight: Tensor) -> None:
+    """As `check_pass`, for rounding a weight."""
+
+    def check() -> None:
+        made_up = Probe(weight.device).picture((4, 96, 3, 3, 3), weight.dtype).contiguous()
+        result, truth = triton_ops().quantize_filter(made_up), conv_torch.quantize_filter(made_up)
+        require_close(result.codes * result.scale[:, None], truth.codes * truth.scale[:, None], _TOLERANCE)
+
+    _once(weight.device, "filter", weight.dtype, check)
 
 
 def check_conv(call: ConvCall, tile: Tile) -> None:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ...kernels.conv.operands import ROTATION, Int8Filter, Int8Pixels, PixelOps, empty_pixels
 from ...kernels.reference import conv_torch
-from .check import ConvCall
+from ...system.availability import triton_ops
+from .check import ConvCall, check_filter
 from .dispatch import run_int8
+from .kernel import run_kernel
 from .pixels import optional_frames, pixel_pass, with_frames
 
 
@@ -55,7 +57,15 @@ def fits_int8(weight_shape: Sequence[int], stride: Sequence[int] = (1,)) -> bool
 
 def quantize_filter(weight: Tensor) -> Int8Filter:
     """Round a weight [N, C, (kT,) kH, kW] that `fits_int8`, on its own device."""
-    return conv_torch.quantize_filter(with_frames(weight))
+    weight = with_frames(weight.detach())
+    if weight.element_size() != 2:
+        return conv_torch.quantize_filter(weight)
+
+    def on_triton() -> Int8Filter:
+        check_filter(weight)
+        return triton_ops().quantize_filter(weight)
+
+    return run_kernel(weight.device, "filter", on_triton, lambda: conv_torch.quantize_filter(weight))
 
 
 def convolve_int8(

@@ -8,18 +8,15 @@ import torch
 from ...kernels import hardware
 from ...kernels.conv import tiles
 from ...kernels.conv.operands import empty_pixels
-from ...kernels.reference import conv_torch, torch_ops
-from ...system.availability import quantizer_ops, triton_ops
+from ...kernels.reference import conv_torch
+from ...system.availability import triton_ops
 from ...system.device import device_state
 from .. import race
 from ..compile_queue import is_precompiling
 from .check import ConvCall, Probe, check_conv
+from .kernel import run_kernel
 
 _RACED_SIDE = 254  # with its border, a frame then fills whole tiles
-_WARNINGS = {
-    "hopper": "int8 convolutions run a slower kernel, because Hopper's failed",
-    "portable": "int8 convolutions run in torch, and slowly, because their kernel failed. Set precision to as_saved",
-}
 
 
 def _race(device: torch.device, name: str, contenders: list[tiles.Tile]) -> str:
@@ -64,14 +61,10 @@ def _run(kernels: list[str], call: ConvCall) -> None:
         check_conv(call, tile)
         triton_ops().conv_int8(*call, tile)
 
-    if is_precompiling():
-        return on_triton()
-    failures = device_state(call.out.device).failures
-    return failures.attempt(f"{kernel} convolution", on_triton, lambda: _run(others, call), _WARNINGS[kernel])
+    return run_kernel(call.out.device, f"{kernel} convolution", on_triton, lambda: _run(others, call))
 
 
 def run_int8(call: ConvCall) -> None:
     """Fill `call.out`, with the best kernel that works."""
-    device = call.out.device
-    fits_hopper = hardware.gpu_of(device).sm == 90 and call.out.element_size() == 2
-    _run([] if quantizer_ops(device) is torch_ops else ["hopper"] * fits_hopper + ["portable"], call)
+    fits_hopper = hardware.gpu_of(call.out.device).sm == 90 and call.out.element_size() == 2
+    _run(["hopper"] * fits_hopper + ["portable"], call)

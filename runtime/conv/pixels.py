@@ -5,13 +5,10 @@ from typing import TypeVar
 from torch import Tensor
 
 from ...kernels.conv.operands import NO_BORDER, Border, Int8Pixels, PixelOps, passed_shape
-from ...kernels.reference import conv_torch, torch_ops
-from ...system.availability import quantizer_ops, triton_ops
-from ...system.device import device_state
-from ..compile_queue import is_precompiling
-from .check import PASS, PassCall, check_pass
-
-_WARNING = "the norms around convolutions run in torch, because their kernel failed"
+from ...kernels.reference import conv_torch
+from ...system.availability import triton_ops
+from .check import PassCall, check_pass
+from .kernel import run_kernel
 
 Pixels = TypeVar("Pixels", Tensor, Int8Pixels)
 
@@ -40,13 +37,8 @@ def pixel_pass(x: Tensor, ops: PixelOps, out: Pixels, border: Border = NO_BORDER
     call = PassCall(with_frames(x), ops, with_frames(out), border)
 
     def on_triton() -> None:
-        check_pass(call)  # so a kernel that fails has not yet written to the caller's tensors
+        check_pass(call)
         triton_ops().pixel_pass(*call)
 
-    if quantizer_ops(x.device) is torch_ops:
-        conv_torch.pixel_pass(*call)
-    elif is_precompiling():
-        on_triton()
-    else:
-        device_state(x.device).failures.attempt(PASS, on_triton, lambda: conv_torch.pixel_pass(*call), _WARNING)
+    run_kernel(x.device, "pixel pass", on_triton, lambda: conv_torch.pixel_pass(*call))
     return out

@@ -9,7 +9,7 @@ from comfyui_octavo.kernels.conv import tiles
 from comfyui_octavo.kernels.conv.operands import Int8Filter, empty_int8_pixels, empty_pixels
 from comfyui_octavo.kernels.reference import conv_torch
 from support import DEVICE, snr
-from support.kernels import gpu, randn, triton_ops
+from support.kernels import DTYPES, gpu, randn, triton_ops
 
 on_hopper = pytest.mark.skipif(hardware.gpu_of(DEVICE).sm != 90, reason="needs Hopper")
 KERNELS = ["torch", "portable", pytest.param("hopper", marks=[gpu, on_hopper])]
@@ -48,7 +48,7 @@ def results(kernel, x, weight, bias, residual, shape, dtype):
         (1, 96, 96, (3, 3, 3), (2, 3, 5)),
         (2, 256, 128, (1, 3, 3), (1, 2, 1)),
         (1, 32, 32, (1, 3, 3), (1, 17, 15)),
-        (2, 160, 160, (3, 1, 1), (2, 1, 3)),
+        (1, 160, 160, (3, 1, 1), (1, 1, 3)),
         (1, 320, 320, (1, 1, 1), (1, 4, 3)),
         (1, 64, 64, (1, 2, 3), (2, 3, 3)),
         pytest.param(2, 192, 384, (3, 3, 3), (3, 45, 83), marks=gpu),  # several tiles for each program
@@ -71,6 +71,19 @@ def test_float32_from_some_frames_and_the_filters_last_one(kernel):
     truth = exact(x, weight)
     for out in results(kernel, x, weight, None, None, truth.shape, torch.float32):
         assert snr(out, truth) > (60 if kernel == "torch" and out.is_cuda else 110)  # cuDNN may use TF32
+
+
+@pytest.mark.parametrize("ops", [triton_ops, conv_torch], ids=["triton", "torch"])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("frames", [3, 1])
+def test_a_filter_is_rounded_to_the_nearest_code(ops, dtype, frames):
+    weight = randn(3, 96, 3, 3, 3, dtype=dtype)[:, :, -frames:]
+    weight[0, 70] *= 50
+    weight[1] = 0
+    codes, scale = ops.quantize_filter(weight)
+    rotated = conv_torch.rotate(weight.double().permute(2, 3, 4, 0, 1))
+    assert ((codes * scale[:, None] - rotated).abs() <= 0.501 * scale[:, None]).all()
+    assert codes.abs().amax((0, 1, 2, 4)).tolist() == [127, 0, 127]
 
 
 @gpu

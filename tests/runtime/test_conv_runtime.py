@@ -23,11 +23,11 @@ def state():
 
 def normed_and_convolved():
     """The SNR of a group norm, SiLU and an int8 convolution."""
-    x, weight, bias = randn(2, 32, 3, 5), randn(32, 32, 3, 3), randn(32)
+    x, weight, bias = randn(2, 32, 3, 5), randn(32, 32, 3, 3).half(), randn(32)
     ops = conv.PixelOps(norm="group", groups=4, eps=1e-6, silu=True)
     pixels = conv.pixel_pass(x, ops, conv.empty_int8_pixels(conv.passed_shape(x.shape, ops, BORDER), DEVICE), BORDER)
     result = conv.convolve_int8(pixels, conv.quantize_filter(weight), x.dtype, bias, x)
-    return snr(result, x + F.conv2d(F.silu(F.group_norm(x, 4, eps=1e-6)), weight, bias, padding=1))
+    return snr(result, x + F.conv2d(F.silu(F.group_norm(x, 4, eps=1e-6)), weight.float(), bias, padding=1))
 
 
 def test_int8_is_close_to_float(state):

@@ -218,6 +218,7 @@ def conv_calls(gpu):
     codes = empty_int8_pixels(passed_shape(x.shape, work, border), "meta")
     yield "float", "pixel pass to int8", partial(ops.pixel_pass, x, work, codes, border)
     if gpu.arch in ("sm_90", "gfx1100"):
+        yield "float", "quantize_filter", partial(ops.quantize_filter, empty(96, 96, 3, 3, 3))
         yield None, "group norm", partial(ops.pixel_pass, x, work._replace(norm="group"), x, Border())
 
 

@@ -58,6 +58,14 @@ IN_THE_DEFAULT_LANE = {
     "host/test_quantize_model.py": {"test_every_precision_samples_and_is_as_close_as_stock": ["flux-bf16", "wan-fp16"]},
     "host/test_saving.py": {"test_convert_picks_the_layers_that_the_node_picks": ["flux", "wan"]},
     "kernels/test_compile.py": {"test_every_kernel": ["sm_89", "sm_90"]},  # between them, these run every kernel
+    "kernels/test_pixel_pass.py": {
+        "test_every_operation": ["group-320-dtype1-triton", "l2-96-dtype0-triton", "layer-224-dtype0-triton"],
+        "test_any_strides_and_in_place": ["channels first-group", "unaligned channels-rms", "some rows-rms"],
+        "test_a_border_and_upsampling_into_later_frames_of_a_buffer": [
+            f"{case}-{ops}" for case in ("zeros-upsample0", "reflect-upsample1") for ops in ("triton", "torch")
+        ],
+        "test_int8_is_as_fine_for_a_dim_pixel_as_for_a_bright_one": ["96-zeros-triton", "320-replicate-torch"],
+    },
     "server/test_cached_runs.py": {
         "test_save_model_writes_again_only_when_its_own_file_has_gone": ["[]"],
         "test_benchmark_shows_each_precisions_own_figures_on_a_cached_run": ["[]"],
