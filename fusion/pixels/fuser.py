@@ -75,7 +75,7 @@ class ConvFuser:
 
     def __init__(self) -> None:
         self._failures = Failures()
-        self._ready: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, set[bool]]] = weakref.WeakKeyDictionary()
+        self._ready: dict[Hashable, set[bool]] = {}
         """For each kind of call that has passed its check: whether it has been compiled with int8, and without."""
         self.latest: Counter[str] | str = "it has not run"
         """The latest call's convolutions and pixel passes, or why it was not fused."""
@@ -103,10 +103,10 @@ class ConvFuser:
             self.latest = why
             return function(*args, **kwargs)
         name = getattr(getattr(function, "func", function), "__name__", None)
-        kind: tuple = (type(module), name, x.dtype, where, x.ndim == 5 and x.shape[2] > 1)
+        kind: tuple = (weakref.ref(module), name, x.dtype, where, x.ndim == 5 and x.shape[2] > 1)
 
         def fused() -> Any:
-            compiled = self._ready.setdefault(module, {}).setdefault(kind, set())
+            compiled = self._ready.setdefault(kind, set())
             if (int8 is not None) not in compiled:
                 small = Sample(function, args, kwargs if check_kwargs is None else check_kwargs, sample, where)
                 _prepare(module, small, int8 is not None, is_checked=bool(compiled))

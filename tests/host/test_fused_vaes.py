@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from support import narrow_vaes, snr
+from support import DEVICE, narrow_vaes, snr
 
 # isort: split
 import comfy.ops
@@ -75,6 +75,19 @@ def test_ltx_in_chunks_as_on_a_small_card(method, chunk_bytes, monkeypatch):
         monkeypatch.setattr(causal_video_autoencoder, limit, chunk_bytes)
     model, x = narrow_vaes.model("ltx"), narrow_vaes.given("ltx", method)
     assert snr(run(fused.FusedVAE(model), method, x), run(model, method, x)) > 90
+
+
+@pytest.mark.parametrize("name", ["wan", "ltx"])
+def test_the_error_of_int8_has_no_seams_bands_or_flicker(name, monkeypatch):
+    """It is about the same in each frame, row and column, although the frames come in chunks."""
+    for limit in ("MIN_CHUNK_SIZE", "MAX_CHUNK_SIZE"):
+        monkeypatch.setattr(causal_video_autoencoder, limit, 60000)
+    model = narrow_vaes.model(name)
+    x = torch.randn(*narrow_vaes.given(name, "decode").shape[:3], 6, 6).to(DEVICE)
+    error = run(fused.FusedVAE(model), "decode", x, int8=in_int8) - run(model, "decode", x)
+    for axis in (2, 3, 4):
+        levels = error.movedim(axis, 0).flatten(1).square().mean(1).sqrt()
+        assert 0 < levels.max() < 1.5 * levels.median(), (axis, levels)
 
 
 def test_ltx_writes_into_the_buffer_that_it_is_given():
