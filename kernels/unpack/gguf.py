@@ -47,13 +47,16 @@ def _chunk(row: tl.tuple, START: tl.constexpr, S: tl.constexpr) -> tl.tensor:
         columns = tl.where(inside, columns, 0)
     index = (lead + columns).to(tl.uint32)
     at = (base, skew + (index // S.kind.values * S.kind.nbytes).to(tl.int32), (index % S.kind.values).to(tl.int32))
-    step, offset = step_and_offset(at, S.kind, S.has_ptx)
-    words = run_codes(at, 0, LANES.value, S.kind, S.has_ptx)
+    # Without PTX: it is from these loads that Triton learns the layout in which the lanes are joined.
+    step, offset = step_and_offset(at, S.kind, False)
+    words = run_codes(at, 0, LANES.value, S.kind, False)
+    BIAS: tl.constexpr = 128 if S.kind.uses_levels or S.kind.codes.low.bits == 8 else 0  # makes a code unsigned
     lanes: tl.tuple = ()
     for lane in tl.static_range(LANES):
-        # Build the float 2**23 + 128 + code from bits: the conversion instruction is 8 times slower.
-        bits = (((words[lane // 4] ^ _SIGN_BITS) >> (lane % 4 * 8)) & 255) | 0x4B000000
-        value = (bits.to(tl.float32, bitcast=True) - (2.0**23 + 128 + S.kind.codes.zero)) * step
+        # Build the float 2**23 + BIAS + code from bits: the conversion instruction is 8 times slower.
+        word = words[lane // 4] ^ _SIGN_BITS if BIAS else words[lane // 4]
+        bits = ((word >> (lane % 4 * 8)) & 255) | 0x4B000000
+        value = (bits.to(tl.float32, bitcast=True) - (2.0**23 + BIAS + S.kind.codes.zero)) * step
         if S.kind.minimum_offset is not None:
             value += offset
         if START + S.chunk > S.width:

@@ -7,6 +7,8 @@ into inline PTX, so what a thread loads here stays in that thread.
 import triton
 import triton.language as tl
 
+_FUNNEL_SHIFT = tl.constexpr("shf.r.wrap.b32 $0, $1, $2, $3;")
+
 
 @triton.jit
 def load_integer(place: tl.tensor, TYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
@@ -51,11 +53,16 @@ def load_words(
     Their address is a multiple of the lowest set bit of STEP, which is 2 or more. `base` is aligned to 4 in any case.
     """
     words: tl.tuple = ()
-    if STEP % 4:
+    if STEP % 4 and not PTX:
+        for i in tl.static_range(COUNT):
+            place = base + offset + 4 * i
+            words = words + (load_integer(place, tl.uint16, PTX) | (load_integer(place + 2, tl.uint16, PTX) << 16),)
+    elif STEP % 4:  # the aligned words that hold them, shifted by 0 or 16 bits
         aligned = load_words(base, offset & -4, COUNT, 4, PTX)
         aligned = aligned + (load_integer(base + ((offset + (4 * COUNT - 2)) & -4), tl.int32, PTX),)
         for i in tl.static_range(COUNT):
-            words = words + (_shifted(aligned[i], aligned[i + 1], (offset & 2) * 8, PTX),)
+            pair = [aligned[i], aligned[i + 1], (offset & 2) * 8]
+            words = words + (tl.inline_asm_elementwise(_FUNNEL_SHIFT, "=r,r,r,r", pair, tl.int32, True, 1),)
     else:
         AT_ONCE: tl.constexpr = 4 if (STEP | 4 * COUNT) % 16 == 0 else 2 if (STEP | 4 * COUNT) % 8 == 0 else 1
         if PTX and AT_ONCE > 1:
@@ -65,17 +72,6 @@ def load_words(
             for i in tl.static_range(COUNT):
                 words = words + (load_integer(base + offset + 4 * i, tl.int32, PTX),)
     return words
-
-
-@triton.jit
-def _shifted(low: tl.tensor, high: tl.tensor, bits: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    """The word that starts 0 or 16 bits into a pair of words."""
-    if PTX:
-        return tl.inline_asm_elementwise(
-            "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, bits], tl.int32, True, 1
-        )
-    else:
-        return tl.where(bits == 0, low, ((low >> 16) & 0xFFFF) | (high << 16))
 
 
 @triton.jit
