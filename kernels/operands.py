@@ -174,5 +174,14 @@ class HeadOps(NamedTuple):
     step: int = 0  # from head to head in the input, if q, k and v take turns there. It ends with its last head.
 
 
+class KeyValueCache(NamedTuple):
+    """The keys and values of the tokens so far, [key heads, capacity, dim] with dense last dimensions."""
+
+    keys: Tensor
+    values: Tensor
+    position: Tensor  # int32 [2]: the new token's place in the cache, and its row of the RoPE matrices
+    window: int = 0  # the most tokens that it attends to, itself among them; 0 for all
+
+
 NO_PROLOGUE = Prologue()
 NO_EPILOGUE = Epilogue()

@@ -1,5 +1,6 @@
 """The Triton kernels, under the same names as their references in `torch_ops`."""
 
+from .attention.decode import attend_token
 from .attention.norm_rope import norm_rope
 from .attention.portable import attend_portable
 from .attention.quantize import quantize_keys, quantize_queries, sample_statistics
@@ -21,6 +22,7 @@ from .unpack.narrow import unpack_narrow
 
 __all__ = [
     "attend_portable",
+    "attend_token",
     "conv_int8",
     "decode_floats",
     "decode_gguf",

@@ -1,12 +1,15 @@
-"""The node that puts a text encoder's quantized layers on our kernels."""
+"""The node that puts a text encoder's quantized layers, and a language model's blocks, on our kernels."""
 
 from comfy_api.latest import io, ui
 
 from ..host.model.encoder_takeover import take_over_clip, takeover_lines
 from ..host.protocols import Clip
+from ..host.text import accelerate_decoders
 from ..quant.formats import AS_SAVED
 from ..quant.plan import Options
 from .inputs import CATEGORY, encoder_activations_input, required
+
+GENERATES = "Generate Text: accelerated, while the weights fit in VRAM"
 
 
 class OctavoAccelerateCLIP(io.ComfyNode):
@@ -16,8 +19,8 @@ class OctavoAccelerateCLIP(io.ComfyNode):
             node_id="OctavoAccelerateCLIP",
             display_name="Accelerate Text Encoder (Octavo)",
             category=CATEGORY,
-            description="Runs a text encoder's quantized layers on Octavo's kernels, and shows which it took. "
-            "Float layers stay as they are.",
+            description="Speeds up Generate Text, and runs a text encoder's quantized layers on Octavo's kernels. "
+            "No weight is changed.",
             inputs=[
                 io.Clip.Input("clip", tooltip="From any loader, with its LoRAs or before them."),
                 encoder_activations_input(),
@@ -28,7 +31,10 @@ class OctavoAccelerateCLIP(io.ComfyNode):
     @classmethod
     def execute(cls, clip: Clip, activations: str = "float") -> io.NodeOutput:
         result = take_over_clip(required(clip, "clip"), Options(AS_SAVED, activations).weight_only)
-        return io.NodeOutput(result, ui=ui.PreviewText("\n".join(takeover_lines(clip.patcher, result.patcher))))
+        lines = takeover_lines(clip.patcher, result.patcher)
+        if accelerate_decoders(result.patcher):
+            lines.append(GENERATES)
+        return io.NodeOutput(result, ui=ui.PreviewText("\n".join(lines)))
 
 
 NODES = [OctavoAccelerateCLIP]

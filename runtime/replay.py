@@ -193,6 +193,19 @@ class _Recording:
     def _calls(self, stream: int, addresses: Sequence[int]) -> list[NativeCall]:
         return [launch.at(stream, addresses) for launch in self._launches]
 
+    @property
+    def scratch_bytes(self) -> int:
+        return self._scratch_bytes
+
+    def fits(self, operands: Tensors) -> bool:
+        """Whether `calls_at` can take these operands."""
+        alignment = [0 if operand is None else operand.data_ptr() & 15 for operand in operands]
+        return not self._results and alignment == self._alignment
+
+    def calls_at(self, stream: int, operands: Tensors, scratch: Tensor) -> list[NativeCall]:
+        """The launches of a call that returns no new tensor."""
+        return self._calls(stream, [0 if tensor is None else tensor.data_ptr() for tensor in (*operands, scratch)])
+
     def play(self, x: Tensor, device: int, operands: Tensors) -> tuple[bool, Any]:
         """Launch on these operands and return (True, result), or (False, None) if their alignment has changed."""
         results = [x.new_empty(shape, dtype=dtype) for shape, dtype in self._results]
@@ -282,10 +295,19 @@ def warn_if_not_replayed(device: torch.device) -> None:
         )
 
 
+def _key(name: Hashable, tensors: Tensors) -> Hashable:
+    return (name, *[t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors])
+
+
+def recording_of(device: torch.device, name: Hashable, tensors: Tensors) -> _Recording | None:
+    """What `replayed` would replay for this call."""
+    cache = device_state(device).replays.get(_key(name, tensors))
+    return cache and cache._recording
+
+
 def replayed(device: torch.device, name: Hashable, tensors: Tensors, run: Callable[[], Any]) -> Any:
     """Call `run`, or replay its launches. Beyond the tensors' layouts, `name` must cover all that it depends on."""
-    key = (name, *[t is None or (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors])
-    replays = device_state(device).replays
+    key, replays = _key(name, tensors), device_state(device).replays
     cache = replays.get(key)
     if cache is None:
         if len(replays) >= _MOST_KINDS:

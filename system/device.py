@@ -41,6 +41,9 @@ class DeviceState:
         self.generation = object()
         """A caller that keeps a back end must ask again when this changes."""
 
+    def has_passed(self, name: str, variant: Hashable) -> bool:
+        return (name, variant) in self._checked
+
     def check_once(self, name: str, variant: Hashable, check: Callable[[], None]) -> None:
         """Call `check`, which raises if a kernel is unfit, unless it has passed for this variant."""
         if (name, variant) not in self._checked:

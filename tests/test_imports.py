@@ -13,8 +13,8 @@ from comfyui_octavo.cli.support.linking import link_or_copy
 ROOT = Path(__file__).parents[1]
 LAYERS = ["kernels", "system", "quant", "runtime", "checkpoint", "calibration", "fusion", "host"]
 LAYERS += ["report", "cli", "nodes"]
-HOST = ["protocols", "targets", "workflow", "compat", "ui", "lora", "model", "files", "accelerate", "vae", "measure"]
-HOST += ["locate", "warm_up"]
+HOST = ["protocols", "targets", "workflow", "compat", "ui", "lora", "model", "files", "accelerate"]
+HOST += ["text", "vae", "measure", "locate", "warm_up"]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "folder_paths", "nodes", "execution", "latent_preview"}
 
 

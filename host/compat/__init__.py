@@ -19,6 +19,7 @@ from torch import nn
 from ...errors import OctavoError
 from ..protocols import Patcher
 from . import planner  # noqa: F401  (it tells the kernels of ComfyUI's planner)
+from .dynamic_vram import Residency as Residency
 from .dynamic_vram import drop_outgrown_vram as drop_outgrown_vram
 from .dynamic_vram import dynamic_vram_bytes as dynamic_vram_bytes
 from .dynamic_vram import dynamic_vram_map as dynamic_vram_map
@@ -147,6 +148,15 @@ def scales_its_input(module: nn.Module) -> bool:
 def is_weight_only(module: nn.Module) -> bool:
     """Whether a stock quantized Linear's file asks for float activations (0.30)."""
     return getattr(module, "_full_precision_mm_config", False)
+
+
+def has_its_own_gemv(module: nn.Module) -> bool:
+    """Whether ComfyUI repacks a stock Linear in VRAM for a kernel that generates text (after 0.33).
+
+    Some models ask for that with `comfy_gemv_optimized`, and only integer formats have such a kernel.
+    """
+    is_marked = getattr(module, "comfy_gemv_optimized", False) and not is_weight_only(module)
+    return is_marked and "int8" in (getattr(module, "quant_format", None) or "")
 
 
 def codes_of(weight: Any) -> torch.Tensor:

@@ -14,6 +14,8 @@ from torch import nn
 
 from ...system.ram import whole_buffer
 
+_start = operator.itemgetter(1)  # of a module's `_v`
+
 
 def is_streamed(module: nn.Module) -> bool:
     """Whether dynamic VRAM supplies the module's weights, wherever its parameters are (0.30)."""
@@ -23,6 +25,41 @@ def is_streamed(module: nn.Module) -> bool:
 def is_in_its_own_vram(module: nn.Module) -> bool:
     """Whether dynamic VRAM last fetched its weights into their own memory, and not into a shared buffer (0.30)."""
     return is_streamed(module) and module.__dict__.get("_v_signature") is not None
+
+
+class Residency:
+    """The VRAM of some modules' weights, which dynamic VRAM may take back whenever it is not pinned (0.30)."""
+
+    _ALIGNMENT = 512
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._spans: list[Any] = []  # neighbours are joined, so that a model has only a few
+        self._signatures: list[Any] | None = None
+        for vbar, start, size in sorted((vars(each)["_v"] for each in filter(is_streamed, modules)), key=_start):
+            last_vbar, last_start, last_size = self._spans[-1] if self._spans else (None, 0, 0)
+            if vbar is last_vbar and start - last_start - last_size < self._ALIGNMENT:
+                self._spans[-1] = (vbar, last_start, start + size - last_start)
+            else:
+                self._spans.append((vbar, start, size))
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[bool]:
+        """Says whether all of it is there, and is the memory that it was the first time."""
+        if not self._spans:
+            yield True
+            return
+        vbars, signatures = importlib.import_module("comfy_aimdo.model_vbar"), []
+        try:
+            for span in self._spans:
+                if (signature := vbars.vbar_fault(span)) is None:
+                    break
+                signatures.append(signature)
+            self._signatures = signatures if self._signatures is None else self._signatures
+            is_whole = len(signatures) == len(self._signatures) == len(self._spans)
+            yield is_whole and all(map(vbars.vbar_signature_compare, signatures, self._signatures))
+        finally:
+            for span in self._spans[: len(signatures)]:
+                vbars.vbar_unpin(span)
 
 
 def is_read_only(tensor: torch.Tensor) -> bool:

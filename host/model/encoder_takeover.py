@@ -37,6 +37,8 @@ def _new_base(parent: Patcher, weight_only: bool) -> Base | None:
     for name, module in _others(parent).items():
         if _is_float(module):
             reasons[name] = before.reasons.get(name, "float in the file")
+        elif compat.has_its_own_gemv(module):
+            reasons[name] = "ComfyUI has a kernel of its own for this model's tokens"
         elif layer := as_stored(module):
             layers[name] = Layer(layer.weight, weight_only or layer.weight_only)  # the file may ask for it too
         else:

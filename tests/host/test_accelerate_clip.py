@@ -17,12 +17,12 @@ import nodes
 from comfy_extras.nodes_hooks import SetClipHooks
 
 from comfyui_octavo.errors import OctavoError
-from comfyui_octavo.host import compat
+from comfyui_octavo.host import compat, text
 from comfyui_octavo.host.model import encoder_takeover
 from comfyui_octavo.host.model.linear import is_quantized
 from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.host.model.warnings import warnings_of
-from comfyui_octavo.nodes.accelerate_clip import OctavoAccelerateCLIP
+from comfyui_octavo.nodes.accelerate_clip import GENERATES, OctavoAccelerateCLIP
 from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from support import gguf_extension, narrow, snr
@@ -72,7 +72,7 @@ def talkative():
 
 def accelerated(clip, **inputs):
     output = OctavoAccelerateCLIP.execute(clip, **inputs)
-    return output[0], output.ui.as_dict()["text"][0].splitlines()
+    return output[0], [line for line in output.ui.as_dict()["text"][0].splitlines() if line != GENERATES]
 
 
 def encode(clip):
@@ -204,7 +204,8 @@ def test_after_comfyui_ggufs_loader():
 def test_a_gpu_without_triton_keeps_comfyuis_layers(stock, monkeypatch, caplog):
     parent = stock(FORMATS["int8"])
     parent.patcher.load_device = torch.device("cuda", 0)
-    monkeypatch.setattr(encoder_takeover, "runs_triton", lambda device: False)
+    for module in (encoder_takeover, text):
+        monkeypatch.setattr(module, "runs_triton", lambda device: False)
     assert accelerated(parent)[1] == ["Taken: nothing", "Left as they were: 21 layers in int8_tensorwise"]
     assert "octavo doctor" in caplog.text
 

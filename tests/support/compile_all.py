@@ -40,6 +40,7 @@ from comfyui_octavo.kernels.operands import (
     NVFP4_HEADER,
     Epilogue,
     HeadOps,
+    KeyValueCache,
     Prologue,
     RowOp,
     StoredWeight,
@@ -179,6 +180,15 @@ def gemv_calls(gpu):
         yield None, f"GEMV, {weight.layout}", partial(ops.gemv, x, weight, x.dtype)
 
 
+def token_attention_calls(gpu):
+    """Gemma's heads take the most registers and shared memory. On AMD they spill."""
+    for dim in (256,) if gpu.sm else (128,):
+        q, k, keys = empty(1, 16 * dim), empty(1, 8 * dim), empty(8, M, dim)
+        head_ops = HeadOps(dim, dim, 1e-6, empty(dim), 1.0, empty(M, 1, dim // 2, 2, 2, dtype=torch.float32), True)
+        cache = KeyValueCache(keys, keys, empty(2, dtype=torch.int32), 1024)
+        yield "float", f"a token's attention, {dim}", partial(ops.attend_token, q, k, k, cache, head_ops, head_ops)
+
+
 def attention_calls(gpu):
     """8-bit attention's launchers, in the same form. The quantizers have nothing that depends on an NVIDIA GPU."""
     x, statistics = empty(1, 4, M, 128), empty(1, 4, 4, 128, dtype=torch.float32)
@@ -187,6 +197,7 @@ def attention_calls(gpu):
         "quantize_queries": partial(ops.quantize_queries, x, statistics, 0.1),
         "quantize_keys": partial(ops.quantize_keys, x, x, statistics, empty(1, M, dtype=torch.float32), gpu.sm == 90),
     }
+    yield from token_attention_calls(gpu)
     if gpu.arch in ("sm_90", "gfx1100"):
         yield from ((None, name, call) for name, call in quantizers.items())
     with mock.patch.object(launch, "_start"):

@@ -1,0 +1,141 @@
+"""Reading ComfyUI's decoder blocks as `Block`s. `check.py` finds out if their code has changed."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import comfy.ops
+import torch
+from comfy.text_encoders import llama
+from torch import Tensor, nn
+
+from ...kernels.operands import StoredWeight
+from .. import compat
+from ..model.layouts import is_weight_only, unwrap
+from ..model.linear import OctavoLinear, is_quantized, is_stock_linear
+from .block import Block, FloatLinear, Linear, Norm, QuantizedLinear
+
+_ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+_HEAD_DIMS = (32, 64, 128, 256)
+
+
+class NotInVram(Exception):
+    """A weight, or a LoRA, is fetched from RAM at each use."""
+
+
+def is_known_decoder(module: Any) -> bool:
+    """Llama, Mistral, Qwen 2.5 and 3, and Gemma 2 and 3. Their subclasses have blocks of their own."""
+    if type(module) is not llama.Llama2_:
+        return False
+    config, blocks = module.config, (llama.TransformerBlock, llama.TransformerBlockGemma2)
+    is_usual = config.mlp_activation in _ACTIVATIONS and config.head_dim in _HEAD_DIMS
+    return is_usual and all(type(layer) in blocks for layer in module.layers)
+
+
+def _is_float_linear(module: Any) -> bool:
+    if not is_stock_linear(module) or is_quantized(module) or compat.scales_its_input(module):
+        return False
+    weight = module.weight
+    is_16_bit = type(weight) is nn.Parameter and stored_dtype(module) in (torch.float16, torch.bfloat16)
+    return is_16_bit and StoredWeight("plain", weight, (len(weight), weight.shape[1])).fits_gemv
+
+
+def why_not_fused(root: nn.Module, takes_floats: bool) -> str | None:
+    """What in a block, or a norm, only ComfyUI's own code can run."""
+    for module in root.modules():
+        state = vars(module)
+        if "forward" in state or module._forward_hooks or module._forward_pre_hooks:
+            return "another node has hooked into the blocks"
+        if state.get("weight_function") or state.get("bias_function"):
+            return "a patch is applied to the weights at each use"
+        if isinstance(module, OctavoLinear) or module._modules or type(module) is llama.RMSNorm:
+            continue
+        if not (takes_floats and _is_float_linear(module)):
+            return "some layers run on ComfyUI's kernels"
+    return None
+
+
+def _is_in_vram(module: Any, device: torch.device) -> bool:
+    return compat.is_in_its_own_vram(module) if compat.is_streamed(module) else module.weight.device == device
+
+
+def linears_of(root: nn.Module) -> list[Any]:
+    return [module for module in root.modules() if hasattr(module, "in_features")]
+
+
+def are_in_vram(linears: list[Any], device: torch.device) -> bool:
+    """Whether each was there when it was last used."""
+    return all(_is_in_vram(module, device) for module in linears)
+
+
+def stored_dtype(module: Any) -> torch.dtype:
+    """Of a float layer's weight, once it is in VRAM."""
+    return compat.declared_dtype(module, "weight") or module.weight.dtype
+
+
+def _linear(module: Any, x: Tensor, held: contextlib.ExitStack) -> Linear:
+    linear: Linear
+    if isinstance(module, OctavoLinear):
+        weight, bias, token = module.acquire(x)
+        held.callback(module.release, weight, bias, token)
+        lora = module.slot.lora
+        if lora is not None and lora.up.device != x.device:
+            raise NotInVram
+        linear = QuantizedLinear(unwrap(weight), bias, lora, is_weight_only(weight))
+    else:
+        stored = stored_dtype(module)  # any other would make a copy
+        weight, bias, token = comfy.ops.cast_bias_weight(module, x, stored, bias_dtype=x.dtype, offloadable=True)
+        held.callback(comfy.ops.uncast_bias_weight, module, weight, bias, token)
+        linear = FloatLinear(weight, bias)
+    if not _is_in_vram(module, x.device):
+        raise NotInVram
+    return linear
+
+
+def read_norm(module: Any, device: torch.device) -> Any:
+    """None for None."""
+    return module and Norm(module.weight.detach().to(device), float(module.add), module.eps)
+
+
+def read_block(layer: Any, config: Any, x: Tensor, held: contextlib.ExitStack) -> Block:
+    """For inputs like x. Its weights stay where they are until `held` closes."""
+    return block_of(layer, config, lambda module: _linear(module, x, held), lambda module: read_norm(module, x.device))
+
+
+def block_of(layer: Any, config: Any, linear: Callable[[Any], Linear], norm: Callable[[Any], Any]) -> Block:
+    """`linear` and `norm` read its modules."""
+    attention, mlp = layer.self_attn, layer.mlp
+
+    def linears(owner: nn.Module, *names: str) -> tuple[Linear, ...]:
+        return tuple(linear(owner._modules[name]) for name in names if name in owner._modules)
+
+    is_gemma = type(layer) is llama.TransformerBlockGemma2
+    has_two_ropes = is_gemma and layer.transformer_type == "gemma3"
+    window = int(layer.sliding_attention) if has_two_ropes else 0
+    return Block(
+        heads=attention.num_heads,
+        key_heads=attention.num_kv_heads,
+        dim=attention.head_dim,
+        window=window,
+        rope=int(window > 0) if has_two_ropes else None,
+        activation=_ACTIVATIONS[config.mlp_activation],
+        qkv=linears(attention, "qkv_proj", "q_proj", "k_proj", "v_proj"),
+        out=linear(attention.o_proj),
+        gate_up=linears(mlp, "gate_up_proj", "gate_proj", "up_proj"),
+        down=linear(mlp.down_proj),
+        before_attention=norm(layer.input_layernorm),
+        before_mlp=norm(layer.pre_feedforward_layernorm if is_gemma else layer.post_attention_layernorm),
+        after_attention=norm(layer.post_attention_layernorm) if is_gemma else None,
+        after_mlp=norm(layer.post_feedforward_layernorm) if is_gemma else None,
+        query_norm=norm(attention.q_norm),
+        key_norm=norm(attention.k_norm),
+    )
+
+
+def rope_matrices(tables: Any, block: Block) -> Tensor:
+    """A block's table, out of what the model's `compute_freqs_cis` gave, as `HeadOps` takes it."""
+    table, half = tables if block.rope is None else tables[block.rope], block.dim // 2
+    if not isinstance(table, Tensor):
+        cos, sin, negative_sin = table
+        table = torch.stack((cos[..., :half], negative_sin, sin, cos[..., half:]), dim=-1)
+    return table.reshape(-1, 1, half, 2, 2)

@@ -1,0 +1,238 @@
+"""Generating and encoding through Accelerate Text Encoder, against the real ComfyUI's own blocks."""
+
+import gc
+import logging
+import weakref
+
+import pytest
+import torch
+
+from support import models  # isort: skip  (starts ComfyUI)
+
+import comfy.model_management
+import comfy.sd
+import comfy.text_encoders.llama as llama
+from language_models import Agreement, as_clip, as_tokens, configured, generator_of, greedy_logits, outline
+
+from comfyui_octavo.host.compat import decoders
+from comfyui_octavo.host.text import prompt, token_pass
+from comfyui_octavo.host.text.block import Block
+from comfyui_octavo.host.text.modules import NotInVram
+from comfyui_octavo.nodes.accelerate_clip import GENERATES, OctavoAccelerateCLIP
+from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
+from support import DEVICE, snr
+from support.backends import own_device_state  # noqa: F401  (every test uses it)
+
+SMALL = {"vocab_size": 200, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "stop_tokens": []}
+CONFIGS = {
+    "qwen3": configured(llama.Qwen3_4BConfig, **SMALL),
+    "qwen2.5": configured(llama.Qwen25_3BConfig, **SMALL, final_norm=False),
+    "gemma3": configured(llama.Gemma3_4B_Config, **SMALL, sliding_attention=[6, False]),
+    "gemma2": configured(llama.Gemma2_2B_Config, **SMALL),
+    "merged": configured(llama.Qwen3_8BConfig, **SMALL, merged_qkv=True, merged_mlp=True),  # from ComfyUI 0.33 on
+}
+SHORT, LONG, TOKENS = as_tokens([5, 9, 70]), as_tokens(range(20, 31)), 9
+CLOSE = 30 if DEVICE.type == "cuda" else 40  # dB. On a GPU, ComfyUI generates in bfloat16.
+
+
+@pytest.fixture(autouse=True)
+def _as_a_node_runs(caplog):
+    caplog.set_level(logging.INFO, "octavo")
+    with torch.inference_mode():
+        yield
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Gets the place of each token that our pass ran."""
+    places, run = [], token_pass.TokenPass.run
+
+    def counted(self, x, place, rope_row):
+        result = run(self, x, place, rope_row)
+        places.append(place)
+        return result
+
+    monkeypatch.setattr(token_pass.TokenPass, "run", counted)
+    return places
+
+
+def stock(name="qwen3", *kinds):
+    config = CONFIGS[name]
+    weights = models.random_models.random_weights(outline(config), torch.bfloat16)
+    weights = {key: each - (config.rms_norm_add and each.dim() == 1) * 1.0 for key, each in weights.items()}
+    weights["model.embed_tokens.weight"] /= 8  # or the next token is simply the last one again
+    return as_clip(config, weights.items(), kinds or ["int8"])
+
+
+def accelerated(clip):
+    return OctavoAccelerateCLIP.execute(clip)[0]
+
+
+def with_lora(clip, seed=1):
+    generator, lora = torch.Generator().manual_seed(seed), {}
+    for name, module in generator_of(clip).named_modules(prefix="text_encoders.model.transformer"):
+        if name.endswith(("v_proj", "down_proj")):
+            lora[f"{name}.lora_up.weight"] = torch.randn(module.out_features, 4, generator=generator) / 4
+            lora[f"{name}.lora_down.weight"] = torch.randn(4, module.in_features, generator=generator) / 16
+    return comfy.sd.load_lora_for_models(None, clip, lora, 0, 1.0)[1]
+
+
+def unfused(clip):
+    """Our layers under ComfyUI's own blocks."""
+    clip = clip.clone()
+    clip.patcher.remove_injections("octavo_text")
+    clip.patcher.is_injected = False
+    return clip
+
+
+def logits(clip, tokens=SHORT):
+    return greedy_logits(clip, tokens, TOKENS)
+
+
+def assert_agree(ours, theirs):
+    agreement = Agreement.of(ours, theirs)
+    assert agreement.snr > CLOSE and (agreement.gap is None or agreement.gap < 6), agreement
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize(
+    "case", ["qwen3 int8", "qwen3 bf16", "gemma3 nvfp4 fp8 bf16", "gemma2 fp8", "qwen2.5 int8 bf16", "merged int8"]
+)
+def test_prompts_of_two_lengths_give_stocks_logits(case, passes, caplog):
+    parent = stock(*case.split())
+    expected, output = [logits(parent, tokens) for tokens in (SHORT, LONG)], OctavoAccelerateCLIP.execute(parent)
+    assert output.ui.as_dict()["text"][0].endswith(GENERATES) and not passes
+    for tokens, truth in zip((SHORT, LONG), expected, strict=True):
+        assert_agree(logits(output[0], tokens), truth)
+    assert passes == [*range(3, 11), *range(11, 19)]
+    assert not warnings(caplog) and ("one replay each" in caplog.text) == (DEVICE.type == "cuda")
+    assert torch.equal(logits(parent), expected[0]) and len(passes) == 16
+
+
+@pytest.mark.parametrize("kind", ["int8", "bf16"])
+def test_each_lora_is_used_and_none_stays(kind, passes):
+    ours = accelerated(stock("gemma3", kind))
+    plain = logits(ours)
+    for seed in (1, 2):
+        patched, before = with_lora(ours, seed), len(passes)
+        result = logits(patched)
+        assert len(passes) >= before + TOKENS - 1 and Agreement.of(result, plain).snr < 15
+        assert_agree(result, logits(unfused(patched)))
+    assert torch.equal(logits(ours), plain)
+
+
+def test_it_outlasts_a_later_node_that_copies_the_model(passes):
+    quantized = OctavoQuantizeCLIP.execute(accelerated(stock("qwen3", "bf16")), "int8")[0]
+    assert_agree(logits(quantized), logits(unfused(quantized)))
+    assert len(passes) == TOKENS - 1
+
+
+def test_positions_that_are_not_the_places_in_the_cache(passes):
+    """As after a picture."""
+
+    def from_position_one(clip):
+        clip.load_model()
+        generator, found = generator_of(clip), []
+        embeds = torch.randn(1, 5, 128, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+        generator.logits = lambda x: found.append(x[0, -1].float().cpu()) or x.new_zeros(1, 1, 200)
+        generator.generate(embeds, False, TOKENS, position_ids=torch.tensor([[0, 1, 1, 1, 1]], device=DEVICE))
+        del generator.logits
+        return torch.stack(found)
+
+    parent = stock()
+    expected = from_position_one(parent)
+    assert snr(from_position_one(accelerated(parent)), expected) > CLOSE and len(passes) == TOKENS - 1
+
+
+def test_cancel_stops_at_the_next_token_and_frees_the_cache(passes, monkeypatch):
+    ours = accelerated(stock())
+    expected, caches, advanced = logits(ours, LONG), [], decoders.advanced
+
+    def cancel_after_two_tokens(entries):
+        caches.append(weakref.ref(entries[0][0]))
+        comfy.model_management.interrupt_current_processing(len(caches) == 2)
+        return advanced(entries)
+
+    with monkeypatch.context() as patch, pytest.raises(comfy.model_management.InterruptProcessingException):
+        patch.setattr(decoders, "advanced", cancel_after_two_tokens)
+        logits(ours)
+    gc.collect()
+    assert len(caches) == 2 and caches[0]() is None and torch.equal(logits(ours, LONG), expected)
+
+
+def test_when_the_weights_leave_vram_comfyui_takes_over_for_a_while(passes, monkeypatch, caplog):
+    parent, pinned, calls = stock(), token_pass.TokenPass._pinned, []
+
+    def lost_at_the_third_token(self):
+        calls.append(None)
+        if len(calls) == 5:  # after it was made, checked and run twice
+            raise NotInVram
+        return pinned(self)
+
+    monkeypatch.setattr(token_pass.TokenPass, "_pinned", lost_at_the_third_token)
+    assert_agree(logits(accelerated(parent)), logits(parent))
+    assert passes == [3, 4, 9, 10] and "do not all fit in VRAM" in caplog.text and not warnings(caplog)
+
+
+def test_a_hook_of_another_node_is_still_called(passes, caplog):
+    ours, calls = accelerated(stock()), []
+    generator_of(ours).model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(None))
+    logits(ours), ours.encode_from_tokens(SHORT)
+    assert len(calls) == TOKENS + 1 and not passes and "another node has hooked" in caplog.text
+
+
+CHANGES = {
+    "the activation": (llama.MLP, lambda forward, self, x, **kwargs: forward(self, x, **kwargs) * 1.3),
+    "the norm": (llama.RMSNorm, lambda forward, self, x: forward(self, x).roll(1, -1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_release_whose_blocks_differ_keeps_its_own(change, passes, monkeypatch, caplog):
+    kind, changed = CHANGES[change]
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: changed(forward, *args, **kwargs))
+    ours = accelerated(stock())
+    assert torch.equal(logits(ours), logits(unfused(ours))) and not passes
+    assert torch.equal(ours.encode_from_tokens(LONG), unfused(ours).encode_from_tokens(LONG))
+    assert ["layer by layer" in warning for warning in warnings(caplog)] == [True, True]
+
+
+@pytest.mark.skipif(not hasattr(llama, "FixedKV"), reason="needs ComfyUI 0.33")
+def test_on_comfyuis_fixed_cache_either_side_can_take_the_next_token(passes, monkeypatch):
+    monkeypatch.setattr(llama.comfy_kitchen, "flash_attention_decode_is_available", lambda device: True)
+    if DEVICE.type != "cuda":  # comfy-kitchen has this kernel only for a GPU
+
+        def attend(q, keys, values, counts):
+            q, keys, values = (part[:, : int(counts)].transpose(1, 2) for part in (q, keys, values))
+            return torch.nn.functional.scaled_dot_product_attention(q, keys, values, enable_gqa=True).transpose(1, 2)
+
+        monkeypatch.setattr(llama.comfy_kitchen, "flash_attention_decode", attend)
+    monkeypatch.setitem(CONFIGS, "fixed", configured(llama.Qwen3_4BConfig, **SMALL | {"head_dim": 128}, fixed_kv=True))
+    parent, run = stock("fixed"), token_pass.TokenPass.run
+
+    def lost_at_one_token(self, x, place, rope_row):
+        if place == 5:
+            raise NotInVram
+        return run(self, x, place, rope_row)
+
+    monkeypatch.setattr(token_pass.TokenPass, "run", lost_at_one_token)
+    assert_agree(logits(accelerated(parent)), logits(parent))
+    assert passes == [3, 4, 9, 10]
+
+
+@pytest.mark.parametrize("case", ["qwen3 nvfp4", "gemma3 fp8", "qwen2.5 int8", "merged int8"])
+def test_a_prompt_is_encoded_by_fused_blocks(case, monkeypatch, caplog):
+    parent, blocks, finish = stock(*case.split()), [], Block.finish
+    padded = as_tokens([5, 9, 70, 0, 0], [8, 7, 6, 5, 4])
+    expected = [parent.encode_from_tokens(tokens) for tokens in (SHORT, padded, LONG, SHORT)]
+    monkeypatch.setattr(prompt, "precompile_prompt", lambda *_: None)
+    monkeypatch.setattr(Block, "finish", lambda self, *args: blocks.append(self.window) or finish(self, *args))
+    ours = accelerated(parent)
+    for tokens, truth in zip((SHORT, padded, LONG, SHORT), expected, strict=True):
+        assert snr(ours.encode_from_tokens(tokens), truth) > 38
+    assert len(blocks) >= 6 and not warnings(caplog)
