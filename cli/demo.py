@@ -27,7 +27,9 @@ def run(args: argparse.Namespace) -> int:
     from .support.server import serve
 
     columns = []
-    with tempfile.TemporaryDirectory(prefix="octavo-demo-") as base, serve(Path(base)) as server:
+    # On Windows a virtual environment's python.exe starts the real one, which holds the folder for a moment longer.
+    folder = tempfile.TemporaryDirectory(prefix="octavo-demo-", ignore_cleanup_errors=True)
+    with folder as base, serve(Path(base)) as server:
         for precision in (None, *PRECISIONS):
             columns.append(draw_column(server, precision))
             print(f"{columns[-1].name}: {figures(columns[-1], columns[0])}", flush=True)
