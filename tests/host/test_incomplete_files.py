@@ -147,7 +147,7 @@ def test_convert_writes_nothing_that_stock_would_run_unfilled(tmp_path, path, lo
 
 
 def test_the_browser_knows_every_kind_of_refusal():
-    script = (Path(__file__).parents[2] / "web" / "notices.js").read_text()
+    script = (Path(__file__).parents[2] / "web" / "notices.js").read_text(encoding="utf-8")
     pattern, kinds = re.search(r"OUR_ERRORS = /(.*)/;", script)[1], [OctavoError, *OctavoError.__subclasses__()]
     assert len(kinds) > 2 and all(re.search(pattern, full_type_name(kind)) for kind in kinds)
     assert not re.search(pattern, full_type_name(json.JSONDecodeError))

@@ -1,5 +1,6 @@
 """Layers that need no conversion are served from their file, as ComfyUI's own loader serves them."""
 
+import contextlib
 import gc
 import mmap
 import os
@@ -167,10 +168,11 @@ def test_a_file_that_comfyui_cannot_map_is_copied_with_one_warning(path, caplog)
 def test_a_model_outlives_its_file_being_replaced_or_deleted(tmp_path, path):
     loaded = load_diffusion_model(int8_file(path), AS_SAVED)
     expected = models.sample(loaded)
-    os.replace(int8_file(str(tmp_path / "new.safetensors"), seed=1), path)
-    assert torch.equal(models.sample(loaded), expected)
-    os.remove(path)
-    assert torch.equal(models.sample(loaded), expected)
+    other = int8_file(str(tmp_path / "new.safetensors"), seed=1)
+    for change in (lambda: os.replace(other, path), lambda: os.remove(path)):
+        with contextlib.suppress(PermissionError):  # Windows locks a mapped file
+            change()
+        assert torch.equal(models.sample(loaded), expected)
 
 
 def test_a_file_that_is_replaced_between_its_header_and_its_map_is_refused(tmp_path, path, monkeypatch):
