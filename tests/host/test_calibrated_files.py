@@ -34,6 +34,7 @@ REMEDY = "Calibrate again from the original model"
 def _as_the_executor_runs_nodes(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_paths, "output_directory", str(tmp_path / "output"))
     monkeypatch.setattr(args, "fp32_unet", True)  # as the truth is; on a GPU, the loaders pick 16 bits
+    monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_: torch.float32)  # for a quantized file
     with torch.inference_mode():
         yield
     comfy.model_management.unload_all_models()  # or the shared model keeps the last test's patches
