@@ -20,7 +20,7 @@ MODELS = {"qwen3_4b": llama.Qwen3_4B, "gemma3_12b": llama.Gemma3_12B}
 _MOST_PARTS = 5  # tensors that a quantized weight becomes
 
 
-def _tokenizer(size: int) -> Tensor:
+def letter_tokenizer(size: int) -> Tensor:
     """A SentencePiece model of single letters, with made-up words after them, so that every token can be decoded."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -56,7 +56,7 @@ def write_model(path: Path, model: str, kind: str) -> int:
             sizes.extend(tensor.nbytes for tensor in made[role].values() if key.startswith("model."))
             yield from ((f"{key.rpartition('.')[0]}.{part}", tensor) for part, tensor in made[role].items())
         if model.startswith("gemma"):
-            yield "spiece_model", _tokenizer(config.vocab_size)
+            yield "spiece_model", letter_tokenizer(config.vocab_size)
 
     write_file(path, list(shapes) * _MOST_PARTS, entries(), {})
     return sum(sizes)
