@@ -17,6 +17,8 @@ from torch import Tensor
 
 from .cuda_graph import capturing
 
+_AMPLE = 8 << 30  # free bytes, with which torch's cache can wait for ComfyUI to empty it. That takes as long as a step.
+
 _local = threading.local()
 
 
@@ -76,9 +78,10 @@ class CapturedCall:
 
 def release_memory(device: torch.device) -> None:
     """Give back what freed graphs held. Each allocator would keep it, where no other tensor can use it."""
-    torch.cuda.synchronize(device)
     if torch.cuda.get_allocator_backend() == "native":
-        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info(device)[0] < _AMPLE:
+            torch.cuda.empty_cache()
         return
+    torch.cuda.synchronize(device)
     with contextlib.suppress(OSError, AttributeError), torch.cuda.device(device):  # torch has no call for it
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index)

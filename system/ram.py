@@ -5,6 +5,7 @@ On Linux such a tensor therefore gets an anonymous map of its own.
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -35,6 +36,14 @@ def empty_in_ram(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     with contextlib.suppress(OSError):  # the kernel has no huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)  # with small ones, the page faults take longer than the copy
     return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
+def prefer_huge_pages(tensor: Tensor) -> None:
+    """For a contiguous tensor that another party has allocated, and that nothing has touched yet."""
+    start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if _gets_a_map(size):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def _fill(result: Tensor, tensor: Tensor) -> Tensor:

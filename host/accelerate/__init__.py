@@ -88,7 +88,7 @@ class _Accelerator:
         options = self._with_attention(chosen, device, options)
         runners: list[tuple[Runner, nn.Module]] = []
         if self._fuse_blocks and self._sampler == threading.get_ident() and is_unet(root) and not is_compiled:
-            runners += self._unets.runners(root, model.current_patcher, options) if has_kernels(device) else []
+            runners += self._unets.runners(root, model.current_patcher, args[0], options) if has_kernels(device) else []
             options = self._unets.with_graph(options, model.current_patcher, device)
         if by_position:
             args = (*args[:_OPTIONS_ARGUMENT], options, *args[_OPTIONS_ARGUMENT + 1 :])

@@ -34,13 +34,18 @@ def is_unet(network: nn.Module) -> bool:
     return type(network) is UNetModel
 
 
+def _is_paced_by_python(x: Tensor) -> bool:
+    return x.is_cuda and x[:, 0].numel() <= _MOST_PIXELS * gpu_of(x.device).sms
+
+
 def _why_no_graph(x: Tensor, options: dict[str, Any], patcher: Any) -> str | None:
+    """The reasons that lie in the workflow, and not in the state of the memory."""
     patches = (*options.get("patches", {}).values(), *options.get("patches_replace", {}).values())
     if any(patches) or not isinstance(options.get(OVERRIDE), Override | None):
         return PATCHED
     if patcher is None or patcher.hook_patches:
         return "hooks may change the weights"
-    if x[:, 0].numel() > _MOST_PIXELS * gpu_of(x.device).sms:
+    if not _is_paced_by_python(x):
         return "this GPU is kept busy without one"
     if len(options.get("sample_sigmas", ())) <= _FEWEST_STEPS:
         return f"under {_FEWEST_STEPS} steps would not repay it"
@@ -107,8 +112,11 @@ class UnetRun:
         convolutions = dict.fromkeys(each.status() for each in self._convolutions.values())
         return self._lines or [*convolutions, *self._graphs.status()]
 
-    def runners(self, network: nn.Module, patcher: Any, options: dict[str, Any]) -> list[tuple[Runner, nn.Module]]:
-        if not self._in_int8 or patcher is None:
+    def runners(
+        self, network: nn.Module, patcher: Any, x: Tensor, options: dict[str, Any]
+    ) -> list[tuple[Runner, nn.Module]]:
+        """Fused convolutions cost Python more than ComfyUI's do, so a fast GPU gains from them only in a graph."""
+        if not self._in_int8 or patcher is None or (_is_paced_by_python(x) and _why_no_graph(x, options, patcher)):
             return []
         runner = self._convolutions.get(network)
         if runner is None or runner.patches != patcher.patches_uuid:

@@ -27,7 +27,7 @@ from .fused import FusedVAE
 from .output import BufferedModel, can_transfer
 from .pictures import Unforeseen
 from .transformer import TransformerDecoder, is_transformer, with_our_linears
-from .trial import Verdict, judge, piece_of
+from .trial import Verdict, judge, piece_of, repays_a_trial
 
 _Stock: Any = comfy.sd.VAE
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
@@ -74,6 +74,7 @@ class _Work:
         self.convolutions = {} if precision == AS_SAVED else int8_convolutions(self.model.decoder)
         self.can_transfer = True
         self.verdict: Verdict | None = None
+        self.is_too_small = False  # the latest picture, for int8
         self.timings: dict[str, str] = {}
 
     def status(self) -> list[str]:
@@ -81,6 +82,8 @@ class _Work:
             return ["Nothing has been decoded or encoded yet."]
         lines = [*self.timings.values()]
         lines += self.verdict.lines("Linear" if self.transformer else "convolution") if self.verdict else []
+        if self.is_too_small:
+            lines.append("int8: not used, because on this GPU so small a picture would not repay the trial")
         lines += self.transformer.status() if self.transformer and "Decoded" in self.timings else []
         return [*lines, *self.fused.summary()]
 
@@ -108,6 +111,14 @@ class _Decoding:
         self._decode: Callable[..., Any] | None = None
         self.stack = contextlib.ExitStack()
         work.verdict = None
+        work.is_too_small = bool(work.convolutions) and not repays_a_trial(self._pixels(), work.device)
+        if work.is_too_small:
+            self._candidates = []
+
+    def _pixels(self) -> int:
+        count = self._latent[:, 0].numel() * self._vae.spacial_compression_decode() ** 2
+        is_video = self._latent.dim() == 5 and self._latent.shape[2] > 1
+        return count * (self._vae.temporal_compression_decode() or 1) if is_video else count
 
     @contextlib.contextmanager
     def _decoder(self, in_int8: Collection[str]) -> Iterator[Callable[..., Any]]:

@@ -13,9 +13,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ...system.ram import prefer_huge_pages
+
 STAGE_BYTES = 8 << 20
 _STAGES = 8  # so at most 64 MiB are pinned
 _THREADS = 4
+
+_threads = ThreadPoolExecutor(_THREADS, "octavo-pictures")  # they start at their first job
 
 
 class Unforeseen(Exception):
@@ -40,19 +44,19 @@ class Transfer:
     def __init__(self, pictures: Tensor, finish: Callable[[Tensor], object]) -> None:
         """`pictures` is contiguous. `finish` changes each value in place, after its conversion to their dtype."""
         self._pictures, self._finish = pictures, finish
-        self._threads = ThreadPoolExecutor(_THREADS, "octavo-pictures")
         self._free: queue.SimpleQueue[Tensor] = queue.SimpleQueue()
         self._stages = 0
         self._touches: list[Future[Any]] = []
         self._copies: list[tuple[range, Future[None]]] = []  # each with the addresses that it writes
 
     def __enter__(self) -> "Region":
+        prefer_huge_pages(self._pictures)
         for part in self._pictures.view(-1).chunk(_THREADS):  # page faults would take longer than the copies
-            self._touches.append(self._threads.submit(ctypes.memset, part.data_ptr(), 0, part.nbytes))
+            self._touches.append(_threads.submit(ctypes.memset, part.data_ptr(), 0, part.nbytes))
         return Region(self._pictures, self)
 
     def __exit__(self, *error: object) -> None:
-        self._threads.shutdown()
+        wait([*self._touches, *(copy for _, copy in self._copies)])
         for _, copy in self._copies:
             copy.result()
 
@@ -88,9 +92,7 @@ class Transfer:
             place = range(piece.data_ptr(), piece.data_ptr() + piece.nbytes)
             self._copies = [(other, copy) for other, copy in self._copies if not copy.done() or copy.exception()]
             under = [copy for other, copy in self._copies if other.start < place.stop and place.start < other.stop]
-            self._copies.append(
-                (place, self._threads.submit(self._empty, stage, place, arrived, self._touches + under))
-            )
+            self._copies.append((place, _threads.submit(self._empty, stage, place, arrived, self._touches + under)))
 
 
 class Region:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.hardware import gpu_of
 from ...units import counted, decibels
 
 ENOUGH_DB = 43
@@ -19,6 +20,7 @@ ENOUGH_DB = 43
 _SIDE = 256  # of the piece, in pixels
 _FRAMES = 2  # of the latent: the first, and one with a past
 _GROUPS = 6
+_FEWEST_PIXELS = 12_000  # for each multiprocessor: 0.3 megapixels on an RTX 3060, and 1.5 on a 4090
 
 
 class Verdict(NamedTuple):
@@ -33,6 +35,11 @@ class Verdict(NamedTuple):
             return [f"int8: none of {total}, because a piece of the picture was only {self.psnr:.0f} dB from float"]
         line = f"int8: {len(self.in_int8)} of {total}; a piece of the picture was {self.psnr:.0f} dB from float"
         return [line, f"Too far in int8, and in float: {', '.join(self.in_float)}"] if self.in_float else [line]
+
+
+def repays_a_trial(pixels: int, device: torch.device) -> bool:
+    """For convolutions. Python sets the pace of a trial, so it takes as long on a fast GPU as on a slow one."""
+    return device.type != "cuda" or pixels >= _FEWEST_PIXELS * gpu_of(device).sms
 
 
 def piece_of(latent: Tensor, compression: int) -> Tensor:

@@ -18,15 +18,16 @@ from comfyui_octavo.host.vae import trial
 from comfyui_octavo.host.vae.accelerated import status
 from comfyui_octavo.nodes.accelerate_vae import OctavoAccelerateVAE
 
-EXACT = 50 if torch.cuda.is_available() else 80  # cuDNN's float32 convolutions round to TF32
+EXACT = 60 if torch.cuda.is_available() else 80
 FAMILIES = ["sd", "wan", "ltx", "h3"]
 
 loaded = functools.cache(small_vaes.load)
 
 
 @pytest.fixture(autouse=True)
-def _as_a_node_runs():
-    with torch.inference_mode():
+def _as_a_node_runs(monkeypatch):
+    monkeypatch.setattr(trial, "_FEWEST_PIXELS", 0)
+    with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 
 
@@ -176,6 +177,14 @@ def test_a_vae_that_earns_nothing_decodes_exactly(monkeypatch):
     parent, latent = loaded("sd"), small_vaes.latent("sd")
     vae = accelerated(parent, "int8")
     assert snr(decode(vae, latent), decode(parent, latent)) > EXACT and line(vae, "int8: none of")
+
+
+@pytest.mark.gpu
+def test_a_picture_too_small_to_repay_a_trial_stays_exact(monkeypatch):
+    monkeypatch.setattr(trial, "_FEWEST_PIXELS", 1000)
+    parent, latent = loaded("sd"), small_vaes.latent("sd")
+    vae = accelerated(parent, "int8")
+    assert snr(decode(vae, latent), decode(parent, latent)) > EXACT and line(vae, "int8: not used")
 
 
 def test_the_trial_takes_the_most_detailed_piece():

@@ -50,9 +50,16 @@ def assert_follows(change, parent, fast):
 
 
 @pytest.fixture(scope="module")
-def sdxl():
+def _sdxl():
     parent = families.load("sdxl", torch.float32)
     return parent, accelerate(parent, precision="int8")
+
+
+@pytest.fixture
+def sdxl(_sdxl, monkeypatch):
+    """As on a GPU that the picture keeps busy."""
+    monkeypatch.setattr(unet, "_MOST_PIXELS", 0)
+    return _sdxl
 
 
 def test_convolutions_run_in_int8_only_when_asked(sdxl):
