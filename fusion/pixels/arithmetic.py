@@ -71,8 +71,8 @@ class _Statistic(Promise):
     step: str
     eps: float
     source: Tensor
-    was_pending: bool
     slots: list[Slot]  # of the source, as it was
+    borrowed: Tensor | None  # the source's memory, unless it was pending
     compute: Callable[[], Tensor]
     result: Tensor | None = None
 
@@ -88,10 +88,10 @@ class _Statistic(Promise):
 
     def is_of(self, work: Work, x: Any) -> bool:
         """Whether it was taken of `x`, which has not changed since."""
-        if x is not self.source or is_pending(x) != self.was_pending:
+        if x is not self.source or is_pending(x) != (self.borrowed is None):
             return False
-        if not self.was_pending:
-            return self.slots[0].frame.buffer.is_shared
+        if self.borrowed is not None:
+            return self.slots[0].frame.buffer.tensor is self.borrowed  # a write would have replaced it by a copy
         pairs = zip(work.slots(x), self.slots, strict=True)
         return all(now.frame is then.frame and now.recipe is then.recipe for now, then in pairs)
 
@@ -105,7 +105,8 @@ def _square(work: Work, x: Tensor, exponent: Any = 2) -> Tensor | None:
     if not work.is_picture(x) or type(exponent) not in (int, float) or exponent != 2:
         return None
     square, slots = _Statistic.like(x, x.shape), work.snapshot(x)
-    square.step, square.eps, square.source, square.was_pending, square.slots = "square", 0.0, x, is_pending(x), slots
+    square.step, square.eps, square.source, square.slots = "square", 0.0, x, slots
+    square.borrowed = None if is_pending(x) else slots[0].frame.buffer.tensor
     square.compute = lambda: work.defer(x, x.shape, copies(slots)).value().square()
     return square
 

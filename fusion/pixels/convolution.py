@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...runtime import conv
 from .deferred import Run, Slot, Work, is_pending, runs, video_shape
-from .recipe import PLAIN, Recipe, summed
+from .recipe import PLAIN, Recipe
 from .registry import is_plain, kept, rule
 
 
@@ -29,29 +30,32 @@ def _parts(work: Work, slots: list[Slot]) -> list[Run]:
     return runs(slots)
 
 
-def _through_bias(work: Work, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """For a weight of one tap, `conv(x + b)` is `conv(x) + conv(b)`, which saves a pass and its buffer."""
-    parts = runs(work.slots(x)) if is_pending(x) else []
-    before = parts[0].recipe.ops.bias if len(parts) == 1 and parts[0].recipe.has_room_for("norm") else None
-    if before is None:
-        return x, bias
-    after = (before.float()[:, None] * weight.flatten(1)).sum(-1)
-    return work.apply(x, lambda recipe: PLAIN), summed(after, bias)
+def _floats(work: Work, x: Tensor) -> Tensor:
+    """A convolution's input as [B, C, T, H, W], which only it will read."""
+    slots = work.slots(x)
+    parts = _parts(work, slots)
+    work.counts["float convolutions"] += 1
+    is_ready = len(parts) == 1 and parts[0].recipe is PLAIN
+    return parts[0].x if is_ready else work.fill(work.empty(x, len(slots)), parts)
+
+
+def _as_linear(work: Work, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution of one tap. A pending bias goes through it, which saves a pass and that pass's buffer."""
+    parts, after = runs(work.slots(x)) if is_pending(x) else [], PLAIN
+    if len(parts) == 1 and parts[0].recipe.has_room_for("norm") and (before := parts[0].recipe.ops.bias) is not None:
+        x, after = work.apply(x, lambda recipe: PLAIN), Recipe.of_bias(F.linear(before.float(), matrix.float()))
+    pixels = _floats(work, x).movedim(1, -1).contiguous()
+    return _result(work, x, F.linear(pixels, matrix, bias).movedim(-1, 1), after)
 
 
 def _in_floats(
     work: Work, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
-    if max(weight.shape[2:]) == 1 and not any(padding):
-        x, bias = _through_bias(work, x, weight, bias)
+    if max(*weight.shape[2:], *stride) == 1 and not any(padding):
+        return _as_linear(work, x, weight.flatten(1), bias)
     if x.ndim == 4:
         weight, stride, padding = weight.unsqueeze(2), (1, *stride), (0, *padding)
-    slots = work.slots(x)
-    parts = _parts(work, slots)
-    is_ready = len(parts) == 1 and parts[0].recipe is PLAIN
-    video = parts[0].x if is_ready else work.fill(work.empty(x, len(slots)), parts)
-    y = conv.convolve(video, weight, stride=stride, padding=padding)
-    work.counts["float convolutions"] += 1
+    y = conv.convolve(_floats(work, x), weight, stride=stride, padding=padding)
     return _result(work, x, y, PLAIN if bias is None else Recipe.of_bias(kept(bias, y.shape[1])))
 
 

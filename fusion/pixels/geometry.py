@@ -20,6 +20,10 @@ def _shape(sizes: tuple) -> Sequence[int]:
     return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
 
 
+def _is_channels_last(work: Work, x: Tensor) -> bool:
+    return type(x) is Tensor and work.is_picture(x) and x.stride(1) == 1
+
+
 # Height and width
 
 
@@ -87,7 +91,7 @@ def _frames(work: Work, x: Any, start: int, stop: int) -> Tensor:
 def _index(work: Work, x: Tensor, index: Any) -> Tensor | None:
     if not _is_pending_video(x) or type(index) is not tuple or not 3 <= len(index) <= 5:
         return None
-    if not all(type(part) is slice for part in index) or any(part != slice(None) for part in (*index[:2], *index[3:])):
+    if set(map(type, index)) != {slice} or index[:2] + index[3:] != (slice(None),) * (len(index) - 1):
         return None
     start, stop, step = index[2].indices(x.shape[2])
     return _frames(work, x, start, stop) if step == 1 else None
@@ -122,7 +126,7 @@ def _repeat(work: Work, x: Tensor, *sizes: Any) -> Tensor | None:
         return None
     if _is_pending_video(x) and math.prod(counts) == counts[2]:
         return _joined(work, x, work.separable(x) * counts[2])
-    if type(x) is Tensor and x.stride(1) == 1 and math.prod(counts) == counts[1]:  # it stays in channels last
+    if _is_channels_last(work, x) and math.prod(counts) == counts[1]:
         return x.movedim(1, -1).tile(counts[1]).movedim(-1, 1)
     return None
 
@@ -165,16 +169,12 @@ def _reshape(work: Work, x: Tensor, *sizes: Any) -> Tensor | None:
 def _new_empty(work: Work, x: Tensor, *sizes: Any) -> Tensor | None:
     """A buffer that strips of a picture are gathered in."""
     shape = tuple(_shape(sizes))
-    fits = work.is_picture(x) and len(shape) == x.ndim and (type(x) is Deferred or x.stride(1) == 1)
+    fits = len(shape) == x.ndim and (type(x) is Deferred or _is_channels_last(work, x))
     return conv.empty_pixels(shape, x.dtype, x.device) if fits else None
 
 
 @rule(torch.stack)
 def _stack(work: Work, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    if (
-        dim < 2
-        or not tensors
-        or not all(type(x) is Tensor and work.is_picture(x) and x.stride(1) == 1 for x in tensors)
-    ):
+    if dim < 2 or not all(_is_channels_last(work, x) for x in tensors):
         return None
     return torch.stack([x.movedim(1, -1) for x in tensors], dim - 1).movedim(-1, 1)

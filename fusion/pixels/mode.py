@@ -80,7 +80,7 @@ class Deferring(TorchFunctionMode):
 
     def _computed(self, value: Any, func: Callable) -> Any:
         if type(value) in (list, tuple):
-            return type(value)([self._computed(item, func) for item in value])
+            return type(value)([item if type(item) is int else self._computed(item, func) for item in value])
         if not isinstance(value, Promise):
             return value
         if is_pending(value):

@@ -120,6 +120,15 @@ def test_comfyuis_direct_call_of_cudnn_is_fused_too(monkeypatch):
     assert fused.fuser.latest["float convolutions"] > 100
 
 
+@pytest.mark.gpu
+def test_a_picture_too_small_to_gain_is_left():
+    model, x = narrow_vaes.model("sd"), narrow_vaes.given("sd", "decode")
+    vae = fused.FusedVAE(model, compression=2)
+    assert torch.equal(vae.decode(x), model.decode(x)) and "so small" in vae.summary()[0]
+    vae.decode(x.repeat(1, 1, 24, 24))
+    assert "is fused" in vae.summary()[0]
+
+
 def test_what_comfyui_fuses_itself_or_a_node_has_compiled_is_left(monkeypatch):
     x = narrow_vaes.given("sd", "decode")
     model = copy.deepcopy(narrow_vaes.model("sd"))
