@@ -69,7 +69,7 @@ class _Work:
 
     def __init__(self, vae: Any, precision: str, node: str | None) -> None:
         self.model, self.device, self.precision, self.node = vae.first_stage_model, vae.device, precision, node
-        self.fused = FusedVAE(self.model)
+        self.fused = FusedVAE(self.model, vae.spacial_compression_decode())
         self.transformer = TransformerDecoder(self.model, self.device) if is_transformer(self.model.decoder) else None
         self.convolutions = {} if precision == AS_SAVED else int8_convolutions(self.model.decoder)
         self.can_transfer = True
