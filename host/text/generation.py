@@ -1,10 +1,13 @@
 """ComfyUI's `generate`, during which each call of its decoder for one more token becomes a `TokenPass`."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import comfy.ops
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ...errors import collect_warnings, log
 from ...kernels.allocation import lasting_allocations
@@ -12,7 +15,7 @@ from ...system.device import device_state
 from ...units import counted
 from ..compat import decoders
 from .check import with_block_results
-from .modules import NotInVram, are_in_vram, linears_of, why_not_fused
+from .modules import NotInVram, are_in_vram, head_dtype, linears_of, why_not_fused
 from .precompile import precompile_tokens
 from .prompt import encode
 from .token_pass import TokenPass
@@ -140,18 +143,32 @@ class _Generation:
         return f"Octavo: {counted(self._tokens, 'token')} generated, {self._ours} of them with {how}.{others}"
 
 
+def _in_the_heads_dtype(logits: Callable[[Tensor], Tensor], dtype: torch.dtype, x: Tensor) -> Tensor:
+    """ComfyUI would convert the whole head to the token's dtype, for every token."""
+    return logits(x.to(dtype)).to(x.dtype) if x.dtype == torch.bfloat16 else logits(x)
+
+
+@contextlib.contextmanager
+def _replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    before, vars(module)[name] = vars(module).get(name), method
+    try:
+        yield
+    finally:
+        vars(module).pop(name, None)
+        if before is not None:
+            vars(module)[name] = before
+
+
 @collect_warnings()
 def generate(owner: Any, *args: Any, **kwargs: Any) -> Any:
     """The language model's own `generate`."""
     decoder = owner.model
-    generation, before = _Generation(decoder, decoder.forward), vars(decoder).get("forward")
-    vars(decoder)["forward"] = generation
+    generation, dtype = _Generation(decoder, decoder.forward), head_dtype(decoder)
+    logits = functools.partial(_in_the_heads_dtype, owner.logits, dtype)
     try:
-        tokens = type(owner).generate(owner, *args, **kwargs)
+        with _replaced(decoder, "forward", generation), _replaced(owner, "logits", logits):
+            tokens = type(owner).generate(owner, *args, **kwargs)
         log.info("%s", generation.summary())
         return tokens
     finally:
-        generation.drop_pass()  # an error's traceback must not keep the cache in VRAM
-        vars(decoder).pop("forward", None)
-        if before is not None:
-            vars(decoder)["forward"] = before
+        generation.drop_pass()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...kernels.operands import StoredWeight
 from .. import compat
 from ..model.layouts import is_weight_only, unwrap
-from ..model.linear import OctavoLinear, is_quantized, is_stock_linear
+from ..model.linear import COMPUTE_DTYPES, OctavoLinear, is_quantized, is_stock_linear
 from .block import Block, FloatLinear, Linear, Norm, QuantizedLinear
 
 _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -71,6 +71,13 @@ def are_in_vram(linears: list[Any], device: torch.device) -> bool:
 def stored_dtype(module: Any) -> torch.dtype:
     """Of a float layer's weight, once it is in VRAM."""
     return compat.declared_dtype(module, "weight") or module.weight.dtype
+
+
+def head_dtype(decoder: Any) -> torch.dtype:
+    """The dtype of input for which the layer that gives the logits is used as it is."""
+    head = getattr(decoder, "lm_head", decoder.embed_tokens)
+    dtype = head.weight.dtype if is_quantized(head) else stored_dtype(head)
+    return dtype if dtype in COMPUTE_DTYPES else torch.bfloat16
 
 
 def _linear(module: Any, x: Tensor, held: contextlib.ExitStack) -> Linear:

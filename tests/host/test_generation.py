@@ -14,6 +14,7 @@ import comfy.sd
 import comfy.text_encoders.llama as llama
 from language_models import Agreement, as_clip, as_tokens, configured, generator_of, greedy_logits, outline
 
+from comfyui_octavo.host import compat
 from comfyui_octavo.host.compat import decoders
 from comfyui_octavo.host.text import prompt, token_pass
 from comfyui_octavo.host.text.block import Block
@@ -146,6 +147,18 @@ def test_positions_that_are_not_the_places_in_the_cache(passes):
     parent = stock()
     expected = from_position_one(parent)
     assert snr(from_position_one(accelerated(parent)), expected) > CLOSE and len(passes) == TOKENS - 1
+
+
+def test_a_float16_head_is_not_converted_for_each_bfloat16_token():
+    parent = stock()
+    head = generator_of(parent).model.embed_tokens.half()
+    compat.declare_dtype(head, "weight", torch.float16)
+    ours, dtypes = accelerated(parent), []
+    ours.load_model()
+    generator = generator_of(ours)
+    generator.logits = lambda x: dtypes.append(x.dtype) or type(generator).logits(generator, x)
+    generator.generate(torch.randn(1, 3, 128, device=DEVICE), False, 3, execution_dtype=torch.bfloat16)
+    assert dtypes == [torch.float16] * 3
 
 
 def test_cancel_stops_at_the_next_token_and_frees_the_cache(passes, monkeypatch):
