@@ -58,6 +58,7 @@ class Side:
 
     def __init__(self, server: Server, nodes: list[str]) -> None:
         self.server, self.nodes, self.file = server, nodes, ""
+        self.logits: list[torch.Tensor] = []  # of each greedy text
 
     def queue(self, task: str, **arguments: Any) -> str:
         chain: list[tuple[str, dict[str, Any]]]
@@ -134,7 +135,10 @@ def measure(side: Side, args: argparse.Namespace) -> dict[str, Any]:
             figures["cancel s"] = seconds_to_cancel(side, others[0])
     if "cancel s" in figures and side.run("generate", prompt=prompt, tokens=args.tokens)["text"] != figures["text"]:
         raise SystemExit("The text after a cancelled run differs.")
-    side.run("greedy", prompts=others, tokens=12)
+    side.logits = []
+    for other in others:
+        side.run("greedy", prompt=other, tokens=12)
+        side.logits.append(side.saved("logits"))
     side.unload()
     return {name: value for name, value in figures.items() if name != "text"}
 
@@ -148,7 +152,7 @@ def compare(sides: list[Side], path: Path, size: int, bandwidth: float, args: ar
         figures = measure(side, args)
         results.append(figures | {"share of bandwidth": size / (figures["token ms"] / 1e3) / bandwidth})
         print(f"  {title:<7}", ", ".join(f"{name} {value:.2f}" for name, value in results[-1].items()), flush=True)
-    (stock, ours), agreements = results, map(Agreement.of, sides[1].saved("logits"), sides[0].saved("logits"))
+    (stock, ours), agreements = results, map(Agreement.of, sides[1].logits, sides[0].logits)
     print(f"  Generate Text {ours['tokens/s'] / stock['tokens/s']:.2f}x: {summary(list(agreements))}", flush=True)
     if args.encode:
         snr = decibels(relative_error(sides[1].saved("conditioning"), sides[0].saved("conditioning")))

@@ -52,13 +52,10 @@ def encode(clip: Any, prompt: str, repeats: int) -> dict[str, Any]:
     return {"encode ms": 1e3 * statistics.median(times), "rows": conditioning.shape[-2], **_ram()}
 
 
-def greedy(clip: Any, prompts: list[str], tokens: int) -> dict[str, Any]:
-    results = []
-    for prompt in prompts:
-        with recording_logits(clip) as logits:
-            TextGenerate.execute(clip, prompt, tokens, {"sampling_mode": "off"})
-        results.append(torch.stack(logits))
-    torch.save(results, Path(folder_paths.base_path, "logits.pt"))
+def greedy(clip: Any, prompt: str, tokens: int) -> dict[str, Any]:
+    with recording_logits(clip) as logits:
+        TextGenerate.execute(clip, prompt, tokens, {"sampling_mode": "off"})
+    torch.save(torch.stack(logits), Path(folder_paths.base_path, "logits.pt"))
     return {}
 
 

@@ -20,8 +20,12 @@ _KEY = "octavo_text"
 
 
 def _owners(model: nn.Module) -> Iterator[Any]:
-    """The modules whose `model` is a decoder that we know."""
-    return (module for module in model.modules() if is_known_decoder(module._modules.get("model")))
+    """The modules whose `model` is a decoder that we know. ComfyUI asks at each prompt, so blocks are not searched."""
+    if is_known_decoder(model._modules.get("model")):
+        yield model
+    elif not isinstance(model, nn.ModuleList):
+        for child in model.children():
+            yield from _owners(child)
 
 
 def _replacements(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:

@@ -40,9 +40,17 @@ def _is_float_linear(module: Any) -> bool:
     return is_16_bit and StoredWeight("plain", weight, (len(weight), weight.shape[1])).fits_gemv
 
 
+def _modules(root: Any) -> list[Any]:
+    """As `root.modules()`, which is slow for every block of every prompt."""
+    found = [root]
+    for module in found:
+        found += filter(None, module._modules.values())
+    return found
+
+
 def why_not_fused(root: nn.Module, takes_floats: bool) -> str | None:
     """What in a block, or a norm, only ComfyUI's own code can run."""
-    for module in root.modules():
+    for module in _modules(root):
         state = vars(module)
         if "forward" in state or module._forward_hooks or module._forward_pre_hooks:
             return "another node has hooked into the blocks"
@@ -60,7 +68,7 @@ def _is_in_vram(module: Any, device: torch.device) -> bool:
 
 
 def linears_of(root: nn.Module) -> list[Any]:
-    return [module for module in root.modules() if hasattr(module, "in_features")]
+    return [module for module in _modules(root) if "in_features" in vars(module)]
 
 
 def are_in_vram(linears: list[Any], device: torch.device) -> bool:
@@ -101,7 +109,7 @@ def _linear(module: Any, x: Tensor, held: contextlib.ExitStack) -> Linear:
 
 def read_norm(module: Any, device: torch.device) -> Any:
     """None for None."""
-    return module and Norm(module.weight.detach().to(device), float(module.add), module.eps)
+    return module and Norm(module.weight.to(device), float(module.add), module.eps)
 
 
 def read_block(layer: Any, config: Any, x: Tensor, held: contextlib.ExitStack) -> Block:

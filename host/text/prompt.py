@@ -36,7 +36,7 @@ class _Prompt:
     """Stands in for each block's `forward` during one call of a decoder."""
 
     def __init__(self, config: Any) -> None:
-        self._config = config
+        self._config, self._model = config, repr(config)
         self._ropes: dict[int | None, Tensor] = {}
 
     def _fused(self, layer: Any, call: dict[str, Any], expected: Tensor | None) -> Tensor | None:
@@ -61,7 +61,7 @@ class _Prompt:
         if 0 < window < x.shape[1] or not are_in_vram(linears_of(layer), x.device):
             return on_host()
         comfy.ops.run_every_op()
-        state, variant = device_state(x.device), (repr(self._config), window, x.dtype)
+        state, variant = device_state(x.device), (self._model, window, x.dtype)
         is_due = not state.has_passed(_NAME, variant) and (_NAME, variant) not in state.failures
         expected = on_host(x=x.clone())[0] if is_due else None
         warning = "a prompt is encoded layer by layer, which is slower, because Octavo's fused block failed"

@@ -66,6 +66,13 @@ def stock(name="qwen3", *kinds):
     return as_clip(config, weights.items(), kinds or ["int8"])
 
 
+def in_float(clip):
+    """The same values. In bfloat16, ComfyUI's own int8 layers would round their inputs too."""
+    model = generator_of(clip)
+    weights = ((key, each.dequantize().bfloat16().cpu()) for key, each in model.named_parameters())
+    return as_clip(model.model.config, weights, ["bf16"])
+
+
 def accelerated(clip):
     return OctavoAccelerateCLIP.execute(clip)[0]
 
@@ -105,13 +112,14 @@ def warnings(caplog):
 )
 def test_prompts_of_two_lengths_give_stocks_logits(case, passes, caplog):
     parent = stock(*case.split())
-    expected, output = [logits(parent, tokens) for tokens in (SHORT, LONG)], OctavoAccelerateCLIP.execute(parent)
+    before, floats = logits(parent), in_float(parent)
+    expected, output = [logits(floats, tokens) for tokens in (SHORT, LONG)], OctavoAccelerateCLIP.execute(parent)
     assert output.ui.as_dict()["text"][0].endswith(GENERATES) and not passes
     for tokens, truth in zip((SHORT, LONG), expected, strict=True):
         assert_agree(logits(output[0], tokens), truth)
     assert passes == [*range(3, 11), *range(11, 19)]
     assert not warnings(caplog) and ("one replay each" in caplog.text) == (DEVICE.type == "cuda")
-    assert torch.equal(logits(parent), expected[0]) and len(passes) == 16
+    assert torch.equal(logits(parent), before) and len(passes) == 16
 
 
 @pytest.mark.parametrize("kind", ["int8", "bf16"])
@@ -145,7 +153,7 @@ def test_positions_that_are_not_the_places_in_the_cache(passes):
         return torch.stack(found)
 
     parent = stock()
-    expected = from_position_one(parent)
+    expected = from_position_one(in_float(parent))
     assert snr(from_position_one(accelerated(parent)), expected) > CLOSE and len(passes) == TOKENS - 1
 
 
@@ -187,7 +195,7 @@ def test_when_the_weights_leave_vram_comfyui_takes_over_for_a_while(passes, monk
         return pinned(self)
 
     monkeypatch.setattr(token_pass.TokenPass, "_pinned", lost_at_the_third_token)
-    assert_agree(logits(accelerated(parent)), logits(parent))
+    assert_agree(logits(accelerated(parent)), logits(in_float(parent)))
     assert passes == [3, 4, 9, 10] and "do not all fit in VRAM" in caplog.text and not warnings(caplog)
 
 
@@ -234,7 +242,7 @@ def test_on_comfyuis_fixed_cache_either_side_can_take_the_next_token(passes, mon
         return run(self, x, place, rope_row)
 
     monkeypatch.setattr(token_pass.TokenPass, "run", lost_at_one_token)
-    assert_agree(logits(accelerated(parent)), logits(parent))
+    assert_agree(logits(accelerated(parent)), logits(in_float(parent)))
     assert passes == [3, 4, 9, 10]
 
 
