@@ -38,6 +38,7 @@ class Patcher(Protocol):
     cached_hook_patches: dict[Any, Any]
     injections: dict[str, list[Any]]
     is_injected: bool
+    is_clip: bool
     wrappers: dict[str, dict[str, list[Any]]]
 
     def clone(self, disable_dynamic: bool = False, model_override: Any = None) -> Patcher: ...

@@ -6,7 +6,7 @@ Left to itself the host would dequantize, add and round again, at every step if 
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import comfy.model_management
 import comfy.utils
@@ -17,6 +17,7 @@ from ...errors import OctavoError, log, quoted
 from ...quant.formats import Fp8
 from ...runtime.dispatch import warn_of_fallback
 from .. import compat
+from ..compat.load_list import KeepsLoadList
 from ..lora.merging import check_finite, merge
 from ..protocols import Executor, Patcher
 from .adapters import Adapters, rounded_again
@@ -26,16 +27,11 @@ from .linear import Layer, is_quantized
 from .precompile import precompile_loras, precompile_next_prompt
 from .state import layers_of
 
-if TYPE_CHECKING:
-    from comfy.model_patcher import ModelPatcher as _Base
-else:
-    _Base = object
-
 _SUFFIX = ".weight"
 _LORA_SHARE = 1 / 8  # of available VRAM: dynamic VRAM cannot evict LoRA factors, and LTX's distilling LoRA is 7 GB
 
 
-class _OctavoPatcher(_Base):
+class _OctavoPatcher(KeepsLoadList):
     """Mixed in ahead of the host's class, which depends on its memory mode."""
 
     patches: dict[str, Any]

@@ -80,7 +80,8 @@ def new_base(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Ba
     state.source_bytes = state.source_bytes or source_bytes(parent)
     base.model.octavo_state, base.cached_patcher_init = state, None
     adopt_model(base)
-    precompile_layers(layers_of(base).values(), base.load_device)
+    if not parent.is_clip:  # whose calls have other rows and another dtype
+        precompile_layers(layers_of(base).values(), base.load_device)
     log.info("Octavo: %s.", _summary(base))
     return Base(base, copies)
 

@@ -12,6 +12,7 @@ from support import models  # isort: skip  (starts ComfyUI)
 import comfy.model_management
 import comfy.sd
 import comfy.text_encoders.llama as llama
+from comfy.model_patcher import ModelPatcher
 from language_models import Agreement, as_clip, as_tokens, configured, generator_of, greedy_logits, outline
 
 from comfyui_octavo.host import compat
@@ -204,6 +205,20 @@ def test_a_hook_of_another_node_is_still_called(passes, caplog):
     generator_of(ours).model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(None))
     logits(ours), ours.encode_from_tokens(SHORT)
     assert len(calls) == TOKENS + 1 and not passes and "another node has hooked" in caplog.text
+
+
+def test_the_layers_are_sized_up_again_only_after_a_change(monkeypatch):
+    """Dynamic VRAM needs a GPU and a server, so the patcher only says that it has it."""
+    ours = accelerated(stock())
+    patched, calls, listed = with_lora(ours), [], ModelPatcher._load_list
+    monkeypatch.setattr(ModelPatcher, "_load_list", lambda self: calls.append(None) or listed(self))
+    monkeypatch.setattr(type(ours.patcher), "is_dynamic", lambda self: True)
+    first = ours.patcher._load_list()
+    assert [entry[-3] for entry in ours.patcher._load_list()] == [entry[-3] for entry in first] and len(calls) == 1
+    patched.patcher._load_list()
+    patched.patcher.detach()
+    patched.patcher._load_list()
+    assert len(calls) == 3
 
 
 CHANGES = {
