@@ -80,6 +80,8 @@ class Vae(Protocol):
     latent_dim: int  # 1 for sound and shapes, 2 for pictures, 3 for video
     process_output: Callable[[Tensor], Tensor]  # from the model's range to 0 to 1, in place
 
+    def get_sd(self) -> dict[str, Tensor]: ...
+
 
 class Executor(Protocol):
     """`comfy.patcher_extension.WrapperExecutor`, a wrapper's first argument. Calling it runs what is wrapped."""

@@ -37,6 +37,8 @@ class OctavoAccelerateVAE(io.ComfyNode):
         from ..host.vae.accelerated import accelerate_vae, status  # it imports the host's model code
 
         result = accelerate_vae(required(vae, "vae"), precision, current_node())
+        if result is not vae:  # it reports after each decode. Text from here would come back on every cached run.
+            return io.NodeOutput(result)
         return io.NodeOutput(result, ui=ui.PreviewText("\n".join(status(result))))
 
 

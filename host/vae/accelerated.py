@@ -218,6 +218,7 @@ def accelerate_vae(parent: Vae, precision: str = AS_SAVED, node: str | None = No
         vae.patcher = with_our_linears(parent.patcher, precision)
         if vae.patcher.model is not parent.first_stage_model:
             vae.first_stage_model, vae.size = vae.patcher.model, None
+            vae.get_sd = parent.get_sd  # so that save nodes write the file that was loaded
     vae.octavo_work = _Work(vae, precision, node)
     return vae
 

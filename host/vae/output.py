@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from comfy.cli_args import args as comfy_args
 from torch import Tensor
 
 from .. import compat
@@ -12,7 +13,8 @@ from .pictures import Transfer
 def can_transfer(vae: Any) -> bool:
     """ComfyUI's own `process_output` works on each value alone, on any device."""
     is_stock = getattr(vae.process_output, "__module__", None) == "comfy.sd"
-    return is_stock and vae.output_device.type == "cpu" and vae.device.type in ("cuda", "cpu")
+    goes_to_ram = vae.output_device.type == "cpu" and vae.device.type in ("cuda", "cpu")
+    return is_stock and goes_to_ram and not comfy_args.disable_pinned_memory
 
 
 class BufferedModel:

@@ -209,6 +209,7 @@ def test_nodes_share_one_rounded_transformer():
     assert first.first_stage_model is second.first_stage_model is first.patcher.model
     assert len(layers_of(first.patcher)) == 8 and not layers_of(parent.patcher)
     assert first.model_size() < parent.model_size()
+    torch.testing.assert_close(first.get_sd(), parent.get_sd(), rtol=0, atol=0)
 
 
 @pytest.mark.skipif(not small_vaes.HAS_H3_IN_INT8, reason="this ComfyUI loads no int8 VAE")
