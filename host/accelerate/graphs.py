@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import comfy.ldm.modules.attention
 import comfy.ops
 import torch
-from comfy.cli_args import args as comfy_args
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -125,7 +124,7 @@ class _Ready(NamedTuple):
 
 
 def can_capture(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and not getattr(comfy_args, "disable_cuda_graphs", False)
+    return device.type == "cuda" and not torch.version.hip and compat.allows_cuda_graphs()
 
 
 def _is_dense(x: Tensor) -> bool:

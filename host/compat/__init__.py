@@ -19,6 +19,7 @@ from torch import nn
 from ...errors import OctavoError
 from ..protocols import Patcher
 from . import planner  # noqa: F401  (it tells the kernels of ComfyUI's planner)
+from .decoders import allows_cuda_graphs as allows_cuda_graphs
 from .dynamic_vram import Residency as Residency
 from .dynamic_vram import drop_outgrown_vram as drop_outgrown_vram
 from .dynamic_vram import dynamic_vram_bytes as dynamic_vram_bytes

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import operator
 import threading
@@ -15,6 +16,11 @@ from torch import nn
 from ...system.ram import whole_buffer
 
 _start = operator.itemgetter(1)  # of a module's `_v`
+
+
+@functools.cache
+def _vbars() -> Any:
+    return importlib.import_module("comfy_aimdo.model_vbar")
 
 
 def is_streamed(module: nn.Module) -> bool:
@@ -34,7 +40,6 @@ class Residency:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._spans: list[Any] = []  # neighbours are joined, so that a model has only a few
-        self._signatures: list[Any] | None = None
         for vbar, start, size in sorted((vars(each)["_v"] for each in filter(is_streamed, modules)), key=_start):
             last_vbar, last_start, last_size = self._spans[-1] if self._spans else (None, 0, 0)
             if vbar is last_vbar and start - last_start - last_size < self._ALIGNMENT:
@@ -43,23 +48,18 @@ class Residency:
                 self._spans.append((vbar, start, size))
 
     @contextlib.contextmanager
-    def pinned(self) -> Iterator[bool]:
-        """Says whether all of it is there, and is the memory that it was the first time."""
-        if not self._spans:
-            yield True
-            return
-        vbars, signatures = importlib.import_module("comfy_aimdo.model_vbar"), []
+    def pinned(self) -> Iterator[bytes | None]:
+        """Yields a signature of its pages, which changes once any has been evicted, or None if some cannot be had."""
+        signatures = []
         try:
             for span in self._spans:
-                if (signature := vbars.vbar_fault(span)) is None:
+                if (signature := _vbars().vbar_fault(span)) is None:
                     break
-                signatures.append(signature)
-            self._signatures = signatures if self._signatures is None else self._signatures
-            is_whole = len(signatures) == len(self._signatures) == len(self._spans)
-            yield is_whole and all(map(vbars.vbar_signature_compare, signatures, self._signatures))
+                signatures.append(bytes(signature))
+            yield b"".join(signatures) if len(signatures) == len(self._spans) else None
         finally:
             for span in self._spans[: len(signatures)]:
-                vbars.vbar_unpin(span)
+                _vbars().vbar_unpin(span)
 
 
 def is_read_only(tensor: torch.Tensor) -> bool:
@@ -144,33 +144,21 @@ def staying_in_vram(modules: Iterable[nn.Module]) -> Iterator[None]:
 def kept_in_vram(modules: Sequence[Any], check_each: bool) -> Iterator[bytes | None]:
     """Keep dynamic VRAM from evicting these streamed modules' weights (0.30).
 
-    It yields a signature of their pages, which changes once any has been evicted, or None if they are not all there.
-    Only with `check_each` does that show that no module would have to fetch its weights again.
+    It yields what `Residency.pinned` does. Only with `check_each` does that show that no module would have to fetch
+    its weights again.
     """
-    places = [module._v for module in modules]
-    if not all(map(is_in_its_own_vram, modules)) or len({id(place[0]) for place in places}) > 1:
-        yield None
-        return
-    if not places:
-        yield b""
-        return
-    vbar = importlib.import_module("comfy_aimdo.model_vbar")
 
     def is_current(module: Any) -> bool:
-        signature = vbar.vbar_fault(module._v)
+        signature = _vbars().vbar_fault(module._v)
         if signature is not None:
-            vbar.vbar_unpin(module._v)
-        return vbar.vbar_signature_compare(signature, module._v_signature)
+            _vbars().vbar_unpin(module._v)
+        return _vbars().vbar_signature_compare(signature, module._v_signature)
 
-    start = min(address for _, address, _ in places)
-    whole = places[0][0], start, max(address + size for _, address, size in places) - start
-    if (check_each and not all(map(is_current, modules))) or (pages := vbar.vbar_fault(whole)) is None:
+    if not all(map(is_in_its_own_vram, modules)) or (check_each and not all(map(is_current, modules))):
         yield None
         return
-    try:
-        yield bytes(pages)
-    finally:
-        vbar.vbar_unpin(whole)
+    with Residency(modules).pinned() as pages:
+        yield pages
 
 
 def dynamic_vram_bytes(device: torch.device) -> int:

@@ -80,7 +80,7 @@ class _Generation:
         comfy.ops.run_every_op()
         if self._pass is None:
             self._start(token)
-        if self._pass is None or not 0 <= token.rope_row < self._pass.capacity > token.place:
+        if self._pass is None or token.rope_row < 0 or max(token.place, token.rope_row) >= self._pass.capacity:
             return on_host()
         ours, theirs = self._pass, None
         if not device_state(token.x.device).has_passed(_NAME, self._variant):
@@ -171,4 +171,4 @@ def generate(owner: Any, *args: Any, **kwargs: Any) -> Any:
         log.info("%s", generation.summary())
         return tokens
     finally:
-        generation.drop_pass()
+        generation.drop_pass()  # or an error's traceback would keep its graph

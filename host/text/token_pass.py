@@ -27,6 +27,7 @@ class TokenPass:
     def __init__(self, decoder: Any, entries: Sequence[Any], x: Tensor) -> None:
         """`entries` are ComfyUI's caches, and x is like a token's embedding."""
         self._residency = Residency(linears_of(decoder.layers))
+        self._pages: bytes | None = None
         with self._pinned():  # which fixes the memory that the weights are then fetched into
             blocks = [self._read(layer, decoder.config, x) for layer in decoder.layers]
         self._x = x.new_empty((1, x.shape[-1]))
@@ -58,8 +59,9 @@ class TokenPass:
 
     @contextlib.contextmanager
     def _pinned(self) -> Iterator[None]:
-        with self._residency.pinned() as is_unchanged:
-            if not is_unchanged:
+        with self._residency.pinned() as pages:
+            self._pages = pages if self._pages is None else self._pages
+            if pages is None or pages != self._pages:
                 raise NotInVram
             yield
 
