@@ -24,19 +24,20 @@ def _result(work: Work, x: Tensor, video: Tensor, recipe: Recipe) -> Tensor:
     return work.defer(x, shape, [Slot(frame, recipe) for frame in work.memory.own(video)])
 
 
-def _parts(work: Work, slots: list[Slot]) -> list[Run]:
-    """The runs to compute, after making room for them."""
+def _parts(work: Work, x: Tensor) -> list[Run]:
+    """The runs of a convolution's input, after making room for them."""
+    slots = work.slots(x)
+    work.convolved += x.numel()
     work.memory.compact({slot.frame.buffer for slot in slots})
     return runs(slots)
 
 
 def _floats(work: Work, x: Tensor) -> Tensor:
     """A convolution's input as [B, C, T, H, W], which only it will read."""
-    slots = work.slots(x)
-    parts = _parts(work, slots)
+    parts, frames = _parts(work, x), x.shape[2] if x.ndim == 5 else 1
     work.counts["float convolutions"] += 1
     is_ready = len(parts) == 1 and parts[0].recipe is PLAIN
-    return parts[0].x if is_ready else work.fill(work.empty(x, len(slots)), parts)
+    return parts[0].x if is_ready else work.fill(work.empty(x, frames), parts)
 
 
 def _as_linear(work: Work, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -65,9 +66,8 @@ def _in_int8(work: Work, x: Tensor, weight: conv.Int8Filter, bias: Tensor | None
         border = conv.Border(columns, columns, rows, rows)
         shape = (*x.shape[:-2], x.shape[-2] + 2 * rows, x.shape[-1] + 2 * columns)
         x = work.apply(x, lambda recipe: recipe.padded(border), shape=shape)
-    slots = work.slots(x)
-    parts = _parts(work, slots)
-    codes = work.fill(conv.empty_int8_pixels(video_shape(x.shape, len(slots)), work.device), parts)
+    parts, frames = _parts(work, x), x.shape[2] if x.ndim == 5 else 1
+    codes = work.fill(conv.empty_int8_pixels(video_shape(x.shape, frames), work.device), parts)
     work.counts["int8 convolutions"] += 1
     return _result(work, x, work.launch(conv.convolve_int8, codes, weight, x.dtype, bias), PLAIN)
 

@@ -131,6 +131,8 @@ class Work:
         self.counts: Counter[str] = Counter()
         self.left_to_torch: Counter[str] = Counter()
         """The operators that had no rule for a deferred tensor, and so made it be computed."""
+        self.convolved = self.transposed = 0
+        """Values in the convolutions' inputs, and in the pictures that came with their channels first."""
 
     def launch(self, kernel: Callable[..., Any], *args: Any) -> Any:
         """Every call that may run one of our kernels goes through here."""
@@ -152,6 +154,8 @@ class Work:
         if is_pending(x):
             return x.slots
         x = x.value() if type(x) is Deferred else x
+        if x.stride(1) != 1:
+            self.transposed += x.numel()
         return [Slot(frame) for frame in self.memory.borrow(x.detach() if x.ndim == 5 else x.unsqueeze(2))]
 
     def snapshot(self, x: Tensor) -> list[Slot]:

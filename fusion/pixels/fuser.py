@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ Int8 = Callable[[nn.Module, Tensor], Int8Filter | None]
 """From a convolution and the weight that its call got, that weight in int8, or None to run it in floats."""
 
 _SAMPLE = (5, 8, 8)  # the most frames, rows and columns
+_MOST_TRANSPOSED = 0.75  # of what is convolved. With more, channels last costs what fusing saves.
 
 
 def _convolutions(module: nn.Module) -> list[nn.Module]:
@@ -51,15 +52,20 @@ def _asking(int8: Int8, module: nn.Module, work: Work) -> Iterator[None]:
         yield
 
 
-@lasting_allocations()
-def _prepare(module: nn.Module, sample: Sample, in_int8: bool, is_checked: bool) -> None:
-    if not is_checked:
-        sample.precompile(in_int8=False)
+class _Checked(NamedTuple):
+    """A kind of call that has passed its check."""
+
+    gains_in_floats: bool
+    is_compiled_in_int8: bool
+
+
+def _checked(module: nn.Module, sample: Sample, in_int8: bool) -> _Checked:
+    sample.precompile(in_int8=False)
     if in_int8:
         sample.precompile(in_int8=True)
-    if not is_checked:
-        work = sample.check()
-        explain_deferral(module, work.counts, work.left_to_torch)
+    work = sample.check()
+    explain_deferral(module, work.counts, work.left_to_torch)
+    return _Checked(work.transposed <= _MOST_TRANSPOSED * work.convolved, in_int8)
 
 
 def _why_not(x: Any, device: torch.device) -> str | None:
@@ -75,8 +81,7 @@ class ConvFuser:
 
     def __init__(self) -> None:
         self._failures = Failures()
-        self._ready: dict[Hashable, set[bool]] = {}
-        """For each kind of call that has passed its check: whether it has been compiled with int8, and without."""
+        self._known: dict[Hashable, _Checked] = {}
         self.latest: Counter[str] | str = "it has not run"
         """The latest call's convolutions and pixel passes, or why it was not fused."""
 
@@ -105,12 +110,21 @@ class ConvFuser:
         name = getattr(getattr(function, "func", function), "__name__", None)
         kind: tuple = (weakref.ref(module), name, x.dtype, where, x.ndim == 5 and x.shape[2] > 1)
 
+        @lasting_allocations()
+        def prepare(known: _Checked | None) -> _Checked:
+            small = Sample(function, args, kwargs if check_kwargs is None else check_kwargs, sample, where)
+            if known is None:
+                return _checked(module, small, int8 is not None)
+            small.precompile(in_int8=True)
+            return known._replace(is_compiled_in_int8=True)
+
         def fused() -> Any:
-            compiled = self._ready.setdefault(kind, set())
-            if (int8 is not None) not in compiled:
-                small = Sample(function, args, kwargs if check_kwargs is None else check_kwargs, sample, where)
-                _prepare(module, small, int8 is not None, is_checked=bool(compiled))
-                compiled.add(int8 is not None)
+            known = self._known.get(kind)
+            if known is None or (int8 is not None and not known.is_compiled_in_int8):
+                known = self._known[kind] = prepare(known)
+            if int8 is None and not known.gains_in_floats:
+                self.latest = "its own code keeps putting the channels first"
+                return function(*args, **kwargs)
             work = Work(where)
             with contextlib.nullcontext() if int8 is None else _asking(int8, module, work):
                 result = run_deferred(work, function, args, kwargs)

@@ -147,7 +147,11 @@ def test_copies_that_change_a_shape_stay_in_channels_last():
 class Network(nn.Module):
     def __init__(self, between=lambda x: x):
         super().__init__()
-        self.first, self.second, self.between = nn.Conv2d(32, 32, 3), nn.Conv2d(32, 32, 3, padding=1), between
+        self.first, self.second, self.between = (
+            nn.Conv2d(32, 32, 3, padding=1),
+            nn.Conv2d(32, 32, 3, padding=1),
+            between,
+        )
         self.to(DEVICE)
 
     def forward(self, x):
@@ -178,6 +182,13 @@ def test_a_network_that_depends_on_the_layout_runs_as_written(between):
     assert torch.equal(result, network(x)) and "failed" in outcome and len(warnings) == 1
 
 
+def test_a_network_that_insists_on_channels_first_is_fused_only_for_int8():
+    network, x = Network(torch.Tensor.contiguous), randn(1, 32, 12, 9)
+    result, outcome, warnings = fused(network, x)
+    assert torch.equal(result, network(x)) and "channels first" in outcome and not warnings
+    assert fused(network, x, int8=lambda module, weight: conv.quantize_filter(weight))[1]["int8 convolutions"] == 2
+
+
 def test_running_out_of_memory_passes_through_and_is_not_held_against_it():
     def between(x):
         if x.shape[2] > 20:
@@ -192,7 +203,7 @@ def test_running_out_of_memory_passes_through_and_is_not_held_against_it():
 
 
 def test_the_check_takes_no_random_numbers():
-    network, x = Network(lambda x: x + torch.randn(x.shape, device=DEVICE)), randn(1, 32, 12, 9)
+    network, x = Network(lambda x: x + torch.randn(32, 1, 1, device=DEVICE)), randn(1, 32, 12, 9)
     torch.manual_seed(3)
     result, outcome, _ = fused(network, x)
     torch.manual_seed(3)
