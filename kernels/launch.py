@@ -62,6 +62,8 @@ def _specialization(parameter: Any, value: Any) -> Hashable:
     """What Triton compiles in of one argument."""
     if isinstance(value, Tensor):
         return value.dtype, parameter.do_not_specialize_on_alignment or value.data_ptr() % 16 == 0
+    if isinstance(value, float):
+        return float
     if isinstance(value, int):
         return parameter.do_not_specialize or (value == 1, value % 16 == 0)
     return (value.base.dtype, *value.block_shape) if hasattr(value, "block_shape") else value

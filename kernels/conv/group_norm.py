@@ -18,7 +18,7 @@ from . import layout
 from .operands import PixelOps
 
 _WIDTH, _ROWS = 64, 64  # of the first kernel's tile
-_PROGRAMS_PER_SM = 8
+_PROGRAMS_PER_SM = 4
 _JOINED = 2048  # values that the second kernel takes at a time
 
 

@@ -1,7 +1,7 @@
 """The int8 convolution for Hopper, in Gluon. `portable.py` explains the geometry, and `gemm/hopper.py` the ring.
 
 One producer warp loads by TMA. Each consumer warpgroup multiplies 64 of the tile's pixels. It stops after each tap to
-scale its sums, and the other warpgroups use the tensor cores meanwhile.
+scale its sums. The warpgroups take turns on the tensor cores, or they would all stop together.
 
 Gluon is not a stable interface. If this kernel does not compile or is wrong, the portable one takes over.
 """
@@ -15,9 +15,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..gemm.hopper import _next, _release_previous
-from ..gluon_names import copy_in
-from .portable import SIZES, last_place, output_pixels, pixel_pointers, place_tile, tap_offset
+from ..gemm.hopper import next_stage, release_previous
+from ..gluon_names import copy_in, sync_warps
+from .portable import SIZES, last_place, output_pixels, place_tile, tap_offset
 from .tiles import Tile
 
 _BYTES = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
@@ -36,7 +36,7 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, tiles: gl.tensor, rings: gl.tuple
     """The producer warp. It loads each tap's channels from the last stage to the first."""
     GROUPS: gl.constexpr = S.tile.m // 64
     x, weights = matrices
-    lefts, rights, full, empty = rings
+    lefts, rights, full, empty, _turns = rings
     outputs, channels, taps = sizes[0], sizes[1], sizes[2]
     stage, phase = 0, 1  # so that the first pass over the ring finds every stage empty
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -52,7 +52,7 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, tiles: gl.tensor, rings: gl.tuple
                     copy_in(weights[i], at, full.index(stage), rights[i].index(stage))
                 for group in gl.static_range(GROUPS):
                     copy_in(x, [row + 64 * group, depth], full.index(stage), lefts.index(GROUPS * stage + group))
-                stage, phase = _next(stage, phase, S)
+                stage, phase = next_stage(stage, phase, S)
 
 
 @gluon.constexpr_function
@@ -92,55 +92,60 @@ def _wait(running: gl.tuple, PENDING: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _multiply_tap(
-    channels: gl.tensor, rings: gl.tuple, stage: gl.tensor, phase: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
+def _take_turn(
+    sums: gl.tuple,
+    rings: gl.tuple,
+    at: gl.tuple,
+    DEPTH: gl.constexpr,
+    KEEP: gl.constexpr,
+    GROUP: gl.constexpr,
+    S: gl.constexpr,
 ) -> gl.tuple:
-    """One tap's int32 sums. Each stage is multiplied while the next is issued."""
+    """Start on a stage once the warpgroup before has, and then let the next one start."""
     GROUPS: gl.constexpr = S.tile.m // 64
-    lefts, rights, full, empty = rings
+    lefts, rights, full, _, turns = rings
+    stage, phase, turn = at
     mbarrier.wait(full.index(stage), phase)
-    sums = _start(_zeros(rights, gl.int32), lefts.index(GROUPS * stage + GROUP), rights, stage, S.last_depth, False)
-    stage, phase = _next(stage, phase, S)
-    for _ in range(S.last_depth, channels, 128):
-        mbarrier.wait(full.index(stage), phase)
-        sums = _start(sums, lefts.index(GROUPS * stage + GROUP), rights, stage, 128, True)
-        _wait(sums, len(rights))
-        _release_previous(empty, stage, True, S)
-        stage, phase = _next(stage, phase, S)
-    done = _wait(sums, 0)
-    _release_previous(empty, stage, True, S)
-    return done, stage, phase
+    mbarrier.wait(turns.index(GROUP), turn)
+    running = _start(sums, lefts.index(GROUPS * stage + GROUP), rights, stage, DEPTH, KEEP)
+    sync_warps()  # or a slow warp might miss its turn
+    mbarrier.arrive(turns.index((GROUP + 1) % GROUPS))
+    stage, phase = next_stage(stage, phase, S)
+    return running, (stage, phase, turn ^ 1)
 
 
 @gluon.jit
-def _finish(
-    y: gl.tensor, at: gl.tuple, vectors: gl.tuple, pictures: gl.tuple, sizes: gl.tuple, S: gl.constexpr
-) -> None:
+def _multiply_tap(channels: gl.tensor, rings: gl.tuple, at: gl.tuple, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """One tap's int32 sums. `at` is the stage, its phase, and the phase of this warpgroup's turn."""
+    _lefts, rights, _full, empty, _turns = rings
+    sums, at = _take_turn(_zeros(rights, gl.int32), rings, at, S.last_depth, False, GROUP, S)
+    for _ in range(S.last_depth, channels, 128):
+        sums, at = _take_turn(sums, rings, at, 128, True, GROUP, S)
+        _wait(sums, len(rights))
+        release_previous(empty, at[0] + S.tile.stages - 1, True, S)  # the stage before the one just started
+    done = _wait(sums, 0)
+    release_previous(empty, at[0], True, S)
+    return done, at
+
+
+@gluon.jit
+def _finish(y: gl.tensor, at: gl.tuple, column: gl.tensor, tensors: gl.tuple, sizes: gl.tuple, S: gl.constexpr) -> None:
     """Apply the epilogue to one part of the output channels, and store it."""
     WIDTH: gl.constexpr = y.shape[1]
     OUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [4, 1], [1, 0])
-    sample, frame, place, column = at
-    _x_scale, weight_scale, bias, bias_b = vectors
-    residual, out = pictures
-    origin, pixels, exists = output_pixels(place, gl.arange(0, 64, gl.SliceLayout(1, OUT)), sizes, S)
-    columns = column + gl.arange(0, WIDTH, gl.SliceLayout(0, OUT))[None, :]
-    inside = exists[:, None] & (columns < sizes[0])
-    if residual[0] is not None:
-        added = gl.load(pixel_pointers(residual, (sample, frame, origin), pixels) + columns, inside)
+    _x_scale, weight_scale, bias, bias_b, out = tensors
     own = column + gl.arange(0, WIDTH, gl.SliceLayout(0, y.type.layout))
     y *= gl.load(weight_scale + own, own < sizes[0])[None, :]
     if bias is not None:
-        y += gl.load(bias + sample * bias_b // 8 * 8 + own, own < sizes[0]).to(gl.float32)[None, :]
-    rounded = gl.convert_layout(y.to(out[0].dtype.element_ty), OUT)
-    if residual[0] is not None:
-        rounded = (rounded.to(gl.float32) + added.to(gl.float32)).to(out[0].dtype.element_ty)
-    gl.store(pixel_pointers(out, (sample, frame, origin), pixels) + columns, rounded, inside)
+        y += gl.load(bias + at[0] * bias_b // 8 * 8 + own, own < sizes[0]).to(gl.float32)[None, :]
+    pixels, exists = output_pixels(out, at, gl.arange(0, 64, gl.SliceLayout(1, OUT)), sizes, S)
+    columns = column + gl.arange(0, WIDTH, gl.SliceLayout(0, OUT))[None, :]
+    gl.store(pixels + columns, gl.convert_layout(y.to(out.dtype.element_ty), OUT), exists & (columns < sizes[0]))
 
 
 @gluon.jit
 def _compute(
-    vectors: gl.tuple,
-    pictures: gl.tuple,
+    tensors: gl.tuple,
     sizes: gl.tuple,
     tiles: gl.tensor,
     rings: gl.tuple,
@@ -150,24 +155,23 @@ def _compute(
     """Consumer warpgroup GROUP."""
     ROWS: gl.constexpr = gl.SliceLayout(1, _layout(S.tile.part))
     channels, taps = sizes[1], sizes[2]
-    stage, phase = 0, 0
+    at = (gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1 if GROUP == 0 else 0))  # the first need not wait for a turn
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         sample, frame, place, column, first_row = place_tile(tile, sizes, S)
         rows = first_row + gl.minimum(64 * GROUP + gl.arange(0, 64, ROWS), last_place(sizes, S) - place)
         totals = _zeros(rings[1], gl.float32)
-        following = gl.load(vectors[0] + rows)
+        following = gl.load(tensors[0] + rows)
         for tap in range(taps):
             by_row = following
-            following = gl.load(vectors[0] + (rows + tap_offset(gl.minimum(tap + 1, taps - 1), sizes, S)))
-            sums, stage, phase = _multiply_tap(channels, rings, stage, phase, GROUP, S)
+            following = gl.load(tensors[0] + (rows + tap_offset(gl.minimum(tap + 1, taps - 1), sizes, S)))
+            sums, at = _multiply_tap(channels, rings, at, GROUP, S)
             updated: gl.tuple = ()
             for i in gl.static_range(len(totals)):
                 scale = gl.convert_layout(by_row, gl.SliceLayout(1, sums[i].type.layout), assert_trivial=True)
                 updated += (totals[i] + sums[i].to(gl.float32) * scale[:, None],)
             totals = updated
         for i in gl.static_range(len(totals)):
-            at = (sample, frame, place + 64 * GROUP, column + i * S.tile.part)
-            _finish(totals[i], at, vectors, pictures, sizes, S)
+            _finish(totals[i], (sample, frame, place + 64 * GROUP), column + i * S.tile.part, tensors, sizes, S)
 
 
 @gluon.jit(do_not_specialize=[*SIZES, "tiles"], do_not_specialize_on_alignment=["x_scale"])
@@ -179,7 +183,6 @@ def octavo_conv_hopper(
     x_scale: gl.tensor,
     weight_scale: gl.tensor,
     bias: gl.tensor,
-    residual: gl.tensor,
     out: gl.tensor,
     outputs: gl.int32,
     channels: gl.int32,
@@ -188,12 +191,6 @@ def octavo_conv_hopper(
     height: gl.int32,
     pitch: gl.int32,
     bias_b: gl.int32,
-    residual_b: gl.int64,
-    residual_t: gl.int64,
-    residual_p: gl.int32,
-    out_b: gl.int64,
-    out_t: gl.int64,
-    out_p: gl.int32,
     S: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = S.tile.m // 64
@@ -208,16 +205,18 @@ def octavo_conv_hopper(
     for stage in gl.static_range(S.tile.stages):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=GROUPS)
+    turns = gl.allocate_shared_memory(gl.int64, [GROUPS, 1], mbarrier.MBarrierLayout())
+    for group in gl.static_range(GROUPS):
+        mbarrier.init(turns.index(group), count=1)
     hopper.fence_async_shared()
-    sizes, rings = (outputs, channels, taps, frames, height, pitch), (lefts, rights, full, empty)
-    vectors = (x_scale, weight_scale, bias, bias_b)
-    pictures = ((residual, residual_b, residual_t, residual_p), (out, out_b, out_t, out_p))
+    sizes, rings = (outputs, channels, taps, frames, height, pitch), (lefts, rights, full, empty, turns)
+    tensors = (x_scale, weight_scale, bias, bias_b, out)
     # The lists give the warps, and the registers a thread, of all but the first.
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_compute, (vectors, pictures, sizes, tiles, rings, 0, S)),
-                (_compute, (vectors, pictures, sizes, tiles, rings, 1, S)),
+                (_compute, (tensors, sizes, tiles, rings, 0, S)),
+                (_compute, (tensors, sizes, tiles, rings, 1, S)),
                 (_load, ((x, weights), sizes, tiles, rings, S)),
             ],
             [4, 1],
@@ -226,9 +225,9 @@ def octavo_conv_hopper(
     else:
         gl.warp_specialize(
             [
-                (_compute, (vectors, pictures, sizes, tiles, rings, 0, S)),
-                (_compute, (vectors, pictures, sizes, tiles, rings, 1, S)),
-                (_compute, (vectors, pictures, sizes, tiles, rings, 2, S)),
+                (_compute, (tensors, sizes, tiles, rings, 0, S)),
+                (_compute, (tensors, sizes, tiles, rings, 1, S)),
+                (_compute, (tensors, sizes, tiles, rings, 2, S)),
                 (_load, ((x, weights), sizes, tiles, rings, S)),
             ],
             [4, 4, 1],

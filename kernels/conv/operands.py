@@ -15,6 +15,9 @@ from ..allocation import lasting_allocations
 ROTATION = 32
 """So many adjacent channels are rotated together. An int8 convolution's channels are a multiple of it."""
 
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+"""By the number of dimensions."""
+
 Norm = Literal["group", "rms", "l2", "layer"]
 BorderMode = Literal["zeros", "replicate", "reflect"]
 
@@ -121,8 +124,7 @@ def passed_shape(shape: tuple[int, ...], ops: PixelOps, border: Border = NO_BORD
 
 def empty_pixels(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialized picture, channels last."""
-    batch, channels, *sides = shape
-    return torch.empty((batch, *sides, channels), dtype=dtype, device=device).movedim(-1, 1)
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=CHANNELS_LAST[len(shape)])
 
 
 def empty_int8_pixels(shape: tuple[int, ...], device: torch.device) -> Int8Pixels:

@@ -23,8 +23,8 @@ from .operands import ROTATION, VECTORS, Border, Int8Pixels, PixelOps, empty_pix
 _SMALLEST_AMAX, _ROTATION = tl.constexpr(SMALLEST_AMAX), tl.constexpr(ROTATION)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _MOST_CHUNKS = 5
-_TILE = 6144  # the most values in a program of four warps
-_WARPS = 4
+_WARP_VALUES = 1536  # the most that one warp holds. A program of one warp needs no barrier, and is the quickest.
+_DOT_VALUES = 16 * ROTATION  # the fewest that can be rotated
 
 # The bits of `steps`, which says what a launch does.
 _BIAS, _GAIN, _OFFSET, _SCALE, _SHIFT, _RESIDUAL, _SILU = (tl.constexpr(1 << bit) for bit in range(7))
@@ -263,8 +263,9 @@ def _spec(channels: int, align: int) -> Spec:
     while channels > width * _MOST_CHUNKS:
         width *= 2
     chunks = triton.cdiv(channels, width)
-    rows = triton.next_power_of_2(_TILE // (width * chunks) + 1) // 2
-    return Spec(channels, align, max(rows, 1), width, chunks, _WARPS if rows else 4 * _WARPS)
+    rows = max(1, _DOT_VALUES // width, triton.next_power_of_2(_WARP_VALUES // (width * chunks) + 1) // 2)
+    warps = triton.next_power_of_2(triton.cdiv(rows * width * chunks, _WARP_VALUES))
+    return Spec(channels, align, rows, width, chunks, min(warps, 16))
 
 
 def _launch(x: Tensor, ops: PixelOps, out: Tensor, out_scale: Tensor | None, border: Border) -> None:

@@ -50,26 +50,22 @@ def last_place(sizes: tl.tuple, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def output_pixels(place: tl.tensor, index: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    """For the places `place + index`: the output pixel that starts the first one's row, each one's pixel counted from
-    there, and whether it has one.
+def output_pixels(out: tl.tensor, at: tl.tuple, index: tl.tensor, sizes: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    """Columns with a pointer to the output pixel of each place, and with whether it has one.
+
+    `at` is a sample, a frame and a place, from which `index` counts.
     """
-    pitch = sizes[5]
+    sample, frame, place = at
+    outputs, _channels, _taps, frames, height, pitch = sizes
     along = place % pitch + index
     rows = ((along.to(tl.float32) + 0.5) * (1.0 / pitch)).to(tl.int32)  # exact for numbers this small, and quick
     exists = (index <= last_place(sizes, S) - place) & (along - rows * pitch <= pitch - S.kernel_width)
-    return place // pitch * (pitch - S.kernel_width + 1), along - rows * (S.kernel_width - 1), exists
+    first_row = (sample * frames + frame) * (height - S.kernel_height + 1) + place // pitch
+    out += first_row.to(tl.int64) * (pitch - S.kernel_width + 1) * outputs
+    return out + ((along - rows * (S.kernel_width - 1)) * outputs)[:, None], exists[:, None]
 
 
-@triton.jit
-def pixel_pointers(picture: tl.tuple, at: tl.tuple, pixels: tl.tensor) -> tl.tensor:
-    """A column of pointers to first channels. `at` is the sample, the frame, and the pixel that `pixels` count from."""
-    start, sample_stride, frame_stride, pixel_stride = picture
-    offset = at[0] * sample_stride + at[1] * frame_stride + at[2].to(tl.int64) * pixel_stride
-    return start + offset // 8 * 8 + (pixels * (pixel_stride // 8 * 8))[:, None]
-
-
-SIZES = ["taps", "frames", "height", "pitch", "bias_b", "out_b", "out_t", "residual_b", "residual_t"]
+SIZES = ["taps", "frames", "height", "pitch", "bias_b"]
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["x_scale"])
@@ -79,7 +75,6 @@ def octavo_conv(
     x_scale: tl.tensor,
     weight_scale: tl.tensor,
     bias: tl.tensor,
-    residual: tl.tensor,
     out: tl.tensor,
     outputs: tl.int32,
     channels: tl.int32,
@@ -88,12 +83,6 @@ def octavo_conv(
     height: tl.int32,
     pitch: tl.int32,
     bias_b: tl.int32,
-    residual_b: tl.int64,
-    residual_t: tl.int64,
-    residual_p: tl.int32,
-    out_b: tl.int64,
-    out_t: tl.int64,
-    out_p: tl.int32,
     S: tl.constexpr,
 ) -> None:
     """`frames` are the output's, and `height` and `pitch` the padded input's."""
@@ -131,15 +120,10 @@ def octavo_conv(
         start += S.depth + S.extra
         tap, start = tap + (start == channels).to(tl.int32), tl.where(start == channels, 0, start)
 
-    origin, pixels, exists = output_pixels(place, tl.arange(0, S.tile.m), sizes, S)
-    at = (sample, frame, origin)
+    pixels, exists = output_pixels(out, (sample, frame, place), tl.arange(0, S.tile.m), sizes, S)
     for i in tl.static_range(PARTS):
         columns = column + i * S.tile.part + tl.arange(0, S.tile.part)[None, :]
-        inside = exists[:, None] & (columns < outputs)
         y = totals[i] * tl.load(weight_scale + columns, columns < outputs)
         if bias is not None:
             y += tl.load(bias + sample * bias_b // 8 * 8 + columns, columns < outputs).to(tl.float32)
-        if residual is not None:
-            source = pixel_pointers((residual, residual_b, residual_t, residual_p), at, pixels)
-            y += tl.load(source + columns, inside).to(tl.float32)
-        tl.store(pixel_pointers((out, out_b, out_t, out_p), at, pixels) + columns, y.to(out.dtype.element_ty), inside)
+        tl.store(pixels + columns, y.to(out.dtype.element_ty), exists & (columns < outputs))

@@ -1,6 +1,5 @@
 """The entry point of the int8 convolution."""
 
-import torch
 import triton
 from torch import Tensor
 
@@ -18,18 +17,10 @@ def _step(channels: int, most: int) -> tuple[int, int]:
     return depth, step - depth
 
 
-def _aligned(picture: Tensor) -> Tensor:
-    if layout.has_even_pixels(picture) and layout.alignment(*layout.strides(picture)) == layout.ALIGNMENT:
-        return picture
-    return picture.clone(memory_format=torch.channels_last_3d)
+def conv_int8(x: Int8Pixels, weight: Int8Filter, bias: Tensor | None, out: Tensor, tile: Tile) -> None:
+    """Store `conv(x, weight) + bias` in `out`, with stride 1 and no padding.
 
-
-def conv_int8(
-    x: Int8Pixels, weight: Int8Filter, bias: Tensor | None, residual: Tensor | None, out: Tensor, tile: Tile
-) -> None:
-    """Store `conv(x, weight) + bias + residual` in `out`, with stride 1 and no padding.
-
-    `out` is dense and channels last, and may be `residual`. A Hopper tile needs it in 16 bits.
+    `out` is dense and channels last. A Hopper tile needs it in 16 bits.
     """
     batch, outputs, frames, out_height, _ = out.shape
     *_, height, pitch = x.shape
@@ -39,9 +30,8 @@ def conv_int8(
     bias, bias_b = layout.per_channel(bias, outputs)
     if bias is not None and bias_b % layout.ALIGNMENT:
         bias, bias_b = bias.contiguous(), outputs
-    residual = None if residual is None else _aligned(residual)
     sizes = (outputs, channels, kernel_frames * kernel_height * kernel_width, frames, height, pitch)
-    args = (scale, weight.scale, bias, residual, out, *sizes, bias_b, *layout.strides(residual), *layout.strides(out))
+    args = (scale, weight.scale, bias, out, *sizes, bias_b)
     tiles = batch * frames * triton.cdiv(out_height * pitch, tile.m) * triton.cdiv(outputs, tile.n)
     if tile.kernel == "hopper":
         from . import hopper  # imported late, so that a change in Gluon costs only this kernel

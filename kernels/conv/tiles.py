@@ -23,18 +23,26 @@ class Tile(NamedTuple):
         return f"{self.kernel} {self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
 
 
+# By width. The portable ones fit an RTX GPU's 99 KiB. The larger of them are for a GPU whose L2 is the limit.
 _HOPPER = {
-    128: [Tile("hopper", 192, 128, 128, 128, 4, 4)],
+    192: [Tile("hopper", 128, 192, 128, 128, 4, 4)],
+    160: [Tile("hopper", 128, 160, 128, 128, 4, 5)],
+    128: [Tile("hopper", 192, 128, 128, 128, 4, 5)],
     96: [Tile("hopper", 192, 96, 64, 128, 4, 5)],
 }
 _PORTABLE = {
-    128: [Tile("portable", 128, 128, 128, 128, 8, 3), Tile("portable", 64, 128, 128, 128, 4, 3)],
-    96: [Tile("portable", 128, 96, 32, 128, 8, 3), Tile("portable", 64, 96, 32, 128, 4, 3)],
-    64: [Tile("portable", 128, 64, 64, 128, 4, 3)],
+    128: [
+        Tile("portable", 64, 128, 128, 128, 4, 3),
+        Tile("portable", 128, 128, 64, 64, 4, 4),
+        Tile("portable", 256, 128, 32, 128, 8, 3),
+    ],
+    96: [Tile("portable", 128, 96, 32, 128, 4, 3)],
+    64: [Tile("portable", 128, 64, 64, 160, 4, 2), Tile("portable", 128, 64, 64, 128, 4, 3)],
     32: [Tile("portable", 128, 32, 32, 128, 4, 3)],
 }
 _AMD = {64: [Tile("portable", 64, 64, 64, 64, 4, 2)], 32: [Tile("portable", 128, 32, 32, 64, 4, 2)]}
-_SPEEDS = {128: 1.0, 96: 0.9, 64: 0.75, 32: 0.45}  # by width
+# Roughly each width's throughput on Hopper, and on it as an RTX GPU.
+_SPEEDS = {192: 0.98, 160: 0.9, 128: 1.0, 96: 0.88, 64: 0.85, 32: 0.45}
 
 
 def candidates(gpu: Gpu, kernel: str, outputs: int) -> list[Tile]:

@@ -55,7 +55,7 @@ def _factor_rings(rings: gl.tuple, low: gl.tensor, up: gl.tensor, S: gl.constexp
 
 
 @gluon.jit
-def _next(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def next_stage(stage: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The ring's next stage, and its mbarrier phase, which flips each time the ring wraps."""
     wraps = stage == S.tile.stages - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
@@ -79,7 +79,7 @@ def _fill(
     copy_in(right, [column, depth], full.index(stage), rights.index(stage))
     copy_in(left, [row, depth], full.index(stage), lefts.index(2 * stage))
     copy_in(left, [row + 64, depth], full.index(stage), lefts.index(2 * stage + 1))
-    return _next(stage, phase, S)
+    return next_stage(stage, phase, S)
 
 
 @gluon.jit
@@ -106,11 +106,11 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, rings: gl.tuple, S: gl.constexpr)
                 for group in gl.static_range(2):
                     at = [row + 64 * group, column + half * (S.tile.n // 2)]
                     copy_in(residual, at, full.index(stage), residuals.index(2 * stage + group))
-                stage, phase = _next(stage, phase, S)
+                stage, phase = next_stage(stage, phase, S)
 
 
 @gluon.jit
-def _release_previous(empty: gl.tensor, stage: gl.tensor, wanted: gl.tensor, S: gl.constexpr) -> None:
+def release_previous(empty: gl.tensor, stage: gl.tensor, wanted: gl.tensor, S: gl.constexpr) -> None:
     """If `wanted`, tell the producer that this warpgroup has finished with the stage before `stage`."""
     sync_warps()  # one thread arrives for all four warps
     # Recomputed from `stage`: Triton 3.6 loses a loop-carried `previous = stage`, and the GPU then hangs.
@@ -135,10 +135,10 @@ def _multiply(
         left, right = lefts.index(2 * stage + GROUP), rights.index(stage).permute((1, 0))
         running = hopper.warpgroup_mma(left, right, total, use_acc=True if KEEP else step > 0, is_async=True)
         total = hopper.warpgroup_mma_wait(1, (running,))
-        _release_previous(empty, stage, step > 0, S)
-        stage, phase = _next(stage, phase, S)
+        release_previous(empty, stage, step > 0, S)
+        stage, phase = next_stage(stage, phase, S)
     total = hopper.warpgroup_mma_wait(0, (total,))
-    _release_previous(empty, stage, True, S)
+    release_previous(empty, stage, True, S)
     return total, stage, phase
 
 
@@ -186,8 +186,8 @@ def _add_int8_lora(
         mbarrier.wait(full.index(stage), phase)
         left = _add_ranks(left, lows.index(2 * stage + GROUP), ups.index(stage), by_row, 0)
         right = _add_ranks(right, lows.index(2 * stage + GROUP), ups.index(stage), by_row, 1)
-        stage, phase = _next(stage, phase, S)
-        _release_previous(empty, stage, True, S)
+        stage, phase = next_stage(stage, phase, S)
+        release_previous(empty, stage, True, S)
     whole = gl.reshape(gl.permute(gl.join(left, right), (0, 2, 1)), (64, S.tile.n))
     return gl.convert_layout(whole, y.type.layout), stage, phase
 
@@ -274,7 +274,7 @@ def _compute(
             copy_out(out, [row, column + half * (N // 2)], staging)
             if residual is not None:
                 mbarrier.arrive(empty.index(stage))
-                stage, phase = _next(stage, phase, S)
+                stage, phase = next_stage(stage, phase, S)
     tma.store_wait(0)
 
 

@@ -113,10 +113,10 @@ def pixel_pass(x: Tensor, ops: PixelOps, out: Tensor | Int8Pixels, border: Borde
         _store_padded(out, _upsampled(y, ops), border)
 
 
-def conv_int8(x: Int8Pixels, weight: Int8Filter, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
-    """Store `conv(x, weight) + bias + residual` in `out`, with stride 1 and no padding.
+def conv_int8(x: Int8Pixels, weight: Int8Filter, bias: Tensor | None, out: Tensor) -> None:
+    """Store `conv(x, weight) + bias` in `out`, with stride 1 and no padding.
 
-    It multiplies the decoded values in float32, a few rows at a time. `out` may be `residual`.
+    It multiplies the decoded values in float32, a few rows at a time.
     """
     depth, rows, _, outputs, channels = weight.codes.shape
     kernel = (weight.codes * weight.scale[:, None]).permute(3, 0, 4, 1, 2).flatten(1, 2)  # frames become channels
@@ -130,6 +130,4 @@ def conv_int8(x: Int8Pixels, weight: Int8Filter, bias: Tensor | None, residual: 
         y = F.conv2d(decoded[None].movedim(-1, 1), kernel)[0]
         if biases is not None:
             y += biases[sample]
-        if residual is not None:
-            y += residual[target]
         out[target] = y

@@ -9,7 +9,7 @@ from ...kernels.conv.operands import (
     empty_pixels,
     passed_shape,
 )
-from .convolve import channels_last, convolve, convolve_int8, fits_int8, quantize_filter
+from .convolve import channels_last, convolve, convolve_int8, convolve_upsampled, fits_int8, quantize_filter
 from .pixels import pixel_pass
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "channels_last",
     "convolve",
     "convolve_int8",
+    "convolve_upsampled",
     "empty_int8_pixels",
     "empty_pixels",
     "fits_int8",

@@ -40,7 +40,6 @@ class ConvCall(NamedTuple):
     x: Int8Pixels
     weight: Int8Filter
     bias: Tensor | None
-    residual: Tensor | None
     out: Tensor
 
 
@@ -53,16 +52,14 @@ class Probe:
     def picture(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return empty_pixels(shape, dtype, self.device).normal_(0.5, 2, generator=self.generator)
 
-    def picture_like(self, like: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
-        return None if like is None else self.picture(shape, like.dtype)
-
     def near_one(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device).uniform_(0.5, 1.5, generator=self.generator)
 
     def ops(self, like: PixelOps, shape: tuple[int, ...]) -> PixelOps:
         present = {name: vector for name in VECTORS if (vector := getattr(like, name)) is not None}
         vectors: dict[str, Any] = {name: self.near_one(shape[:2], vector.dtype) for name, vector in present.items()}
-        return like._replace(residual=self.picture_like(like.residual, shape), **vectors)
+        residual = None if like.residual is None else self.picture(shape, like.residual.dtype)
+        return like._replace(residual=residual, **vectors)
 
     def int8_operands(self, shape: tuple[int, ...], filter_shape: tuple[int, ...]) -> tuple[Int8Pixels, Int8Filter]:
         """Their convolution is about 1 in size. Gaussian, because a GPU's clocks depend on its data."""
@@ -121,7 +118,7 @@ def check_filter(weight: Tensor) -> None:
 
 def check_conv(call: ConvCall, tile: Tile) -> None:
     """As `check_pass`, for the int8 convolution with this tile."""
-    _, weight, bias, residual, out = call
+    _, weight, bias, out = call
 
     def check() -> None:
         probe = Probe(out.device)
@@ -130,11 +127,11 @@ def check_conv(call: ConvCall, tile: Tile) -> None:
         shape = (_BATCH, outputs, _FRAMES, _HEIGHT, _WIDTH)
         padded = (_BATCH, channels, *(side + size - 1 for side, size in zip(shape[2:], taps, strict=True)))
         biases = None if bias is None else probe.near_one(shape[:2], bias.dtype)
-        args = (*probe.int8_operands(padded, (*taps, outputs, channels)), biases, probe.picture_like(residual, shape))
+        args = (*probe.int8_operands(padded, (*taps, outputs, channels)), biases)
         result, truth = probe.picture(shape, out.dtype), probe.picture(shape, torch.float32)
         triton_ops().conv_int8(*args, result, tile)
         conv_torch.conv_int8(*args, truth)
         require_close(result, truth, _TOLERANCE)
 
     shape = weight.codes.shape
-    _once(out.device, "int8 convolution", (tile, shape[1:3], shape[4], _dtypes(bias, residual, out)), check)
+    _once(out.device, "int8 convolution", (tile, shape[1:3], shape[4], _dtypes(bias, out)), check)

@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.conv.operands import ROTATION, Int8Filter, Int8Pixels, PixelOps, empty_pixels
+from ...kernels.conv.operands import CHANNELS_LAST, ROTATION, Int8Filter, Int8Pixels, empty_pixels, rotation_signs
 from ...kernels.reference import conv_torch
 from ...system.availability import triton_ops
 from .check import ConvCall, check_filter
 from .dispatch import run_int8
-from .kernel import run_kernel
-from .pixels import optional_frames, pixel_pass, with_frames
+from .kernel import run_kernel, run_replayed
+from .pixels import with_frames
+
+_CUDNN_CHANNELS = 8  # with other numbers of input channels, cuDNN may not use the tensor cores in three dimensions
 
 
 def channels_last(tensor: Tensor) -> Tensor:
     """A picture or a weight, dense and channels last. It is copied only if it is not so already."""
-    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return tensor.contiguous(memory_format=CHANNELS_LAST[tensor.ndim])
 
 
 def _product(x: Tensor, weight: Tensor, stride: list[int], padding: list[int]) -> Tensor:
@@ -32,21 +35,26 @@ def _product(x: Tensor, weight: Tensor, stride: list[int], padding: list[int]) -
 
 
 def convolve(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    stride: Sequence[int] | None = None,
-    padding: Sequence[int] | None = None,
+    x: Tensor, weight: Tensor, stride: Sequence[int] | None = None, padding: Sequence[int] | None = None
 ) -> Tensor:
-    """`conv(x, weight) + bias + residual` in two or three dimensions, padded with zeros, as a channels-last tensor.
+    """`conv(x, weight)` in two or three dimensions, padded with zeros, as a channels-last tensor.
 
-    A bias or a residual costs a pass over the result, so leave them to the next `pixel_pass` if there is one. A weight
-    that is not `channels_last` is copied at each call.
+    A bias would cost a pass over the result, so it is left to the next `pixel_pass`. A weight that is not
+    `channels_last` is copied at each call.
     """
     stride, padding = list(stride or [1] * (x.ndim - 2)), list(padding or [0] * (x.ndim - 2))
-    y = channels_last(_product(channels_last(x), channels_last(weight), stride, padding))
-    return y if bias is None and residual is None else pixel_pass(y, PixelOps(bias, residual), y)
+    if x.is_cuda and x.ndim == 5 and (missing := -x.shape[1] % _CUDNN_CHANNELS):
+        x, weight = (F.pad(each.movedim(1, -1), (0, missing)).movedim(-1, 1) for each in (x, weight))
+    return channels_last(_product(channels_last(x), channels_last(weight), stride, padding))
+
+
+def convolve_upsampled(x: Tensor, weight: Tensor) -> Tensor:
+    """As `convolve` with a 3 x 3 weight and a padding of 1, after doubling the sides of x [B, C, H, W] by repetition.
+
+    Taps that would read the same pixel are added up first, which leaves four products of nine and no larger input.
+    """
+    summed = F.avg_pool2d(weight.flip(2, 3), 2, stride=1, padding=1, divisor_override=1).transpose(0, 1)
+    return channels_last(F.conv_transpose2d(channels_last(x), channels_last(summed), stride=2, padding=1))
 
 
 def fits_int8(weight_shape: Sequence[int], stride: Sequence[int] = (1,)) -> bool:
@@ -65,20 +73,28 @@ def quantize_filter(weight: Tensor) -> Int8Filter:
         check_filter(weight)
         return triton_ops().quantize_filter(weight)
 
-    return run_kernel(weight.device, "filter", on_triton, lambda: conv_torch.quantize_filter(weight))
+    def run() -> list[Tensor]:
+        return list(run_kernel(weight.device, "filter", on_triton, lambda: conv_torch.quantize_filter(weight)))
+
+    return Int8Filter(*run_replayed("filter", (weight, rotation_signs(weight.device, weight.dtype)), run))
 
 
-def convolve_int8(
-    x: Int8Pixels, weight: Int8Filter, dtype: torch.dtype, bias: Tensor | None = None, residual: Tensor | None = None
-) -> Tensor:
-    """`conv(x, weight) + bias + residual` with stride 1, as a channels-last tensor of `dtype`.
+def convolve_int8(x: Int8Pixels, weight: Int8Filter, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """`conv(x, weight) + bias` with stride 1, as a channels-last tensor of `dtype`.
 
     It pads nothing: `x` is a whole result of `empty_int8_pixels`, which pixel passes have filled, border and earlier
-    frames included. `bias` is [N], or [B, N] for one for each sample. It and the residual cost next to nothing.
+    frames included. `bias` is [N], or [B, N] for one for each sample, and costs next to nothing.
     """
-    taps = weight.codes.shape[5 - len(x.shape) : 3]
-    sides = (side - size + 1 for side, size in zip(x.shape[2:], taps, strict=True))
-    out = empty_pixels((x.shape[0], len(weight.scale), *sides), dtype, x.codes.device)
-    if out.numel():
-        run_int8(ConvCall(with_frames(x), weight, bias, optional_frames(residual), with_frames(out)))
+    batch, channels, *sides = x.shape
+    *taps, outputs, wanted = weight.codes.shape[3 - len(sides) :]
+    if channels != wanted:
+        raise ValueError(f"an input of {channels} channels cannot go into a convolution of {wanted}")
+    sides = [side - size + 1 for side, size in zip(sides, taps, strict=True)]
+    out = empty_pixels((batch, outputs, *sides), dtype, x.codes.device)
+
+    def run() -> None:
+        if out.numel():
+            run_int8(ConvCall(with_frames(x), weight, bias, with_frames(out)))
+
+    run_replayed("int8 convolution", (*x, *weight, bias, out), run)
     return out

@@ -16,18 +16,21 @@ from ..compile_queue import is_precompiling
 from .check import ConvCall, Probe, check_conv
 from .kernel import run_kernel
 
-_RACED_SIDE = 254  # with its border, a frame then fills whole tiles
+_RACED_CHANNELS = {128: 384, 64: 320}  # by the tiles' width: what video VAEs and UNets have
+_FEWEST_WAVES = 2  # of the largest tile. A smaller picture gets the default.
+_RACED_SIDE = 126  # with its border, a frame then fills whole tiles
 
 
 def _race(device: torch.device, name: str, contenders: list[tiles.Tile]) -> str:
     """At a fixed size, so that no result depends on the first picture."""
-    width = contenders[0].n
+    width = _RACED_CHANNELS[contenders[0].n]
 
     @functools.cache
     def call() -> ConvCall:
         padded, shape = (1, width, 6, _RACED_SIDE + 2, _RACED_SIDE + 2), (1, width, 4, _RACED_SIDE, _RACED_SIDE)
         operands = Probe(device).int8_operands(padded, (3, 3, 3, width, width))
-        return ConvCall(*operands, None, None, empty_pixels(shape, torch.bfloat16, device))
+        out = empty_pixels(shape, torch.bfloat16, device)
+        return ConvCall(*operands, out.new_zeros(width), out)
 
     def enter(tile: tiles.Tile) -> Callable[[], None]:
         check_conv(call(), tile)
@@ -37,9 +40,10 @@ def _race(device: torch.device, name: str, contenders: list[tiles.Tile]) -> str:
 
 
 def _tile(kernel: str, call: ConvCall) -> tiles.Tile:
-    device = call.out.device
-    contenders = tiles.candidates(hardware.gpu_of(device), kernel, call.out.shape[1])
-    if len(contenders) == 1 or not race.is_raced(device):
+    device, gpu = call.out.device, hardware.gpu_of(call.out.device)
+    contenders = tiles.candidates(gpu, kernel, call.out.shape[1])
+    is_small = call.out.numel() < _FEWEST_WAVES * gpu.sms * max(tile.m * tile.n for tile in contenders)
+    if len(contenders) == 1 or is_small or not race.is_raced(device):
         return contenders[0]
     winners, name = device_state(device).winners, f"int8 convolution tiles, {contenders[0].n} wide"
     if (winner := winners.get((kernel, name))) is None:

@@ -1,7 +1,7 @@
 """Running one of the convolution kernels, or what stands in for it."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 
@@ -9,6 +9,7 @@ from ...kernels.reference import torch_ops
 from ...system.availability import quantizer_ops
 from ...system.device import device_state
 from ..compile_queue import is_precompiling
+from ..replay import Tensors, replayed
 
 T = TypeVar("T")
 
@@ -27,3 +28,9 @@ def run_kernel(device: torch.device, name: str, on_triton: Callable[[], T], othe
     if is_precompiling():
         return on_triton()
     return device_state(device).failures.attempt(name, on_triton, otherwise, _WARNINGS[name])
+
+
+def run_replayed(name: Hashable, tensors: Tensors, run: Callable[[], T]) -> T:
+    """A decode makes thousands of short launches, and Python would take longer over each than the GPU does."""
+    x: Any = tensors[0]
+    return replayed(x.device, name, tensors, run) if x.is_cuda and not is_precompiling() else run()

@@ -47,7 +47,10 @@ KNOWN_SPILLS = {
     ("gfx1100", "int8 pointer 64x64x64 split, bare"): (564, 0),
     ("gfx1100", "weight-only"): (256, 112),
     ("gfx1100", "project_down"): (656, 0),
-    ("sm_90", "convolution, hopper 192x128x128, 4 warps, 4 stages"): (24, 16),
+    # A convolution holds a tap's sums beside the total. These tiles are quick all the same, or must win a race.
+    ("sm_89", "convolution, portable 128x96x128, 4 warps, 3 stages"): (8, 64),
+    ("sm_89", "convolution, portable 128x128x64, 4 warps, 4 stages"): (40, 40),
+    ("sm_89", "convolution, portable 256x128x128, 8 warps, 3 stages"): (64, 64),
     # An int8 LoRA's sums need registers beside the product's.
     ("sm_80", "int8 pointer 128x128x128, int8 LoRA"): (456, 472),
     ("sm_86", "int8 mma 128x256x64, int8 LoRA"): (40, 0),

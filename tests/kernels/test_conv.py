@@ -30,14 +30,14 @@ def exact(x, weight):
     return F.conv3d(x.codes.double() * x.scale, kernel)
 
 
-def results(kernel, x, weight, bias, residual, shape, dtype):
+def results(kernel, x, weight, bias, shape, dtype):
     """With each tile that these channels may get."""
     for tile in [None] if kernel == "torch" else tiles.candidates(hardware.gpu_of(DEVICE), kernel, shape[1]):
         out = empty_pixels(shape, dtype, DEVICE).fill_(torch.nan)
         if tile is None:
-            conv_torch.conv_int8(x, weight, bias, residual, out)
+            conv_torch.conv_int8(x, weight, bias, out)
         else:
-            triton_ops.conv_int8(x, weight, bias, residual, out, tile)
+            triton_ops.conv_int8(x, weight, bias, out, tile)
         yield out
 
 
@@ -54,12 +54,11 @@ def results(kernel, x, weight, bias, residual, shape, dtype):
         pytest.param(2, 192, 384, (3, 3, 3), (3, 45, 83), marks=gpu),  # several tiles for each program
     ],
 )
-def test_with_a_bias_for_each_sample_and_a_residual(kernel, batch, channels, outputs, taps, sides):
+def test_with_a_bias_for_each_sample(kernel, batch, channels, outputs, taps, sides):
     x, weight = operands(batch, channels, outputs, taps, sides)
     bias = randn(batch, outputs, dtype=torch.float16)
-    residual = randn(batch, sides[0] + 1, *sides[1:], outputs + 8, dtype=torch.float16).movedim(-1, 1)[:, 8:, 1:]
-    truth = exact(x, weight) + bias[..., None, None, None] + residual
-    for out in results(kernel, x, weight, bias, residual, truth.shape, torch.float16):
+    truth = exact(x, weight) + bias[..., None, None, None]
+    for out in results(kernel, x, weight, bias, truth.shape, torch.float16):
         assert (out - truth).abs().max() < 1e-3 * truth.abs().max()
         assert snr(out, truth) > 68
 
@@ -69,7 +68,7 @@ def test_float32_from_some_frames_and_the_filters_last_one(kernel):
     x, weight = operands(2, 32, 32, (3, 3, 3), (1, 3, 4))
     x, weight = x.narrow(2, 1, 2), weight.last_frames(1)
     truth = exact(x, weight)
-    for out in results(kernel, x, weight, None, None, truth.shape, torch.float32):
+    for out in results(kernel, x, weight, None, truth.shape, torch.float32):
         assert snr(out, truth) > (60 if kernel == "torch" and out.is_cuda else 110)  # cuDNN may use TF32
 
 
@@ -91,5 +90,5 @@ def test_a_filter_is_rounded_to_the_nearest_code(ops, dtype, frames):
 def test_a_picture_of_more_than_two_billion_values(kernel):
     frame, weight = operands(1, 128, 128, (1, 3, 3), (1, 256, 256))
     x = empty_int8_pixels((1, 128, 258, 258, 258), DEVICE).copy_(frame)
-    out = next(results(kernel, x, weight, None, None, (1, 128, 258, 256, 256), torch.bfloat16))
+    out = next(results(kernel, x, weight, None, (1, 128, 258, 256, 256), torch.bfloat16))
     assert snr(out[:, :, -1:], exact(frame, weight)) > 50

@@ -214,14 +214,16 @@ def conv_calls(gpu):
     def picture(channels):
         return empty_pixels((1, channels, 2, 66, 66), torch.bfloat16, "meta")
 
-    for channels in (96, 128) if gpu.sm in (89, 90) else (128,):
+    for channels in {89: (96, 128, 320), 90: (96, 128, 192, 320)}.get(gpu.sm, (128,)):
         x, out = empty_int8_pixels((1, channels, 4, 68, 68), "meta"), picture(channels)
         weight = Int8Filter(empty(3, 3, 3, channels, channels, dtype=torch.int8), empty(channels, dtype=torch.float32))
-        for tile in conv_tiles.candidates(gpu, "hopper" if gpu.sm == 90 else "portable", channels):
+        for tile in conv_tiles.candidates(gpu, "hopper" if gpu.sm == 90 else "portable", channels)[
+            : 3 if gpu.sm == 89 else 1
+        ]:
             yield (
                 "int8",
                 f"convolution, {tile.name}",
-                partial(ops.conv_int8, x, weight, empty(channels), out, out, tile),
+                partial(ops.conv_int8, x, weight, empty(channels), out, tile),
             )
 
     x, vector, border = picture(96), empty(96), Border(1, 1, 1, 1, "reflect")
