@@ -20,7 +20,7 @@ from comfyui_octavo.runtime.autotune import best_times
 from comfyui_octavo.units import decibels
 
 BORDER = conv.Border(1, 1, 1, 1)
-SHAPES = {  # the input, with a causal convolution's two earlier frames
+SHAPES: dict[str, list[tuple[int, ...]]] = {  # the input, with a causal convolution's two earlier frames
     "Wan": [(1, 96, 6, 640, 640), (1, 192, 6, 320, 320), (1, 384, 4, 160, 160)],
     "Flux": [(1, 128, 1024, 1024), (1, 256, 512, 512), (1, 512, 256, 256)],
     "SDXL's UNet": [(2, 320, 128, 128), (2, 640, 64, 64), (2, 1280, 32, 32)],

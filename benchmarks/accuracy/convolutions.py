@@ -13,6 +13,7 @@ from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ def vae_table() -> None:
     for repository in VAES:
         weights = comfy.utils.load_torch_file(hf_hub_download(repository, "diffusion_pytorch_model.safetensors"))
         stock = comfy.sd.VAE(weights, device=torch.device("cpu"), dtype=torch.float32)
-        ours = accelerate_vae(stock, "int8")
+        ours: Any = accelerate_vae(stock, "int8")
         for name in PHOTOS:
             photo = torch.tensor(np.array(Image.open(str(files("skimage") / "data" / name)).convert("RGB")))[None] / 255
             torch.manual_seed(0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...kernels.conv.operands import NO_BORDER, Border, Int8Pixels, PixelOps, passed_shape, rotation_signs
 from ...kernels.reference import conv_torch
 from ...system.availability import triton_ops
+from ..replay import Tensors
 from .check import PassCall, check_pass
 from .kernel import run_kernel, run_replayed
 
@@ -41,7 +42,7 @@ def pixel_pass(x: Tensor, ops: PixelOps, out: Pixels, border: Border = NO_BORDER
     Any tensor may be a slice, in any dimension, and have any strides. Only channels last is quick. A float `out` may be
     `x` or the residual, if there is no border and no upsampling.
     """
-    targets = (*out, rotation_signs(x.device, torch.bfloat16)) if isinstance(out, Int8Pixels) else (out,)
+    targets: Tensors = (*out, rotation_signs(x.device, torch.bfloat16)) if isinstance(out, Int8Pixels) else (out,)
     tensors = (x, ops.residual, ops.bias, ops.gain, ops.offset, ops.scale, ops.shift, *targets)
     name = ("pixel pass", ops.norm, ops.eps, ops.groups, ops.factor, ops.silu, ops.upsample, border)
     run_replayed(name, tensors, lambda: _run(x, ops, out, border))
