@@ -43,6 +43,15 @@ IN_THE_DEFAULT_LANE = {
         "test_the_default_file_is_for_stock_and_keeps_the_gain": ["flux"],
         "test_an_fp8_or_int8_model_with_a_lora_is_a_source": ["fp8-stock"],
     },
+    "host/test_fused_vaes.py": {
+        "test_a_family_is_fused_and_gives_comfyuis_result": [
+            *(f"{name}-decode" for name in ("sd", "wan", "wan22", "ltx")),
+            *(f"{name}-encode" for name in ("sd", "wan", "ltx")),
+        ],
+        "test_in_bfloat16_it_is_as_close_to_float32_as_comfyui": ["sd"],
+        "test_the_error_of_int8_has_no_seams_bands_or_flicker": ["ltx"],
+        "test_weights_that_are_patched_and_then_overwritten_as_streamed_ones_are": ["sd"],
+    },
     "host/test_gguf_models.py": {"test_it_is_as_close_to_its_exact_values_as_int8_is_to_float": ["flux-Q4_K"]},
     "host/test_graph.py": {"test_torch_compile_has_no_breaks_of_ours_and_few_graphs": ["before"]},
     "host/test_load_clip_files.py": {
