@@ -54,9 +54,15 @@ def _in_floats(
 ) -> Tensor:
     if max(*weight.shape[2:], *stride) == 1 and not any(padding):
         return _as_linear(work, x, weight.flatten(1), bias)
-    if x.ndim == 4:
-        weight, stride, padding = weight.unsqueeze(2), (1, *stride), (0, *padding)
-    y = conv.convolve(_floats(work, x), weight, stride=stride, padding=padding)
+    is_upsampled = is_pending(x) and work.slots(x)[0].recipe.before_upsampling is not None
+    if is_upsampled and (weight.shape[2:], stride, padding) == ((3, 3), (1, 1), (1, 1)):
+        batch, channels, height, width = x.shape
+        small = work.apply(x, lambda recipe: recipe.before_upsampling, shape=(batch, channels, height // 2, width // 2))
+        y = conv.convolve_upsampled(_floats(work, small).squeeze(2), weight).unsqueeze(2)
+    elif x.ndim == 4:
+        y = conv.convolve(_floats(work, x).squeeze(2), weight, stride, padding).unsqueeze(2)
+    else:
+        y = conv.convolve(_floats(work, x), weight, stride, padding)
     return _result(work, x, y, PLAIN if bias is None else Recipe.of_bias(kept(bias, y.shape[1])))
 
 

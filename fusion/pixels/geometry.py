@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...runtime import conv
 from .deferred import Deferred, Slot, Work, copies, is_pending, video_shape
+from .recipe import Recipe
 from .registry import is_axis, rule
 
 
@@ -44,7 +45,7 @@ def _interpolate(
     asked, doubling = (scale_factor, factors) if size is None else (size, sides)
     if (tuple(asked) if isinstance(asked, Sequence) else (asked,) * len(sides)) != doubling:
         return None
-    return work.apply(x, lambda recipe: recipe.then(upsample=(1, 2, 2)), shape=(*x.shape[:2], *sides))
+    return work.apply(x, Recipe.upsampled, shape=(*x.shape[:2], *sides))
 
 
 @rule(F.pad)

@@ -16,6 +16,7 @@ class Recipe(NamedTuple):
     ops: PixelOps = NO_OPS
     border: Border = NO_BORDER
     rank: int = 0  # of the last operator
+    before_upsampling: "Recipe | None" = None  # if that is the last
 
     @staticmethod
     def of_bias(bias: Tensor | None) -> "Recipe":
@@ -38,6 +39,10 @@ class Recipe(NamedTuple):
         if self.has_room_for("norm"):
             return Recipe.of_bias(summed(self.ops.bias, vector))
         return self.then(offset=vector) or self.then(shift=vector)
+
+    def upsampled(self) -> "Recipe | None":
+        doubled = self.then(upsample=(1, 2, 2))
+        return doubled and doubled._replace(before_upsampling=self)
 
     def padded(self, border: Border) -> "Recipe | None":
         return Recipe(self.ops, border, _RANKS["border"]) if self.has_room_for("border") else None

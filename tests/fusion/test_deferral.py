@@ -122,6 +122,18 @@ def test_all_between_two_convolutions_is_one_pass():
     assert snr(result.value(), network()) > 90
 
 
+@pytest.mark.parametrize(("padding", "passes"), [(1, 0), (0, 1)])
+def test_a_convolution_that_can_reads_the_picture_before_its_upsampling(padding, passes):
+    x, weight, work = randn(2, 8, 5, 6), randn(4, 8, 3, 3), Work(DEVICE)
+
+    def network():
+        return F.conv2d(F.interpolate(x, scale_factor=2.0), weight, padding=padding)
+
+    with Deferring(work):
+        result = network()
+    assert work.counts["pixel passes"] == passes and snr(result.value(), network()) > 90
+
+
 def test_a_cache_of_frames_does_not_hold_the_rest():
     weight, work = randn(8, 8, 1, 1, 1), Work(DEVICE)
     with Deferring(work):
