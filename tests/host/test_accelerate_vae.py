@@ -15,13 +15,17 @@ from comfy.taesd.taesd import TAESD
 from comfyui_octavo.errors import OctavoError, collect_warnings
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.host.vae import trial
-from comfyui_octavo.host.vae.accelerated import status
+from comfyui_octavo.host.vae.accelerated import accelerate_vae, status
 from comfyui_octavo.nodes.accelerate_vae import OctavoAccelerateVAE
 
 EXACT = 60 if torch.cuda.is_available() else 80
 FAMILIES = ["sd", "wan", "ltx", "h3"]
 
 loaded = functools.cache(small_vaes.load)
+
+
+def teardown_module():
+    loaded.cache_clear()  # a patcher cannot be freed while Python exits
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +90,15 @@ def test_it_falls_back_to_tiles_when_vram_runs_out():
         hook = parent.first_stage_model.decoder.register_forward_pre_hook(fail_once)
         pictures.append(decode(vae, latent))
     assert snr(pictures[1], pictures[0]) > EXACT
+
+
+def test_each_node_shows_its_own_decodes(monkeypatch):
+    shown = []
+    monkeypatch.setattr("comfyui_octavo.host.vae.accelerated.show_text", lambda *message: shown.append(message))
+    _, second = (accelerate_vae(loaded("sd"), node=node) for node in ("7", "8"))
+    second.decode(small_vaes.latent("sd"))
+    [(node, text)] = shown
+    assert node == "8" and text.startswith("Decoded 2 x 40 x 48 in ") and "The decoder " in text
 
 
 def test_a_batch_that_is_decoded_in_parts():
