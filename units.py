@@ -15,6 +15,11 @@ def decibels(relative_error: float) -> float:
     return -10 * math.log10(relative_error) if relative_error else math.inf
 
 
+def in_words(snr: float) -> str:
+    """Whether the SNR of a model's output for one step is good."""
+    return "good" if snr >= 30 else "fair" if snr >= 20 else "poor"
+
+
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"

@@ -12,6 +12,7 @@ from ..host.ui.progress import tracked
 from ..units import decibels
 from .drawing import FAINT, Sheet
 
+_ALIKE = 30  # dB
 _SMALLEST_PANEL = 320  # smaller images are enlarged by a whole factor, so that the captions fit
 
 
@@ -35,7 +36,10 @@ def ssim(a: Tensor, b: Tensor) -> float:
 
 
 def _figures(error: float, similarity: float) -> str:
-    return f"PSNR {decibels(error):.2f} dB, SSIM {similarity:.4f}" if error else "Identical (PSNR inf, SSIM 1.0000)"
+    if not error:
+        return "Identical (PSNR inf, SSIM 1.0000)"
+    words = "Hard to tell apart" if decibels(error) >= _ALIKE else "Details differ, so judge by eye"
+    return f"{words} (PSNR {decibels(error):.2f} dB, SSIM {similarity:.4f})"
 
 
 def _sheet(panels: dict[str, Tensor], caption: str) -> Tensor:

@@ -21,7 +21,7 @@ from ..host.ui.progress import tracked
 from ..quant.formats import Narrow, Weight
 from ..quant.plan import why_not_packed
 from ..runtime.accuracy import relative_error
-from ..units import byte_size, counted, decibels
+from ..units import byte_size, counted, decibels, in_words
 
 ACTIVATIONS, WEIGHTS, ESTIMATE = "activations", "weights", "estimate"
 BASES = {
@@ -30,6 +30,8 @@ BASES = {
     ESTIMATE: "estimated from the weights' format and step sizes (the float weights are not at hand)",
 }
 _WORST = 8
+_GOOD_LAYER = {"int8": 38, "w6a8": 34, "w4a8": 23}  # dB, by precision
+_GOOD_OTHERWISE = 30
 
 
 class Row(NamedTuple):
@@ -51,6 +53,17 @@ def _table(lines: list[tuple[str, ...]], alignment: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     cells = (zip(line, alignment, widths, strict=True) for line in lines)
     return ["  ".join(f"{cell:{side}{width}}" for cell, side, width in line).rstrip() for line in cells]
+
+
+def _judged(snr: float) -> str:
+    return f"{snr:.1f} dB ({in_words(snr)})"
+
+
+def _judged_layers(rows: list[Row]) -> str:
+    """Their median, against what their commonest precision usually gives."""
+    snr, [(format, _)] = median(row.snr for row in rows), Counter(row.format for row in rows).most_common(1)
+    is_good = round(snr) >= _GOOD_LAYER.get(format.split()[0], _GOOD_OTHERWISE)
+    return f"{snr:.1f} dB ({'good' if is_good else 'low'} for {format})"
 
 
 @dataclass(frozen=True)
@@ -84,18 +97,18 @@ class Report:
             *(f"Path of {count}: {path}" for path, count in Counter(row.path for row in self.quantized).items()),
         ]
         if (found := self.calibration) and found.accepted:
-            lines.append(f"Output SNR on fresh noise: {found.snr:.1f} dB, from {found.plain_snr:.1f} dB uncalibrated")
+            lines.append(f"Output SNR on fresh noise: {_judged(found.snr)}, from {found.plain_snr:.1f} dB uncalibrated")
         elif found:
-            lines.append(f"Output SNR on fresh noise: {found.snr:.1f} dB. Calibration did no better, and was dropped")
+            lines.append(f"Output SNR on fresh noise: {_judged(found.snr)}. Calibration did no better, and was dropped")
         if found and found.stock_form:
-            lines.append(f"Output SNR of its file for stock ComfyUI: {found.stock_form.snr:.1f} dB")
+            lines.append(f"Output SNR of its file for stock ComfyUI: {_judged(found.stock_form.snr)}")
         if promoted := [row for row in self.rows if row.promoted]:
             share = sum(row.weights for row in promoted) / sum(r.weights for r in self.rows if r.basis or r.promoted)
             layers = counted(len(promoted), "layer")
             lines.append(f"Promoted to float or weight-only: {layers}, {share:.1%} of the weights")
         for basis, meaning in BASES.items():
-            if values := [row.snr for row in self.rows if row.basis == basis]:
-                lines.append(f"Median SNR of {counted(len(values), 'layer')}: {median(values):.1f} dB, {meaning}")
+            if rows := [row for row in self.rows if row.basis == basis]:
+                lines.append(f"Median SNR of {counted(len(rows), 'layer')}: {_judged_layers(rows)}, {meaning}")
         if self.patched:
             carry = counted(self.patched, "quantized layer carries", "quantized layers carry")
             lines.append(f"{carry} a LoRA or patch, which these SNRs leave out")

@@ -18,7 +18,7 @@ from ... import __version__
 from ...errors import OctavoError, collect_warnings
 from ...runtime.accuracy import relative_error
 from ...system.vram import vram
-from ...units import byte_size, decibels, duration
+from ...units import byte_size, decibels, duration, in_words
 from .. import compat
 from ..model.copying import foreign_weights
 from ..model.linear import is_quantized
@@ -79,7 +79,9 @@ class Benchmark:
     def loss(self) -> str:
         if self.snr == float("inf"):
             return "Loss: none, the outputs are identical"
-        return f"Loss: {self.snr:.1f} dB SNR against ComfyUI's output (higher is closer)"
+        return (
+            f"Loss: {self.snr:.1f} dB SNR against ComfyUI's output, which is {in_words(self.snr)} (30 or more is good)"
+        )
 
     def text(self) -> str:
         def line(name: str, run: Timing) -> str:

@@ -1,5 +1,6 @@
 """Timing each sampling run of an accelerated model, and showing the result on its Accelerate node."""
 
+import re
 import time
 from collections.abc import Sequence
 from statistics import median
@@ -17,6 +18,7 @@ from ..ui.screen import show_text
 
 KEY, ACCELERATE_KEY = "octavo_monitor", "octavo_accelerate"
 _CALLBACK_ARGUMENT = 5  # of the host's outer_sample
+_COUNTS = re.compile(r"(?<=: fused) \(.*\)$")  # of a block's prologues and the like, which only Report gives
 
 
 def _timing(seconds: Sequence[float]) -> str:
@@ -81,7 +83,8 @@ class _Monitor:
         self.seconds = seconds or self.seconds
         if self.node is not None and seconds:
             warnings = [f"Warning: {warning}" for warning in warnings_of(patcher)]
-            show_text(self.node, "\n".join([*acceleration(patcher), *warnings]))
+            lines = (_COUNTS.sub("", line) for line in acceleration(patcher))
+            show_text(self.node, "\n".join([*warnings, *lines]))
         return result
 
 

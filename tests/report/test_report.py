@@ -97,7 +97,8 @@ def test_compare_shows_both_images_and_their_amplified_difference():
     assert [float(middle[len(middle) * sixth // 6, 0]) for sixth in (1, 3, 5)] == pytest.approx([0.25, 0.26, 0.1], 1e-4)
     batch, first, second = text.splitlines()
     assert ("PSNR 43.01 dB" in batch, "PSNR 40.00 dB" in first, "Identical" in second) == (True, True, True)
-    assert len(sheets) == 2
+    assert len(sheets) == 2 and "Hard to tell apart" in first
+    assert "judge by eye" in compare(reference, reference + 0.1, 10)[1]
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1, 3), (2, 5, 400, 4), (1, 12, 12, 1)])
