@@ -44,6 +44,7 @@ BUILD = """({title, note, nodes, downloads}) => {
   noteNode.id = Object.keys(made).length + 1;
   app.graph.add(noteNode);
   noteNode.widgets[0].value = note;
+  Object.assign(noteNode, {color: "#222", bgcolor: "#000"});  // Nodes 2.0 draws links in a grey that yellow hides
   const shown = note.replace(/\\(https[^)]*\\)/g, "").split("\\n");
   const noteLines = shown.reduce((lines, line) => lines + Math.max(0.5, Math.ceil(line.length / 46)), 0);
   noteNode.setSize([340, 50 + 17 * noteLines]);

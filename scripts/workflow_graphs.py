@@ -50,7 +50,11 @@ class Graph:
         return self.add("CLIPLoader", clip_name=name, type=kind)
 
     def vae(self, name: str, title: str = "") -> Link:
-        return self.add("VAELoader", title, vae_name=name)
+        """ComfyUI's loader, and Accelerate VAE."""
+        return self.accelerate_vae(self.add("VAELoader", title, vae_name=name))
+
+    def accelerate_vae(self, vae: Link) -> Link:
+        return self.add("OctavoAccelerateVAE", vae=vae)
 
     def prompts(self, clip: Link, negative: bool) -> dict[str, Link]:
         positive = self.add("CLIPTextEncode", "Prompt", clip=clip, text=PROMPT)
@@ -78,7 +82,7 @@ class Graph:
         """Write the note: the summary, and where each model file of the graph goes."""
         files = {file["name"]: file for key in self.nodes for file in self.downloads(key)}
         lines = [f"- {file['directory']}/[{name}]({file['url']})" for name, file in files.items()]
-        self.note = "\n".join([summary, "", "Files, under `models/`:", "", *lines])
+        self.note = "\n".join([summary, "", "Files, under **models/**:", "", *lines])
 
 
 class Toy(Graph):
@@ -95,7 +99,7 @@ class Toy(Graph):
 
     @cached_property
     def pixel_space(self) -> Link:
-        return self.vae("pixel_space")
+        return self.add("VAELoader", vae_name="pixel_space")
 
     def draw(self, model: Link, name: str) -> Link:
         latent = self.sample(model, f"Sample {name}", steps=16, scheduler="beta", **self.scene)
@@ -152,7 +156,7 @@ def minimax_h3() -> Graph:
     model = g.load("minimax_h3_fl2va_pruned_int8_convrot.safetensors")
     clip = g.encoder("qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors", "minimax")
     vae = g.vae("minimax_h3_video_vae_int8_convrot.safetensors", "Load the video VAE")
-    audio_vae = g.vae("minimax_h3_audio_vae_fp32.safetensors", "Load the audio VAE")
+    audio_vae = g.add("VAELoader", "Load the audio VAE", vae_name="minimax_h3_audio_vae_fp32.safetensors")
     prompt = g.add("MiniMaxH3ImageToVideo", clip=clip, vae=vae, prompt=VIDEO_PROMPT, width=864, height=480, length=124)
     scene = {"positive": prompt, "negative": g.add("ConditioningZeroOut", conditioning=prompt)}
     samples = g.sample(model, latent_image=[prompt[0], 1], sampler_name="res_multistep", **scene)
@@ -179,7 +183,7 @@ def ltx2() -> Graph:
     scene["sigmas"] = g.add("ManualSigmas", sigmas="1, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0")
     samples = g.add("LTXVSeparateAVLatent", av_latent=g.add("SamplerCustom", model=model, noise_seed=1, cfg=1, **scene))
     audio = g.add("LTXVAudioVAEDecode", samples=[samples[0], 1], audio_vae=audio_vae)
-    g.save_video(g.add("VAEDecode", samples=samples, vae=[checkpoint[0], 2]), 25, audio=audio)
+    g.save_video(g.add("VAEDecode", samples=samples, vae=g.accelerate_vae([checkpoint[0], 2])), 25, audio=audio)
     g.describe("LTX-2.3, text to video with sound, in 8 steps. Accelerate runs the fp8 file in int8, with its LoRA.")
     return g
 
@@ -306,7 +310,7 @@ def sdxl() -> Graph:
     model, prompts = g.accelerate(checkpoint), g.prompts([checkpoint[0], 1], negative=True)
     latent = g.add("EmptyLatentImage", width=1024, height=1024)
     settings = {"steps": 25, "cfg": 7, "sampler_name": "dpmpp_2m", "scheduler": "karras"}
-    g.save(g.sample(model, latent_image=latent, **settings, **prompts), [checkpoint[0], 2])
+    g.save(g.sample(model, latent_image=latent, **settings, **prompts), g.accelerate_vae([checkpoint[0], 2]))
     g.describe(
         "**Load Checkpoint (Octavo)** rounds the UNet's Linear layers to int8 as it reads them. That saves memory, "
         "but on an H200 steps take about as long. **Benchmark (Octavo)** times your GPU."
