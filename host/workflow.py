@@ -3,12 +3,15 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from comfy_execution.graph_utils import is_link
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
+
+Prompt = dict[str, dict[str, Any]]
+"""A workflow in API format."""
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -26,19 +29,26 @@ def input_texts() -> set[str]:
     return {text for node in nodes for text in _texts(prompt.get_node(node)["inputs"])}
 
 
-def current_signature() -> str:
-    """A digest of the running node's inputs and of all that leads to them. Like ComfyUI's cache, it ignores ids."""
-    context, prompt = get_executing_context(), get_progress_state().dynprompt
+def signatures(entry_of: Callable[[str], dict[str, Any] | None]) -> Callable[[str], str]:
+    """A function that gives a digest of a node's inputs and of all that leads to them. Like ComfyUI's cache, it ignores
+    ids. `entry_of` gives a node as a prompt holds it.
+    """
 
     @functools.cache
     def signature(node_id: str) -> str:
-        if not prompt.has_node(node_id):
+        if (node := entry_of(node_id)) is None:
             return ""
-        node = prompt.get_node(node_id)
         inputs = {
             name: [signature(value[0]), value[1]] if is_link(value) else value for name, value in node["inputs"].items()
         }
         text = json.dumps([node["class_type"], inputs], sort_keys=True, default=str)
         return hashlib.sha256(text.encode()).hexdigest()
 
+    return signature
+
+
+def current_signature() -> str:
+    """That of the running node."""
+    context, prompt = get_executing_context(), get_progress_state().dynprompt
+    signature = signatures(lambda node_id: prompt.get_node(node_id) if prompt.has_node(node_id) else None)
     return signature(context.node_id) if context else ""

@@ -8,6 +8,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .. import demo
 from ..errors import log, warning_listeners
+from ..host.routes import add_workflow_routes
 from ..host.ui.endpoints import add_routes
 from ..host.ui.screen import show_warning
 from ..host.warm_up import warm_up_with_the_server
@@ -47,6 +48,7 @@ class OctavoExtension(ComfyExtension):
     async def on_load(self) -> None:
         folder_paths.add_model_folder_path("diffusion_models", str(demo.MODEL.parent))
         add_routes()
+        add_workflow_routes()
         warning_listeners.add(show_warning)
         warm_up_with_the_server()
 

@@ -6,6 +6,7 @@ from ..host.measure.monitor import accelerate_and_monitor
 from ..host.protocols import Patcher
 from ..host.ui.screen import current_node
 from ..quant.formats import AS_SAVED
+from .automatic import may_be_automatic
 from .inputs import CATEGORY, required
 
 
@@ -50,6 +51,7 @@ class OctavoAccelerate(io.ComfyNode):
         )
 
     @classmethod
+    @may_be_automatic("model")
     def execute(
         cls, model: Patcher, fuse_blocks: bool = True, attention: str = "fastest", precision: str = AS_SAVED
     ) -> io.NodeOutput:

@@ -7,6 +7,7 @@ from ..host.protocols import Clip
 from ..host.text import accelerate_decoders
 from ..quant.formats import AS_SAVED
 from ..quant.plan import Options
+from .automatic import may_be_automatic
 from .inputs import CATEGORY, encoder_activations_input, required
 
 GENERATES = "Generate Text: accelerated, while the weights fit in VRAM"
@@ -29,6 +30,7 @@ class OctavoAccelerateCLIP(io.ComfyNode):
         )
 
     @classmethod
+    @may_be_automatic("clip")
     def execute(cls, clip: Clip, activations: str = "float") -> io.NodeOutput:
         result = take_over_clip(required(clip, "clip"), Options(AS_SAVED, activations).weight_only)
         lines = takeover_lines(clip.patcher, result.patcher)

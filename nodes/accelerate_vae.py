@@ -5,6 +5,7 @@ from comfy_api.latest import io, ui
 from ..host.protocols import Vae
 from ..host.ui.screen import current_node
 from ..quant.formats import AS_SAVED
+from .automatic import may_be_automatic
 from .inputs import CATEGORY, required
 
 
@@ -33,6 +34,7 @@ class OctavoAccelerateVAE(io.ComfyNode):
         )
 
     @classmethod
+    @may_be_automatic("vae")
     def execute(cls, vae: Vae, precision: str = AS_SAVED) -> io.NodeOutput:
         from ..host.vae.accelerated import accelerate_vae, status  # it imports the host's model code
 

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = ["kernels", "system", "quant", "runtime", "checkpoint", "calibration", "fusion", "host"]
 LAYERS += ["report", "cli", "nodes"]
 HOST = ["protocols", "targets", "workflow", "compat", "ui", "lora", "model", "files", "accelerate"]
-HOST += ["text", "vae", "measure", "locate", "warm_up"]
+HOST += ["text", "vae", "measure", "wiring", "runs", "routes", "locate", "warm_up"]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "folder_paths", "nodes", "execution", "latent_preview"}
 
 

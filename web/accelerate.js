@@ -1,56 +1,72 @@
-// The menu command "Accelerate this workflow".
-import { api } from "../../scripts/api.js";
+// The command "Accelerate this workflow". The server says which inputs get which node, and this finds the links.
 import { app } from "../../scripts/app.js";
-import { insertAfter } from "./insert.js";
-import { toast } from "./notices.js";
-import { planWorkflow } from "./placement.js";
-import { ACCELERATE } from "./readers.js";
+import { editAsAdvised } from "./editing.js";
+import { allPlaces, trace } from "./flatten.js";
+import { insertInto } from "./insert.js";
+import { toast, warnIfNoGain } from "./notices.js";
 
-const [COMMAND, LABEL] = ["Octavo.AccelerateWorkflow", "Accelerate this workflow"];
-const PATIENCE_MS = 60_000; // the server may have to import Triton while it samples
+const SHARED = "A subgraph is used in several places that need different nodes, so part of that could not be added.";
 
-function addNodes(places) {
-  app.canvas.emitBeforeChange(); // one undo step
-  try {
-    for (const { outlet, uses, values } of places) {
-      const links = uses.map((use) => use.link);
-      const node = insertAfter(outlet, links, ACCELERATE);
-      for (const widget of node.widgets) widget.value = values[widget.name] ?? widget.value;
+/** For each input with a link: its `hops`, and what it is to get, as text. `isReader` if it needs that. */
+function routesFor(insertions) {
+  const wishes = new Map();
+  for (const { type, values, source, readers, followers } of insertions) {
+    const wish = JSON.stringify({ type, values });
+    for (const use of [...readers, ...followers]) {
+      wishes.set(String([use, source]), { wish, isReader: readers.includes(use) });
     }
-  } finally {
-    app.canvas.emitAfterChange();
-    app.canvas.setDirty(true, true);
+  }
+  const routeTo = (place, input) => {
+    const { hops, source } = trace(place, input);
+    return { hops, ...wishes.get(String([place.id, input.name, source])) };
+  };
+  return allPlaces().flatMap((place) => (place.node.inputs ?? []).map((input) => routeTo(place, input)));
+}
+
+/** The links that can take a node, with its description: all that they lead to, wherever their subgraph is used, is to
+ * get the same. */
+function freeLinks(routes) {
+  const wishes = new Map();
+  for (const { hops, wish } of routes) {
+    for (const { link } of hops) wishes.set(link, !wishes.has(link) || wishes.get(link) === wish ? wish : undefined);
+  }
+  return new Map([...wishes].filter(([, wish]) => wish));
+}
+
+/** For each reader, the first hop that can take its node, if there is one. */
+function firstFreeHops(readers, free) {
+  for (;;) {
+    const chosen = readers.map(({ hops }) => hops.find(({ link, isOn }) => isOn && free.has(link)));
+    const isChosen = ({ link }) => chosen.some((hop) => hop?.link === link);
+    // Where another use of a subgraph puts the node inside, a second one before it would be too many.
+    const doubled = readers.map(({ hops }) => hops.filter(isChosen)).find((hops) => hops.length > 1);
+    if (!doubled) return chosen;
+    free.delete(doubled[0].link);
   }
 }
 
-async function warnIfNoGain() {
-  try {
-    const reply = await api.fetchApi("/octavo/machine", { signal: AbortSignal.timeout(PATIENCE_MS) });
-    if (!reply.ok) throw Error(reply.statusText);
-    const { obstacle } = await reply.json();
-    if (obstacle) toast("warn", "This machine cannot gain from int8", obstacle);
-  } catch {
-    toast("info", "Octavo", "The server did not say whether its GPU can gain. Accelerate will, after a run.");
+function addNodes({ insertions, lines }) {
+  const routes = routesFor(insertions);
+  const [readers, free] = [routes.filter(({ isReader }) => isReader), freeLinks(routes)];
+  const [hops, graphs] = [firstFreeHops(readers, free), []];
+  for (const { graph, link } of hops.filter(Boolean)) {
+    const wish = free.get(link);
+    if (!wish) continue; // it went with an earlier link from the same output
+    const isSibling = (other) => other.origin_id === link.origin_id && other.origin_slot === link.origin_slot;
+    const links = [...graph.links.values()].filter((other) => free.get(other) === wish && isSibling(other));
+    const { type, values } = JSON.parse(wish);
+    for (const widget of insertInto(graph, links, type).widgets) widget.value = values[widget.name] ?? widget.value;
+    for (const each of links) free.delete(each);
+    graphs.push(graph);
   }
+  return { graphs, lines: hops.every(Boolean) ? lines : [...lines, SHARED] };
 }
 
-/** It never waits, so the workflow cannot change between the plan and the edit. */
-function accelerateWorkflow() {
-  const { places, lines } = planWorkflow();
-  if (!lines.length) return toast("warn", LABEL, "This workflow has no connected diffusion model loader.");
-  if (places.length) {
-    addNodes(places);
-    if (places.some(({ outlet }) => outlet.graph !== app.rootGraph)) lines.push("Accelerate is inside the subgraph.");
-    toast("success", "Octavo added Accelerate", [...lines, "Ctrl+Z undoes it."].join("\n"));
-  } else {
-    toast("info", "Octavo changed nothing", lines.join("\n"));
-  }
+export async function accelerateWorkflow() {
+  const { graphs, lines } = await editAsAdvised("/octavo/placement", addNodes);
+  if (!lines.length) return toast("warn", "Octavo changed nothing", "This workflow has no connected model loader.");
+  if (graphs.some((graph) => graph !== app.rootGraph)) lines.push("Look inside the subgraph for what was added.");
+  if (graphs.length) toast("success", "Octavo added its nodes", [...lines, "Ctrl+Z undoes it."].join("\n"));
+  else toast("info", "Octavo changed nothing", lines.join("\n"));
   warnIfNoGain();
 }
-
-app.registerExtension({
-  name: "octavo.accelerate",
-  commands: [{ id: COMMAND, label: LABEL, icon: "pi pi-bolt", function: accelerateWorkflow }],
-  menuCommands: [{ path: ["Octavo"], commands: [COMMAND] }],
-  getCanvasMenuItems: () => [{ content: LABEL, callback: () => app.extensionManager.command.execute(COMMAND) }],
-});

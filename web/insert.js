@@ -1,5 +1,5 @@
 // Putting a new node into the links that leave another.
-import { allGraphs } from "./graphs.js";
+import { connect, originOf, targetOf } from "./editing.js";
 
 const [GAP, STEP, REACH] = [30, 40, 60];
 const TALLER = 1.35; // room for the same nodes in ComfyUI's other node style
@@ -42,29 +42,19 @@ function freePosition(graph, source, size) {
   return free.reduce((best, pos) => (groupsAt(pos) > groupsAt(best) ? pos : best), free[0] ?? positions[0]);
 }
 
-/** A saved workflow's link counter may be below its ids, and a new link would then replace an old one.
- * Subgraphs share the counter. ComfyUI raises the nodes' counter itself, as it loads them. */
-function raiseLinkCounter(graph) {
-  const ids = allGraphs().flatMap(({ links }) => [...links.keys()]);
-  graph.state.lastLinkId = ids.reduce((last, id) => Math.max(last, id), graph.state.lastLinkId);
-}
-
-/** Add a node of this type, which takes over these links from an output or a subgraph's input. Returns it. */
-export function insertAfter({ graph, node: source, slot }, links, type) {
-  const node = LiteGraph.createNode(type);
-  node.pos = freePosition(graph, source, node.size);
+/** Add a node of this type, which takes over these links. They all leave one output or subgraph input. Returns it. */
+export function insertInto(graph, links, type) {
+  const [node, source] = [LiteGraph.createNode(type), originOf(graph, links[0])];
+  node.pos = freePosition(graph, source.node, node.size);
   graph.add(node);
-  raiseLinkCounter(graph);
   // A reroute point has one source, so the links that move give up those that they share with links that stay.
   const staying = [...graph.links.values()].filter((link) => !links.includes(link));
   const pointsOf = (link) => graph.getReroute(link.parentId)?.getReroutes() ?? [];
   const taken = new Set(staying.flatMap(pointsOf));
   for (const link of links) {
     const point = pointsOf(link).some((each) => taken.has(each)) ? undefined : link.parentId;
-    if (link.targetIsIoNode) graph.outputs[link.target_slot].connect(node.outputs[0], node, point);
-    else node.connect(0, graph.getNodeById(link.target_id), link.target_slot, point);
+    connect(graph, { node, slot: 0 }, targetOf(graph, link), point);
   }
-  if (source === graph.inputNode) graph.inputs[slot].connect(node.inputs[0], node);
-  else source.connect(slot, node, 0);
+  connect(graph, source, { node, slot: 0 });
   return node;
 }

@@ -1,6 +1,7 @@
-// Toasts: the server's warnings, refusals and saved files, and what the menu command did.
+// Toasts: the server's warnings, refusals and saved files, and what the commands did.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { get } from "./requests.js";
 
 const SECONDS = { info: 8, success: 20, warn: 20, error: 60 };
 const [QUEUE_POLL_MS, QUEUE_PATIENCE_MS] = [100, 120_000];
@@ -9,6 +10,23 @@ const OUR_ERRORS = /\.Octavo\w*Error$/; // errors.py holds every subclass to suc
 /** `detail` is shown as plain text. */
 export function toast(severity, summary, detail) {
   app.extensionManager.toast.add({ severity, summary, detail, life: SECONDS[severity] * 1000 });
+}
+
+/** The same command, which shows why it failed. */
+export const reporting = (command) => async () => {
+  try {
+    await command();
+  } catch (error) {
+    toast("error", "Octavo", error.message);
+  }
+};
+
+export async function warnIfNoGain() {
+  const { obstacle } = await get("/octavo/machine").catch(() => ({}));
+  if (obstacle) toast("warn", "This machine cannot gain from int8", obstacle);
+  if (obstacle === undefined) {
+    toast("info", "Octavo", "The server did not say whether its GPU can gain. Accelerate will, after a run.");
+  }
 }
 
 let run;

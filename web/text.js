@@ -2,7 +2,6 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { nodeOf } from "./graphs.js";
-import { toast } from "./notices.js";
 
 // `lines` is the box's height. Without `size` the node has no picture, and the box grows with it.
 const NODES = {
@@ -28,6 +27,14 @@ function addTextBox(node, { lines, size, table, hint }) {
   node.addDOMWidget(NAME, NAME, box, options).serialize = false;
   node.setSize(size ?? [WIDTH, node.computeSize()[1]]);
 }
+
+// Nodes 2.0 takes each turn of the wheel for the canvas, before it reaches our box.
+function keepWheel(event) {
+  const box = event.target;
+  if (!box.matches?.(".octavo-text") || event.ctrlKey || event.metaKey) return;
+  if (box.scrollHeight > box.clientHeight || box.scrollWidth > box.clientWidth) event.stopPropagation();
+}
+window.addEventListener("wheel", keepWheel, { capture: true, passive: true });
 
 function showText(node, output) {
   const box = node?.widgets?.find((widget) => widget.name === NAME)?.element;
@@ -75,8 +82,6 @@ app.registerExtension({
       executed?.call(this, output);
       ranThisTime.add(this);
       showText(this, output);
-      const isHidden = this.comfyClass === "OctavoAccelerate" && this.graph !== app.canvas.graph;
-      if (isHidden && output?.text) toast("info", "Accelerate (Octavo)", output.text[0].split("\n")[0]);
     };
   },
   // ComfyUI makes the nodes anew on a change of tab and on undo, and then hands back their outputs.

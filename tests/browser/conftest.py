@@ -25,6 +25,7 @@ def page(browser_page, tmp_path):
     """An empty workflow. A screenshot of how the test leaves it goes to pytest's temporary folder."""
     new_workflow(browser_page)
     clear_toasts(browser_page)
+    browser_page.evaluate("document.querySelector('.octavo-card')?.remove()")
     yield browser_page
     browser_page.screenshot(path=tmp_path / "screen.png")
     browser_page.keyboard.press("Escape")

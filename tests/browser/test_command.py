@@ -10,20 +10,9 @@ from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.cli.support.server import api_workflow
 from support import snr
 from support.browser import api_format, open_workflow, record_toasts, run, set_widget, text_on, wait_for_toasts
-from support.click import (
-    ACCELERATE,
-    ACTIVE_TAB,
-    QUANTIZE,
-    START,
-    accelerate,
-    load_script,
-    open_prompt,
-    ours,
-    readers,
-    settings,
-    without_accelerate,
-)
-from support.server import WORKFLOWS, draw_demo, lacks_a_node, official_template, pixels, shared_server
+from support.click import ACTIVE_TAB, START, accelerate, load_script, open_prompt
+from support.server import draw_demo, official_template, pixels, shared_server
+from support.wiring import ACCELERATE, QUANTIZE, ours, readers, settings, without_accelerate
 
 QUESTION = "**/octavo/machine"
 FASTEST = ("int8", "8-bit")
@@ -59,6 +48,7 @@ def test_an_official_template_becomes_a_valid_accelerated_prompt(page, name):
             assert readers(after, key) == [ACCELERATE]
         if node["inputs"].get("bit_depth") == "auto":  # Create Video gained this value after ComfyUI 0.33
             node["inputs"]["bit_depth"] = 8
+    assert "OctavoAccelerateVAE" in ours(after)
     assert server.json("/stand_in/validate", after) == {"valid": True, "errors": {}}
 
 
@@ -97,9 +87,9 @@ def test_a_loader_in_a_subgraph_is_accelerated_once_from_the_menu_and_runs(page)
     assert api_format(page) == after
 
     page.evaluate("app.graph.findNodesByType('KSampler')[0].widgets[1].value = 'fixed'")
-    record_toasts(page)
     run(page)
-    wait_for_toasts(page, "s a step")  # the node is out of sight
+    page.get_by_text("What Octavo did").click()  # the node is out of sight
+    page.locator(".octavo-card").get_by_text("s a step").wait_for()
     shown = page.evaluate("id => app.nodeOutputs[id]", node_id(after, "SaveImage"))
     assert 25 < snr(pixels(shared_server().pictures(shown)[0]), draw_demo(shared_server(), None)) < 80
 
@@ -186,16 +176,6 @@ def test_an_accelerate_at_as_saved_after_a_bypassed_quantizer_is_not_called_acce
     assert "set its precision to int8" in said and "already accelerated" not in said
 
 
-@pytest.mark.parametrize("name", [name for name in WORKFLOWS if ACCELERATE in ours(api_workflow(name))])
-def test_our_templates_are_set_as_the_command_sets_them(page, name):
-    if lacks_a_node(name):
-        pytest.skip("needs a newer ComfyUI")
-    prompt = api_workflow(name)
-    open_prompt(page, without_accelerate(prompt))
-    accelerate(page)
-    assert settings(api_format(page)) == settings(prompt)
-
-
 def test_a_files_name_is_shown_as_text(page):
     open_prompt(page, demo_prompt(None, "sailboat"))
     set_widget(page, "UNETLoader", "unet_name", "<b>a&b</b>.GGUF")
@@ -248,5 +228,18 @@ def test_without_the_servers_answer_the_node_is_added_and_a_toast_says_what_is_u
     assert settings(api_format(page)) == [FASTEST]
 
 
+def test_nothing_is_edited_if_the_workflow_changes_while_the_server_is_asked(page):
+    held = []
+    open_prompt(page, demo_prompt(None, "sailboat"))
+    page.route("**/octavo/placement", lambda route: held.append(route), times=1)
+    record_toasts(page)
+    with page.expect_request("**/octavo/placement"):
+        page.evaluate(f"() => {{ {START}; }}")
+    page.evaluate("() => { app.graph.findNodesByType('KSampler')[0].disconnectInput(0); }")
+    held[0].continue_()
+    wait_for_toasts(page, "Choose the command again")
+    assert not ours(api_format(page))
+
+
 def test_an_empty_workflow_is_told_that_it_has_no_loader(page):
-    assert "no connected diffusion model loader" in accelerate(page)
+    assert "no connected model loader" in accelerate(page)

@@ -1,4 +1,4 @@
-"""Which models "Accelerate this workflow" touches: those that reach a sampler, and only on their way there."""
+"""The links that "Accelerate this workflow" takes, through subgraphs, reroutes and nodes that are switched off."""
 
 import json
 
@@ -10,30 +10,12 @@ from comfyui_octavo.cli.support.server import api_workflow
 from comfyui_octavo.demo import MODEL
 from support import snr
 from support.browser import api_format, open_workflow, run, text_on
-from support.click import ACCELERATE, accelerate, open_prompt, ours, readers, settings, without_accelerate
+from support.click import accelerate, build, into_subgraph, open_prompt, promote, set_mode
 from support.server import draw_demo, official_template, pixels, shared_server
+from support.wiring import ACCELERATE, ours, readers, settings, without_accelerate
 
 LOADER = {"class_type": "UNETLoader", "inputs": {"unet_name": MODEL.name, "weight_dtype": "default"}}
-SAMPLING = {"steps": ["INT", {}], "sampler_name": [["euler"], {}]}
-OTHER_PACKS = {  # the inputs, outputs and optional inputs that matter, of nodes that people use
-    "UltimateSDUpscale": ({"model": ["MODEL", {}], **SAMPLING}, ["IMAGE"]),
-    "KSampler (Efficient)": ({"model": ["MODEL", {}], **SAMPLING}, ["MODEL", "LATENT"]),
-    "ScheduledCFGGuider": ({"model": ["MODEL", {}]}, ["GUIDER", "SIGMAS"]),
-    "ToBasicPipe": ({"model": ["MODEL", {}]}, ["BASIC_PIPE"]),
-    "FromBasicPipe": ({"basic_pipe": ["BASIC_PIPE", {}]}, ["MODEL"]),
-    "FaceDetailerPipe": ({"basic_pipe": ["BASIC_PIPE", {}], **SAMPLING}, ["IMAGE"]),
-    "Any Switch": ({"any_01": ["*", {}]}, ["*"]),
-    "Anything Everywhere": ({"anything": ["*", {}]}, []),
-    "TeaCache": ({"model": ["MODEL", {}], "steps": ["INT", {}]}, ["MODEL"]),
-    "DepthEstimator": ({"model": ["MODEL", {}]}, ["IMAGE"]),
-    "FirstModel": ({}, ["MODEL"], {"any_01": ["MODEL", {}], "any_02": ["MODEL", {}]}),  # a switch, once connected
-    "FullLoader": ({}, ["MODEL"], {"model_override": ["MODEL", {}]}),
-}
-REGISTER = """async packs => {
-  for (const [name, [required, output, optional]] of Object.entries(packs)) {
-    const definition = {name, display_name: name, category: "test", description: "", python_module: "custom_nodes.x"};
-    await app.registerNodeDef(name, {...definition, input: {required, optional}, output, output_name: output});
-  }
+REGISTER = """() => {
   class SetNode extends LGraphNode {
     isVirtualNode = true;
     constructor() { super("Set"); this.addInput("value", "MODEL"); }
@@ -48,38 +30,16 @@ REGISTER = """async packs => {
   LiteGraph.registerNodeType("SetNode", SetNode);
   LiteGraph.registerNodeType("GetNode", GetNode);
 }"""
-BUILD = """chains => {
-  const made = {};
-  const nodeFor = name => {
-    const [type, label] = name.split("#");
-    made[name] ??= app.graph.add(LiteGraph.createNode(type));
-    return Object.assign(made[name], label && {title: label});
-  };
-  for (const chain of chains) chain.map(nodeFor).reduce((from, to) => {
-    if (from.getOutputNodes(0)?.includes(to)) return to;
-    const slot = Math.max(0, to.findInputSlotByType(from.outputs[0].type, false, true));
-    if (!from.connect(0, to, slot)) throw Error(`cannot connect ${to.type}`);
-    return to;
-  });
-}"""
 GROUP_MEMBERS = """() => app.graph.groups.map(group => {
   app.graph.nodes.forEach(node => node.updateArea());
   group.recomputeInsideNodes();
   return group.nodes.map(node => node.type).sort();
 })"""
-INTO_SUBGRAPH = """types => {
-  app.graph.convertToSubgraph(new Set(app.graph.nodes.filter(node => types.includes(node.type))));
-}"""
 
 
 @pytest.fixture(scope="module", autouse=True)
-def other_packs(browser_page):
-    browser_page.evaluate(REGISTER, OTHER_PACKS)
-
-
-def build(page, *chains):
-    """Each chain is as "UNETLoader > KSampler". "#label" tells two nodes of a type apart."""
-    page.evaluate(BUILD, [chain.split(" > ") for chain in chains])
+def set_and_get_nodes(browser_page):
+    browser_page.evaluate(REGISTER)
 
 
 def accelerated(page):
@@ -105,43 +65,15 @@ def test_the_detectors_of_official_templates_are_left_alone(page, name, count):
     open_workflow(page, official_template(name))
     assert "and to no sampler" in accelerate(page)
     prompt = api_format(page)
-    assert ours(prompt) == [ACCELERATE] * count
+    assert len(settings(prompt)) == count
     detectors = [node for node in prompt.values() if node["class_type"].startswith(("SAM3_", "RTDETR", "SDPoseKey"))]
     sources = [prompt[node["inputs"]["model"][0]] for node in detectors if "model" in node["inputs"]]
     assert sources and all("Loader" in source["class_type"] for source in sources)
 
 
-@pytest.mark.parametrize(
-    "chain",
-    [
-        "UltimateSDUpscale",
-        "KSampler (Efficient)",
-        "ScheduledCFGGuider > SamplerCustomAdvanced",
-        "ToBasicPipe > FaceDetailerPipe",
-        "ToBasicPipe > FromBasicPipe > KSampler",
-        "Any Switch > KSampler",
-        "TeaCache > KSampler",
-    ],
-)
-def test_a_sampler_is_found_behind_other_packs_nodes(page, chain):
-    build(page, f"UNETLoader > {chain}")
-    assert accelerated(page)[1] == sorted(chain.split(" > "))
-
-
-@pytest.mark.parametrize(
-    "chain", ["DepthEstimator", "TeaCache", "BasicScheduler", "AddNoise", "CFGGuider", "ModelSave", "TrainLoraNode"]
-)
-def test_a_model_that_reaches_no_sampler_is_left_alone(page, chain):
-    build(page, f"UNETLoader > {chain}")
-    said, changed = accelerated(page)
-    assert "left alone" in said and "no sampler" in said and not changed
-
-
-@pytest.mark.parametrize("keeper", ["ModelSave", "TrainLoraNode", "DiffControlNetLoader", "SAM3_Detect"])
-@pytest.mark.parametrize("shared", ["UNETLoader", "UNETLoader > LoraLoaderModelOnly > Reroute"])
-def test_a_model_that_also_goes_elsewhere_is_accelerated_only_for_its_sampler(page, shared, keeper):
-    last = shared.split(" > ")[-1]
-    build(page, f"{shared} > KSampler", f"{last} > {keeper}", f"{last} > OctavoReport")
+def test_a_model_that_also_goes_elsewhere_is_accelerated_only_for_its_sampler(page):
+    chain = "UNETLoader > LoraLoaderModelOnly > Reroute"
+    build(page, f"{chain} > KSampler", "Reroute > TrainLoraNode", "Reroute > OctavoReport")
     said, changed = accelerated(page)
     assert changed == ["KSampler", "OctavoReport"] and "as before" in said
 
@@ -159,8 +91,8 @@ def test_a_model_that_also_goes_elsewhere_is_accelerated_only_for_its_sampler(pa
 )
 def test_the_same_holds_across_nested_subgraphs(page, inside):
     build(page, "UNETLoader > LoraLoaderModelOnly > KSampler", "LoraLoaderModelOnly > ModelSave")
-    page.evaluate(INTO_SUBGRAPH, inside)
-    page.evaluate(INTO_SUBGRAPH, page.evaluate("app.graph.nodes.filter(node => node.subgraph).map(node => node.type)"))
+    into_subgraph(page, *inside)
+    into_subgraph(page, *page.evaluate("app.graph.nodes.filter(node => node.subgraph).map(node => node.type)"))
     assert accelerated(page)[1] == ["KSampler"]
 
 
@@ -189,24 +121,6 @@ def test_each_use_of_a_subgraph_is_followed_to_its_own_sampler(page):
     }"""
     page.evaluate(use_twice)
     assert accelerated(page)[1] == ["KSampler", "KSamplerAdvanced"]
-
-
-def test_a_link_straight_through_a_subgraph_is_followed_and_split(page):
-    build(page, "UNETLoader > ModelSamplingSD3 > KSampler", "UNETLoader > ModelSave")
-    page.evaluate(INTO_SUBGRAPH, ["ModelSamplingSD3", "ModelSave"])
-    go_straight = """() => {
-      const {subgraph} = app.graph.nodes.find(node => node.subgraph);
-      subgraph.remove(subgraph.findNodesByType("ModelSamplingSD3")[0]);
-      const saved = app.graph.serialize(), [inner] = saved.definitions.subgraphs;
-      inner.links.push({id: 99, origin_id: -10, origin_slot: 0, target_id: -20, target_slot: 0, type: "MODEL"});
-      inner.inputs[0].linkIds.push(99);
-      inner.outputs[0].linkIds = [99];
-      return JSON.stringify(saved);
-    }"""
-    open_workflow(page, json.loads(page.evaluate(go_straight)))
-    assert "added Accelerate inside" in accelerate(page)
-    prompt = api_format(page)
-    assert readers(prompt, node_id(prompt, ACCELERATE)) == ["KSampler"]
 
 
 def test_a_reroute_point_that_feeds_both_keeps_one_source(page):
@@ -251,28 +165,14 @@ def test_the_node_joins_its_loaders_group_where_that_has_room(page):
 @pytest.mark.parametrize("before_switch", ["", " > LoraLoaderModelOnly"], ids=["straight", "with a LoRA"])
 def test_either_loader_of_a_switch_can_still_be_muted(page, before_switch):
     build(page, "UNETLoader > FirstModel > KSampler", f"CheckpointLoaderSimple{before_switch} > FirstModel")
-    set_mode = "([type, mode]) => { app.graph.findNodesByType(type)[0].mode = mode; }"
-    page.evaluate(set_mode, ["CheckpointLoaderSimple", 2])
+    set_mode(page, "CheckpointLoaderSimple", 2)
     said, changed = accelerated(page)
     assert changed == ["KSampler"] and "added Accelerate after FirstModel" in said
-    page.evaluate(set_mode, ["CheckpointLoaderSimple", 0])
-    page.evaluate(set_mode, ["UNETLoader", 2])
+    set_mode(page, "CheckpointLoaderSimple", 0)
+    set_mode(page, "UNETLoader", 2)
     prompt = api_format(page)
     assert prompt[node_id(prompt, ACCELERATE)]["inputs"]["model"] == [node_id(prompt, "FirstModel"), 0]
     assert "already accelerated" in accelerate(page)
-
-
-def test_a_switchs_models_that_differ_in_settings_get_a_node_each(page):
-    build(page, "UNETLoader > FirstModel > KSampler", "OctavoLoadDiffusionModel > FirstModel")
-    accelerated(page)
-    assert sorted(settings(api_format(page))) == [("as_saved", "8-bit"), ("int8", "8-bit")]
-
-
-@pytest.mark.parametrize("chain", ["FullLoader", "UNETLoader > FullLoader"])
-def test_a_loader_with_an_optional_model_input_is_a_loader_while_that_is_empty(page, chain):
-    build(page, f"{chain} > KSampler")
-    assert accelerated(page)[1] == sorted([*chain.split(" > ")[1:], "KSampler"])
-    assert ours(api_format(page)) == [ACCELERATE]
 
 
 def test_a_dead_link_in_a_saved_workflow_is_not_followed(page):
@@ -289,7 +189,7 @@ def test_a_dead_link_in_a_saved_workflow_is_not_followed(page):
 def test_links_are_not_read_from_slots_which_newer_front_ends_deprecate(page):
     build(page, "UNETLoader > SetNode#m", "GetNode#m > KSampler#1", "UNETLoader > Anything Everywhere", "KSampler#2")
     plan_and_watch = """async folder => {
-      const reads = [], {planWorkflow} = await import(`${folder}/placement.js`);
+      const reads = [], {flatten} = await import(`${folder}/flatten.js`);
       for (const {inputs, outputs} of app.graph.nodes) {
         for (const [name, slots] of [["link", inputs], ["links", outputs]]) for (const slot of slots) {
           let value = slot[name];
@@ -297,9 +197,9 @@ def test_links_are_not_read_from_slots_which_newer_front_ends_deprecate(page):
           Object.defineProperty(slot, name, {get, set: next => value = next});
         }
       }
-      return [planWorkflow().places.length, reads];
+      return [Object.keys(await flatten()).length, reads];
     }"""
-    assert page.evaluate(plan_and_watch, f"/extensions/{FOLDER_NAME}") == [1, []]
+    assert page.evaluate(plan_and_watch, f"/extensions/{FOLDER_NAME}") == [4, []]
 
 
 def test_set_and_get_nodes_are_followed(page):
@@ -310,23 +210,6 @@ def test_set_and_get_nodes_are_followed(page):
 def test_a_broadcast_model_is_accelerated_before_it_is_sent(page):
     build(page, "UNETLoader > Anything Everywhere", "KSampler")
     assert accelerated(page)[1] == ["Anything Everywhere"]
-
-
-def test_a_model_that_cannot_be_split_is_left_alone(page):
-    build(page, "UNETLoader > KSampler (Efficient) > ModelSave")
-    said, changed = accelerated(page)
-    assert "left alone" in said and "ModelSave" in said and not changed
-
-
-@pytest.mark.parametrize("mode", [2, 4], ids=["muted", "bypassed"])
-def test_nodes_that_are_switched_off_get_the_right_model_when_switched_on(page, mode):
-    build(page, "UNETLoader > KSampler", "UNETLoader > ModelSave")
-    page.evaluate(INTO_SUBGRAPH, ["KSampler", "ModelSave"])
-    set_mode = "mode => { app.graph.nodes.find(node => node.subgraph).mode = mode; }"
-    page.evaluate(set_mode, mode)
-    assert "its sampler is switched off" in accelerate(page)
-    page.evaluate(set_mode, 0)
-    assert accelerated(page)[1] == ["KSampler"]
 
 
 def test_a_sampler_that_was_led_past_octavo_stays_as_it_is(page):
@@ -370,3 +253,53 @@ def test_a_merge_is_accelerated_after_it_is_made_and_draws_the_same_picture(page
     assert ours(after) == readers(after, "99") == [ACCELERATE]
     picture = pixels(server.pictures(server.run(after)[node_id(after, "SaveImage")])[0])
     assert 25 < snr(picture, draw_demo(server, None)) < 80
+
+
+@pytest.mark.parametrize("mode", [2, 4], ids=["muted", "bypassed"])
+def test_a_node_that_is_switched_off_gets_the_right_model_when_switched_on(page, mode):
+    chain = "UNETLoader > LoraLoaderModelOnly"
+    build(page, f"{chain} > KSampler", f"{chain} > ModelSave", f"{chain} > KSamplerAdvanced")
+    for kind, each in (("ModelSave", mode), ("KSamplerAdvanced", mode), ("LoraLoaderModelOnly", 4)):
+        set_mode(page, kind, each)
+    assert accelerated(page)[1] == ["KSampler"]
+    for kind in ("ModelSave", "KSamplerAdvanced", "LoraLoaderModelOnly"):
+        set_mode(page, kind, 0)
+    prompt = api_format(page)
+    assert readers(prompt, node_id(prompt, ACCELERATE)) == ["KSampler", "KSamplerAdvanced"]
+
+
+def test_a_muted_subgraph_is_not_edited(page):
+    build(page, "UNETLoader > ModelSamplingSD3 > KSampler", "CheckpointLoaderSimple > KSamplerAdvanced")
+    into_subgraph(page, "UNETLoader", "ModelSamplingSD3")
+    set_mode(page, "subgraph", 2)
+    said, changed = accelerated(page)
+    assert changed == ["KSamplerAdvanced"] and "its loader is switched off" in said
+    assert page.evaluate("app.graph.nodes.find(node => node.subgraph).subgraph.nodes.length") == 2
+
+
+def test_a_bypassed_accelerate_outside_the_subgraph_gets_no_second_one(page):
+    build(page, f"UNETLoader > {ACCELERATE} > KSampler")
+    into_subgraph(page, "UNETLoader")
+    set_mode(page, ACCELERATE, 4)
+    said, changed = accelerated(page)
+    assert not changed and "Accelerate (Octavo) node is switched off" in said
+
+
+def test_values_that_are_set_on_the_subgraph_node_count(page):
+    build(page, "OctavoLoadDiffusionModel > KSampler")
+    into_subgraph(page, "OctavoLoadDiffusionModel")
+    promote(page, unet_name="outer.safetensors", activations="float")
+    assert "outer.safetensors: added" in accelerated(page)[0]
+    assert settings(api_format(page)) == [("as_saved", "fastest")]
+
+
+def test_a_loader_in_a_subgraph_that_is_used_twice_gets_one_node_for_both(page):
+    build(page, "UNETLoader > KSampler")
+    into_subgraph(page, "UNETLoader")
+    use_twice = """() => {
+      const add = type => app.graph.add(LiteGraph.createNode(type));
+      add(app.graph.nodes.find(node => node.subgraph).type).connect(0, add("KSamplerAdvanced"), "model");
+    }"""
+    page.evaluate(use_twice)
+    assert accelerated(page)[1] == ["KSampler", "KSamplerAdvanced"]
+    assert page.evaluate("[...app.graph.subgraphs.values()].map(({nodes}) => nodes.length)") == [2]

@@ -1,6 +1,5 @@
 """What a user does, in headless Chromium with ComfyUI's own front end. Screenshots go to pytest's temporary folder."""
 
-import base64
 import itertools
 import re
 
@@ -9,7 +8,7 @@ import pytest
 from comfyui_octavo.cli.support.demo_run import node_id
 from comfyui_octavo.cli.support.linking import FOLDER_NAME, PACKAGE
 from comfyui_octavo.cli.support.server import api_workflow
-from support.browser import api_format, new_workflow, node_boxes, use_node_style
+from support.browser import api_format, drop, new_workflow, node_boxes, use_node_style
 from support.server import WORKFLOWS, lacks_a_node, shared_server
 
 SCREEN_POINT = """([type, method]) => {
@@ -17,20 +16,6 @@ SCREEN_POINT = """([type, method]) => {
   const canvas = app.canvas.canvas.getBoundingClientRect();
   return [canvas.left + (point[0] + offset[0]) * scale, canvas.top + (point[1] + offset[1]) * scale];
 }"""
-
-
-def drop(page, name, kind, data):
-    """Drop a file on the canvas of an empty workflow."""
-    transfer = page.evaluate_handle(
-        """([name, type, data]) => {
-          const transfer = new DataTransfer();
-          transfer.items.add(new File([Uint8Array.from(atob(data), c => c.charCodeAt(0))], name, {type}));
-          return transfer;
-        }""",
-        [name, kind, base64.b64encode(data).decode()],
-    )
-    page.dispatch_event("#graph-canvas", "drop", {"dataTransfer": transfer})
-    page.wait_for_function("app.graph.nodes.length && !app.configuringGraph")
 
 
 def click_until(page, click, done):

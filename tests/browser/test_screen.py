@@ -19,6 +19,7 @@ from support.browser import (
     set_widget,
     text_on,
     toasts,
+    use_node_style,
     wait_for_toasts,
 )
 from support.server import shared_server
@@ -53,7 +54,9 @@ def test_accelerate_and_report_tell_of_the_latest_sampling_and_keep_it_across_ta
         run(page)
         said = text_on(page, "OctavoAccelerate")
         assert re.match(rf"[\d.]+ m?s a step \(median of {steps - 1};", said) and "Attention" in said
-        assert said in text_on(page, "OctavoReport")
+        report = text_on(page, "OctavoReport")
+        assert all(line in report for line in said.splitlines()) and "prologue" in report and "prologue" not in said
+        assert "(good for int8" in report
     shown = [text_on(page, kind) for kind in ("OctavoAccelerate", "OctavoReport")]
     new_tab(page)()
     assert [text_on(page, kind) for kind in ("OctavoAccelerate", "OctavoReport")] == shown
@@ -69,6 +72,21 @@ def test_a_warning_is_a_toast_and_in_the_report_at_every_sampling(page):
         run(page)
         assert len(wait_for_toasts(page, "'<b>nothing</b>' matches no layer")) == 1
         assert "Warning: keep_float pattern '<b>nothing</b>'" in text_on(page, "OctavoReport")
+        assert text_on(page, "OctavoAccelerate").startswith("Warning: keep_float")
+
+
+def test_the_wheel_scrolls_our_text_in_nodes_2(page):
+    use_node_style(page, True)
+    try:
+        page.evaluate("() => { app.graph.add(LiteGraph.createNode('OctavoReport')).pos = [400, 100]; }")
+        box, zoom = page.locator(".lg-node .octavo-text"), page.evaluate("app.canvas.ds.scale")
+        box.evaluate("box => box.value = 'a line\\n'.repeat(200)")
+        box.hover()
+        page.mouse.wheel(0, 300)
+        page.wait_for_function("box => box.scrollTop", arg=box.element_handle(), timeout=30_000)
+        assert page.evaluate("app.canvas.ds.scale") == zoom
+    finally:
+        use_node_style(page, False)
 
 
 def test_what_the_install_lacks_is_a_toast_when_the_page_opens(page):
@@ -89,6 +107,7 @@ def test_benchmark_shows_a_chart_and_text_to_paste(page):
         wait_for_picture(page, "OctavoBenchmark")
         said = text_on(page, "OctavoBenchmark")
         assert re.match(r"Octavo is .*\nComfyUI: [\d.]+ m?s a step.*\nOctavo: [\d.]+ m?s a step.*\nLoss: ", said)
+        assert "which is good" in said
 
 
 def add_loader_and_save(page):

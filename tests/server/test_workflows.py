@@ -18,6 +18,7 @@ from comfyui_octavo.quant.formats import Fp8, Int8
 from comfyui_octavo.quant.plan import Options, plan_layers
 from support import child_environment, families, models, snr
 from support.server import WORKFLOWS, official_template, official_templates, shared_server
+from support.wiring import ADDED, without_accelerate
 
 FAMILY = {
     "octavo_flux1": "flux",
@@ -156,6 +157,15 @@ def test_the_server_accepts_the_workflow_once_the_files_that_it_offers_are_there
     assert shared_server().json("/stand_in/validate", prompt) == {"valid": True, "errors": {}}
 
 
+@pytest.mark.parametrize("name", sorted(set(WORKFLOWS) - {"octavo_calibrate"}))
+def test_a_template_has_the_nodes_that_the_command_would_add(name):
+    prompt = with_an_older_encoder(api_workflow(name)) if is_too_new(name) else api_workflow(name)
+    answer = shared_server().json("/octavo/placement", {"prompt": without_accelerate(prompt)})
+    advised = [(each["type"], {ADDED[each["type"]]: each["source"]} | each["values"]) for each in answer["insertions"]]
+    present = [(node["class_type"], node["inputs"]) for node in prompt.values() if node["class_type"] in ADDED]
+    assert len(advised) == len(present) and all(each in present for each in advised), "run scripts/build_workflows.py"
+
+
 def test_every_download_is_one_that_an_official_template_offers():
     official = {
         (file["name"], file["url"].partition("?")[0], file["directory"])
@@ -212,8 +222,8 @@ def test_every_node_is_in_a_workflow_and_explains_itself():
     server = shared_server()
     ours = {name: info for name, info in server.json("/object_info").items() if name.startswith("Octavo")}
     used = {node["class_type"] for name in WORKFLOWS for node in api_workflow(name).values()}
-    not_yet_timed = {"OctavoAccelerateCLIP", "OctavoAccelerateVAE"}  # so no template recommends them
-    assert set(ours) - not_yet_timed == {name for name in used if name.startswith("Octavo")}
+    only_for_generating = {"OctavoAccelerateCLIP"}  # which no template does
+    assert set(ours) - only_for_generating == {name for name in used if name.startswith("Octavo")}
     assert set(ours) == {path.stem for path in (PACKAGE / "web" / "docs").iterdir()}
     for name, info in ours.items():
         assert info["display_name"].endswith(" (Octavo)") and info["description"] and info["category"] == "octavo"

@@ -1,5 +1,6 @@
 """ComfyUI's own front end in headless Chromium."""
 
+import base64
 import json
 import shutil
 from contextlib import contextmanager
@@ -20,19 +21,27 @@ _SETTINGS = {
 
 
 @contextmanager
-def open_page(server):
+def page_in(browser, server):
     """A page that has finished loading ComfyUI, and can reach nothing but `server`."""
     server.read("/settings", _SETTINGS)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
-        page = browser.new_page(viewport={"width": 1600, "height": 900})
+    with browser.new_page(viewport={"width": 1600, "height": 900}) as page:
         page.set_default_timeout(180_000)
         page.route(lambda url: not url.startswith(server.url + "/"), lambda route: route.abort())
         page.goto(server.url)
         page.wait_for_function("window.app?.vueAppReady && window.app.extensionManager?.workflow.activeWorkflow")
         page.wait_for_selector(".p-blockui-mask", state="detached")
         yield page
-        browser.close()
+
+
+@contextmanager
+def open_page(server):
+    """The same, in a browser of its own."""
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS) as browser,
+        page_in(browser, server) as page,
+    ):
+        yield page
 
 
 def api_format(page):
@@ -49,6 +58,20 @@ def open_workflow(page, workflow):
     """Open a workflow in the current tab."""
     load = "graph => app.loadGraphData(JSON.parse(graph), true, true, app.extensionManager.workflow.activeWorkflow)"
     page.evaluate(f"async graph => {{ await ({load})(graph); }}", json.dumps(workflow))
+
+
+def drop(page, name, kind, data):
+    """Drop a file on the canvas of an empty workflow."""
+    transfer = page.evaluate_handle(
+        """([name, type, data]) => {
+          const transfer = new DataTransfer();
+          transfer.items.add(new File([Uint8Array.from(atob(data), c => c.charCodeAt(0))], name, {type}));
+          return transfer;
+        }""",
+        [name, kind, base64.b64encode(data).decode()],
+    )
+    page.dispatch_event("#graph-canvas", "drop", {"dataTransfer": transfer})
+    page.wait_for_function("app.graph.nodes.length && !app.configuringGraph")
 
 
 def use_node_style(page, modern):

@@ -13,21 +13,28 @@ IN_THE_DEFAULT_LANE = {
     "browser/test_command.py": {
         "test_an_official_template_becomes_a_valid_accelerated_prompt": ["video_wan2_2_14B_t2v", "image_sdxl_simple"],
         "test_what_was_chosen_on_an_octavo_node_stays": ["OctavoQuantizeModel-choice0-8-bit-in mxfp8"],
-        "test_our_templates_are_set_as_the_command_sets_them": ["octavo_lora"],
     },
     "browser/test_command_placement.py": {
         "test_the_detectors_of_official_templates_are_left_alone": ["utility_image_segment_sam3-0"],
-        "test_a_sampler_is_found_behind_other_packs_nodes": ["UltimateSDUpscale", "ToBasicPipe > FaceDetailerPipe"],
-        "test_a_model_that_reaches_no_sampler_is_left_alone": ["DepthEstimator", "BasicScheduler"],
-        "test_a_model_that_also_goes_elsewhere_is_accelerated_only_for_its_sampler": [
-            "UNETLoader > LoraLoaderModelOnly > Reroute-ModelSave"
-        ],
         "test_the_same_holds_across_nested_subgraphs": ["KSampler, ModelSave"],
         "test_benchmarks_stock_model_stays_stock_and_the_benchmark_runs": ["the same loader"],
     },
     "browser/test_nodes_and_templates.py": {
         "test_a_workflow_opens_as_its_api_reference": ["octavo_calibrate", "octavo_wan22"],
         "test_templates_open_with_readable_text_and_no_overlaps": [],
+    },
+    "browser/test_remove.py": {
+        "test_the_click_and_then_remove_give_back_an_official_templates_prompt": ["some-canvas nodes"],
+        "test_the_demo_becomes_a_stock_workflow_that_runs_and_one_undo_restores_it": ["nodes 2.0"],
+        "test_links_are_mended_through_a_subgraph_that_held_only_our_nodes": ["bypassed"],
+    },
+    "browser/test_setting.py": {
+        "test_a_stock_workflow_runs_accelerated_shows_the_seconds_and_keeps_no_trace": ["canvas nodes"],
+        "test_its_png_opens_and_runs_on_a_server_without_octavo": [],
+        "test_an_error_while_sampling_is_on_the_users_sampler": [],
+        "test_a_run_with_nothing_to_compare_offers_the_comparison_which_shows_both_times_and_pictures": [
+            "ToggleEveryWorkflow"
+        ],
     },
     "fusion/test_chunking.py": {"test_a_family_in_chunks": ["wan", "flux"]},
     "host/test_accelerate.py": {

@@ -30,12 +30,13 @@ WORKFLOWS = sorted(path.stem for path in (PACKAGE / "workflows").glob("*.json"))
 
 @functools.cache
 def shared_server():
-    """With latent previews on, as most users have them, and the nodes of stand_in_nodes.py."""
+    """With latent previews on, as most users have them, and the nodes of stand_in_nodes.py and other_packs.py."""
     stack = ExitStack()
     atexit.register(stack.close)
     base = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="octavo-tests-")))
     (base / "custom_nodes").mkdir()
-    shutil.copy(Path(__file__).with_name("stand_in_nodes.py"), base / "custom_nodes")
+    for name in ("stand_in_nodes.py", "other_packs.py"):
+        shutil.copy(Path(__file__).with_name(name), base / "custom_nodes")
     return stack.enter_context(serve(base, ["--preview-method", "latent2rgb"]))
 
 

@@ -1,0 +1,136 @@
+"""The runs in ComfyUI's history, and which of them can be compared.
+
+Two runs can if they are of the same workflow, apart from Octavo and the samplers' seeds; if ComfyUI's cache spared
+them the same nodes; and if each came straight after a run like itself, so that neither had to load or compile.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from comfy_execution.graph_utils import is_link
+
+from ...errors import first_line, log
+from ..files.stock_loaders import LOADERS
+from ..wiring.graph import Graph, Node, Use
+from ..wiring.removal import PASS_THROUGH, stock_prompt
+from ..workflow import Prompt, signatures
+from .clock import Clock
+from .stages import MODEL_STAGES, SAMPLING, by_stage, stage_of
+
+RERUN = "octavo_rerun"
+"""An input that no node declares. ComfyUI does not pass it on, but a new value keeps the node out of the cache."""
+
+_RELOADING = "moving every model to the GPU again"  # work that is no node's
+_MOST_UNREAD = 32  # runs. Those of other clients are read only when the browser next asks.
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float | None  # None if it failed or was cancelled
+    is_ours: bool
+    prompt: Hashable  # its outputs' signatures
+    workflow: Hashable  # the same without Octavo
+    work: frozenset[str]  # the signatures, without Octavo, of the nodes that ran
+    stages: dict[str, float]  # seconds
+    nodes: list[str]  # the ids of those that ran
+    is_warm: bool = False
+
+    @property
+    def runs_a_model(self) -> bool:
+        return any(stage in self.stages for stage in MODEL_STAGES)
+
+    def is_like(self, other: "Run") -> bool:
+        return self.is_warm and other.is_warm and (self.workflow, self.work) == (other.workflow, other.work)
+
+
+def _is_noise_seed(graph: Graph, use: Use) -> bool:
+    """Other seeds, such as a text generator's, change how much there is to do."""
+    node = graph.nodes[use.node]
+    return use.input.endswith("seed") and (node.gives("NOISE") or stage_of(node) == SAMPLING)
+
+
+def _lasting_inputs(graph: Graph, node: Node) -> dict[str, Any]:
+    """Without the values that change from one run to the next and cost no time."""
+    readers = graph.readers_of(node)
+    if readers and all(_is_noise_seed(graph, use) for use in readers):
+        return {name: value for name, value in node.inputs.items() if is_link(value)}
+    lasting = {name: value for name, value in node.inputs.items() if name not in (RERUN, "filename_prefix")}
+    return {name: value for name, value in lasting.items() if not _is_noise_seed(graph, Use(node.id, name))}
+
+
+def _run(entry: dict[str, Any], clock: Clock) -> Run:
+    """From an entry of the history."""
+    _, _, prompt, extra, outputs, *_ = entry["prompt"]
+    messages, graph = dict(entry["status"]["messages"]), Graph(prompt)
+    ours: Prompt = {
+        key: {"class_type": node.kind, "inputs": _lasting_inputs(graph, node)} for key, node in graph.nodes.items()
+    }
+    stock = stock_prompt(ours)
+    signature, stock_signature = signatures(ours.get), signatures(stock.get)
+    ran = clock.seconds.keys() & graph.nodes.keys()
+    work = {stock_signature(key) for key in ran if key in stock} | ({_RELOADING} if clock.began_unloaded else set())
+    start, end = (messages.get(event, {}).get("timestamp") for event in ("execution_start", "execution_success"))
+    needed = (graph.nodes[key] for key in graph.ancestors(outputs))
+    seconds = (end - start) / 1000 if start and end else None
+    return Run(
+        seconds=seconds,
+        is_ours=any(node.kind in PASS_THROUGH or node.kind in LOADERS for node in needed),
+        prompt=frozenset(map(signature, outputs)),
+        workflow=(frozenset(stock_signature(key) for key in outputs if key in stock), extra.get("preview_method")),
+        work=frozenset(work),
+        stages=by_stage(graph, {key: clock.seconds[key] for key in ran}, seconds or 0),
+        nodes=sorted(ran),
+    )
+
+
+def _run_if_readable(entry: dict[str, Any], clock: Clock) -> Run | None:
+    """Any client may have sent the prompt, and other packs' code describes its nodes."""
+    try:
+        return _run(entry, clock)
+    except Exception as error:
+        log.debug("Octavo: a run is not timed (%s).", first_line(error))
+        return None
+
+
+class Ledger:
+    """It lasts as long as the server, so no time is compared with one taken under other flags or drivers."""
+
+    def __init__(self) -> None:
+        self.runs: dict[str, Run] = {}  # by prompt id
+        self._read: weakref.WeakSet[Clock] = weakref.WeakSet()
+        self._previous: Run | None = None  # the latest that ran a model
+        self._fastest: dict[tuple[Hashable, frozenset[str]], Run] = {}  # of the warm runs without Octavo
+
+    def read(self, clocks: dict[str, Clock], last: str, entry_of: Callable[[str], dict[str, Any] | None]) -> None:
+        """Take in the runs up to the one with the id `last`. `entry_of` gives a run's entry in the history."""
+        ids = list(clocks)[: list(clocks).index(last) + 1]
+        unread = [prompt_id for prompt_id in ids if clocks[prompt_id] not in self._read]
+        self._read.update(clocks[prompt_id] for prompt_id in unread)
+        for index, prompt_id in enumerate(unread):
+            entry = entry_of(prompt_id) if len(unread) - index <= _MOST_UNREAD else None
+            if run := entry and _run_if_readable(entry, clocks[prompt_id]):
+                self.runs[prompt_id] = self._added(run)
+            else:  # it is not known what that run left on the GPU
+                self._previous = None
+        self.runs = {prompt_id: run for prompt_id, run in self.runs.items() if prompt_id in clocks}
+
+    def _added(self, run: Run) -> Run:
+        before = self._previous
+        if run.seconds and before and before.seconds and before.prompt == run.prompt and before.work >= run.work:
+            run = replace(run, is_warm=True)
+        if run.runs_a_model:
+            self._previous = run
+        if run.is_warm and not run.is_ours:
+            rivals = (run, self._fastest.get((run.workflow, run.work), run))
+            self._fastest[run.workflow, run.work] = min(rivals, key=lambda each: each.seconds or 0)
+        return run
+
+    def baseline(self, run: Run) -> Run | None:
+        """The fastest run without Octavo that can be compared with this one."""
+        return self._fastest.get((run.workflow, run.work)) if run.is_warm else None
+
+    def has_timed(self, run: Run) -> bool:
+        """Whether its workflow has had a warm run without Octavo."""
+        return any(workflow == run.workflow for workflow, _ in self._fastest)

@@ -1,0 +1,46 @@
+"""What the browser shows after a run."""
+
+from typing import Any
+
+from ...units import duration
+from .ledger import Ledger, Run
+from .stages import LOADING
+
+_NOISE_SHARE, _NOISE_SECONDS = 0.03, 0.02  # a difference below either counts as none
+
+
+def verdict(seconds: float, stock: float) -> tuple[str, str]:
+    """One of "saved", "lost" and "level", and a sentence."""
+    difference, alone = abs(stock - seconds), f"ComfyUI alone took {duration(stock)}"
+    if difference < max(_NOISE_SHARE * stock, _NOISE_SECONDS):
+        return "level", f"No gain: {alone}."
+    if seconds < stock:
+        return "saved", f"{duration(difference)} saved: {alone}, {stock / seconds:.2f}x as long."
+    return "lost", f"{duration(difference)} lost: {alone}."
+
+
+def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
+    stock = against or ledger.baseline(run)
+    if stock and stock.seconds and run.seconds and run.is_like(stock):
+        return verdict(run.seconds, stock.seconds)
+    if against:
+        return "unknown", "These times cannot be compared: another run came between them, or one had to load again."
+    if not run.is_warm and ledger.has_timed(run):
+        return "pending", "A first run may load and compile, so it is not compared. Run again with another seed."
+    return "unknown", "No run without Octavo has done the same work, so the gain is not known."
+
+
+def summary(ledger: Ledger, prompt_id: str, against: str | None = None) -> dict[str, Any]:
+    """`against` names the run to compare with, in place of the best."""
+    run = ledger.runs[prompt_id]
+    outcome, words = _outcome(ledger, run, ledger.runs.get(against or ""))
+    return {
+        "is_ours": run.is_ours,
+        "runs_a_model": run.runs_a_model,
+        "seconds": run.seconds,
+        "total": duration(run.seconds or 0),
+        "stages": [{"name": name, "seconds": value, "text": duration(value)} for name, value in run.stages.items()],
+        "outcome": outcome,
+        "words": words,
+        "rerun": None if LOADING in run.stages else run.nodes,  # for a comparison that does the same work
+    }

@@ -1,0 +1,100 @@
+"""The stages of a run, the runs of a comparison, and the words for their result."""
+
+import pytest
+
+from support.prompts import chained, node_types  # isort: skip
+
+import nodes as comfy_nodes
+
+from comfyui_octavo.errors import OctavoError
+from comfyui_octavo.host.runs.clock import Clock
+from comfyui_octavo.host.runs.comparison import comparison
+from comfyui_octavo.host.runs.ledger import RERUN, Ledger
+from comfyui_octavo.host.runs.stages import stage_of
+from comfyui_octavo.host.runs.summary import verdict
+from comfyui_octavo.host.wiring.graph import Graph
+
+SAMPLED = "UNETLoader > KSampler > VAEDecode > SaveImage"
+WHOLE = (SAMPLED, "CLIPLoader > TextGenerate > CLIPTextEncode > KSampler", "CLIPLoader > CLIPTextEncode")
+WHOLE += ("VAELoader > VAEEncode > KSampler", "VAELoader > VAEDecode", "PrimitiveInt > KSampler.seed")
+
+
+@pytest.fixture(autouse=True)
+def real_node_types(monkeypatch):
+    monkeypatch.setattr(comfy_nodes, "NODE_CLASS_MAPPINGS", node_types())
+
+
+def test_each_node_counts_in_its_stage():
+    stages = {key: stage_of(node) for key, node in Graph(chained(*WHOLE)).nodes.items()}
+    assert stages == dict.fromkeys(["UNETLoader", "CLIPLoader", "VAELoader"], "Loading") | {
+        "TextGenerate": "Text",
+        "CLIPTextEncode": "Text",
+        "VAEEncode": "Encoding",
+        "KSampler": "Sampling",
+        "VAEDecode": "Decoding",
+        "SaveImage": "Saving",
+        "PrimitiveInt": "Other",
+    }
+
+
+def is_warm_after(first, second):
+    """Whether the second of two runs counts as warm, if each is of `WHOLE` with these values, and every node runs."""
+    clocks, history, ledger = {}, {}, Ledger()
+    for name, values in (("first", first), ("second", second)):
+        prompt = chained(*WHOLE, **values)
+        clocks[name] = Clock(None)
+        clocks[name].seconds = dict.fromkeys(prompt, 1.0)
+        messages = [("execution_start", {"timestamp": 1}), ("execution_success", {"timestamp": 20_001})]
+        history[name] = {"prompt": (0, name, prompt, {}, ["SaveImage"]), "status": {"messages": messages}}
+    ledger.read(clocks, "second", history.get)
+    return ledger.runs["second"].is_warm
+
+
+@pytest.mark.parametrize(
+    ("kind", "input", "is_the_same"),
+    [
+        ("PrimitiveInt", "value", True),
+        ("SaveImage", "filename_prefix", True),
+        ("KSampler", "steps", False),
+        ("TextGenerate", "sampling_mode.seed", False),
+        ("TextGenerate", "prompt", False),
+    ],
+)
+def test_only_a_samplers_seed_and_a_files_name_may_differ_between_like_runs(kind, input, is_the_same):
+    assert is_warm_after({kind: {input: 1}}, {kind: {input: 2}}) == is_the_same
+
+
+@pytest.mark.parametrize("own_nodes", [False, True])
+def test_a_comparison_runs_each_side_twice_and_none_from_the_cache(own_nodes):
+    prompt = chained(SAMPLED.replace(" > ", " > OctavoAccelerate > ", own_nodes), *WHOLE[1:])
+    runs = comparison(prompt)
+    sides = [(run.accelerate, "OctavoAccelerate" in run.prompt) for run in runs]
+    assert sides == [(False, False)] * 2 + [(not own_nodes, own_nodes)] * 2
+    for key in ("TextGenerate", "CLIPTextEncode", "VAEEncode", "KSampler"):
+        assert len({run.prompt[key]["inputs"][RERUN] for run in runs}) == 4
+    only_sampling = comparison(prompt, ["KSampler", "SaveImage"])[0].prompt
+    assert [key for key, node in only_sampling.items() if RERUN in node["inputs"]] == ["KSampler"]
+
+
+def test_a_comparison_that_would_cost_money_or_show_nothing_is_refused(monkeypatch):
+    with pytest.raises(OctavoError, match="no output"):
+        comparison(chained("UNETLoader > KSampler > VAEDecode > OctavoCompare"))
+    with pytest.raises(OctavoError, match="nothing that Octavo accelerates"):
+        comparison(chained("LoadImage > SaveImage"))
+    with pytest.raises(OctavoError, match="no other loader here opens"):
+        comparison(chained("OctavoLoadDiffusionModel > ModelSave", OctavoLoadDiffusionModel={"unet_name": "a.gguf"}))
+    monkeypatch.setattr(node_types()["ImageInvert"], "API_NODE", True, raising=False)
+    with pytest.raises(OctavoError, match="ImageInvert is paid for"):
+        comparison(chained(SAMPLED, "VAEDecode > ImageInvert"))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        (4, ("saved", "6.00 s saved: ComfyUI alone took 10.00 s, 2.50x as long.")),
+        (9.8, ("level", "No gain: ComfyUI alone took 10.00 s.")),
+        (12.5, ("lost", "2.50 s lost: ComfyUI alone took 10.00 s.")),
+    ],
+)
+def test_a_loss_is_said_as_plainly_as_a_gain(seconds, expected):
+    assert verdict(seconds, 10) == expected

@@ -1,0 +1,156 @@
+"""The setting "Accelerate every workflow" for a client without a browser, and which runs' times are compared."""
+
+import itertools
+import json
+
+import pytest
+
+from comfyui_octavo import __version__
+from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
+from comfyui_octavo.errors import OctavoError
+from support import snr
+from support.server import pixels, shared_server
+from support.wiring import ACCELERATE, ours
+
+SETTING = "/settings/Octavo.AccelerateEveryWorkflow"
+_seeds = itertools.count(1000)
+
+
+@pytest.fixture
+def server():
+    """With the setting on."""
+    shared_server().read(SETTING, True)
+    yield shared_server()
+    shared_server().read(SETTING, False)
+
+
+def quick_prompt(steps=1, precision=None):
+    """With a seed that no other has."""
+    prompt = demo_prompt(precision, "sailboat")
+    prompt[node_id(prompt, "KSampler")]["inputs"] |= {"steps": steps, "seed": next(_seeds)}
+    return prompt
+
+
+def send(server, prompt, accelerate=None, **body):
+    """Run a prompt, and return its entry in the history."""
+    wish = {} if accelerate is None else {"extra_data": {"octavo": {"accelerate": accelerate}}}
+    prompt_id = server.json("/prompt", {"prompt": prompt, **wish, **body})["prompt_id"]
+    server.wait(prompt_id)
+    return server.json(f"/history/{prompt_id}")[prompt_id]
+
+
+def ran(entry):
+    return entry["prompt"][2]
+
+
+def cached(entry):
+    return set(dict(entry["status"]["messages"])["execution_cached"]["nodes"])
+
+
+def picture(server, entry):
+    return server.pictures(entry["outputs"][node_id(ran(entry), "SaveImage")])[0]
+
+
+def summary(server, entry):
+    return server.json("/octavo/summary", {"prompt_id": entry["prompt"][1]})
+
+
+def test_it_is_off_until_it_is_turned_on_and_one_request_can_ask_for_either():
+    server, prompt = shared_server(), quick_prompt()
+    assert ran(send(server, prompt)) == prompt
+    assert ours(ran(send(server, prompt, accelerate=True))) == [ACCELERATE]
+    server.read(SETTING, True)
+    try:
+        assert ours(ran(send(server, prompt))) == [ACCELERATE]
+        assert ran(send(server, prompt, accelerate=False)) == prompt
+    finally:
+        server.read(SETTING, False)
+
+
+def test_a_png_has_the_users_prompt_and_says_how_to_make_it_again(server):
+    prompt = quick_prompt()
+    made = picture(server, send(server, prompt))
+    stamp = json.loads(made.info["octavo"])
+    assert json.loads(made.info["prompt"]) == prompt and stamp["version"] == __version__
+    [added] = stamp["nodes"].values()
+    settings = {"fuse_blocks": True, "attention": "8-bit", "precision": "int8"}
+    assert added == {"class_type": ACCELERATE, "inputs": {"model": [node_id(prompt, "UNETLoader"), 0], **settings}}
+
+    stock = picture(server, send(server, prompt, accelerate=False))
+    assert "octavo" not in stock.info and 20 < snr(pixels(made), pixels(stock)) < 80
+    prompt[node_id(prompt, "KSampler")]["inputs"]["model"] = ["by hand", 0]
+    assert pixels(picture(server, send(server, prompt | {"by hand": added}))).equal(pixels(made))
+
+
+def test_caching_and_partial_execution_work_as_before(server):
+    prompt = quick_prompt()
+    first = send(server, prompt)
+    assert cached(send(server, prompt)) == ran(first).keys() and first["outputs"].keys() <= prompt.keys()
+    other = quick_prompt() | {
+        "preview": {"class_type": "PreviewImage", "inputs": {"images": [node_id(prompt, "ImageScaleBy"), 0]}}
+    }
+    partial = send(server, other, partial_execution_targets=["preview"])
+    assert node_id(ran(partial), ACCELERATE) in cached(partial) and list(partial["outputs"]) == ["preview"]
+
+
+def test_a_workflow_with_our_nodes_or_an_exemption_is_left_as_it_is(server):
+    own, exempt = quick_prompt(precision="int8"), quick_prompt()
+    assert ran(send(server, own)) == own
+    workflow = {"nodes": [], "extra": {"octavo": {"exempt": True}}}
+    assert ran(send(server, exempt, extra_data={"extra_pnginfo": {"workflow": workflow}})) == exempt
+
+
+def test_a_refusal_names_only_the_users_nodes(server):
+    prompt = quick_prompt()
+    prompt[node_id(prompt, "UNETLoader")]["inputs"]["unet_name"] = "missing.safetensors"
+    with pytest.raises(OctavoError, match=r"missing\.safetensors") as refusal:
+        server.queue(prompt)
+    assert "Octavo" not in str(refusal.value) and ":octavo" not in str(refusal.value)
+
+
+def test_a_model_that_our_node_fails_on_reaches_its_sampler_unchanged(server):
+    prompt = {
+        "1": {"class_type": "NotAModel", "inputs": {}},
+        "2": {"class_type": "OwnSampler", "inputs": {"model": ["1", 0]}},
+    }
+    entry = send(server, prompt)
+    assert ours(ran(entry)) == [ACCELERATE] and entry["outputs"] == {"2": {"text": ["a model of its own kind"]}}
+    assert "this workflow's model runs without Octavo" in server.log()
+
+
+def test_a_prompt_that_the_planner_cannot_read_runs_as_it_came(server):
+    prompt = quick_prompt()
+    prompt[node_id(prompt, "UNETLoader")]["_meta"] = "ComfyUI ignores this"
+    assert ran(send(server, prompt)) == prompt and "this prompt runs as it came" in server.log()
+
+
+def test_another_packs_node_gets_no_metadata_that_lacks_a_workflow(server):
+    prompt = quick_prompt()
+    prompt["reader"] = {"class_type": "WidgetReader", "inputs": {"images": [node_id(prompt, "ImageScaleBy"), 0]}}
+    assert ours(json.loads(picture(server, send(server, prompt)).info["prompt"])) == [ACCELERATE]
+
+
+def test_only_warm_runs_that_did_the_same_work_are_compared():
+    server = shared_server()
+
+    def outcome(accelerate, prompt=None):
+        entry = send(server, prompt or quick_prompt(steps=2), accelerate)
+        return summary(server, entry)
+
+    outcome(False)  # the first of its kind, so it is no baseline
+    assert [outcome(True)["outcome"] for _ in range(2)] == ["unknown", "unknown"]
+    stock = [outcome(False) for _ in range(2)][-1]
+    first, second = outcome(True), outcome(True, last := quick_prompt(steps=2))
+    assert first["outcome"] == "pending" and second["outcome"] in ("saved", "lost", "level")
+    assert f"ComfyUI alone took {stock['total']}" in second["words"] and second["is_ours"] and not stock["is_ours"]
+    stages = {stage["name"]: stage["seconds"] for stage in second["stages"]}
+    assert list(stages) == ["Sampling", "Decoding", "Saving", "Other"]
+    assert sum(stages.values()) == pytest.approx(second["seconds"], abs=0.002)
+
+    from_the_cache = outcome(True, last)
+    assert not from_the_cache["runs_a_model"] and from_the_cache["outcome"] == "unknown"
+    after_that = outcome(True, last := quick_prompt(steps=2))  # a cached run leaves the models where they were
+    assert after_that["outcome"] not in ("pending", "unknown")
+    server.read("/free", {"unload_models": True})
+    outcome(True, last)  # ComfyUI unloads after a run at the latest
+    assert outcome(True)["outcome"] == "pending"
