@@ -9,7 +9,7 @@ from .dataflow import Grid, Term
 from .matcher import Matcher
 from .replacement import Match, Replacement, require
 
-_WORTH_A_LAUNCH = 1 << 18  # elements
+_WORTH_A_LAUNCH = 1 << 21  # elements
 
 
 def row_pass(matcher: Matcher, index: int) -> Replacement | None:
