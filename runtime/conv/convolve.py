@@ -22,12 +22,17 @@ def channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=CHANNELS_LAST[tensor.ndim])
 
 
+def _has_cudnn(x: Tensor) -> bool:
+    """`cudnn.is_acceptable` would refuse bfloat16."""
+    return x.is_cuda and not torch.version.hip and torch.backends.cudnn.enabled and torch.backends.cudnn.is_available()
+
+
 def _product(x: Tensor, weight: Tensor, stride: list[int], padding: list[int]) -> Tensor:
     if x.ndim == 5 and (weight.shape[2], stride[0], padding[0]) == (1, 1, 0):  # each frame on its own
         frames = _product(x.transpose(1, 2).flatten(0, 1), weight.squeeze(2), stride[1:], padding[1:])
         return frames.unflatten(0, (len(x), x.shape[2])).transpose(1, 2)
     ones, zeros = [1] * len(stride), [0] * len(stride)
-    if x.ndim == 5 and x.element_size() == 2 and not torch.version.hip and torch.backends.cudnn.is_acceptable(x):
+    if x.ndim == 5 and x.element_size() == 2 and _has_cudnn(x):
         # With some releases of cuDNN, torch would choose its own kernel, which needs several times the memory.
         choices = torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic
         return torch.cudnn_convolution(x, weight, padding, stride, ones, 1, *choices, True)

@@ -116,7 +116,10 @@ def test_weights_that_are_patched_and_then_overwritten_as_streamed_ones_are(name
 def test_comfyuis_direct_call_of_cudnn_is_fused_too(monkeypatch):
     monkeypatch.setattr(comfy.ops, "NVIDIA_MEMORY_CONV_BUG_WORKAROUND", True)
     model, x = narrow_vaes.model("wan", torch.bfloat16), narrow_vaes.given("wan", "decode", torch.bfloat16)
+    dimensions, convolution = set(), torch.convolution
+    monkeypatch.setattr(torch, "convolution", lambda x, *rest: dimensions.add(x.ndim) or convolution(x, *rest))
     assert snr(fused.FusedVAE(model).decode(x), model.decode(x)) > 30
+    assert 5 not in dimensions  # where ComfyUI avoids it, it needs several times the memory
     assert fused.fuser.latest["float convolutions"] > 100
 
 
