@@ -1,7 +1,7 @@
 """The int8 convolution for Hopper, in Gluon. `portable.py` explains the geometry, and `gemm/hopper.py` the ring.
 
 One producer warp loads by TMA. Each consumer warpgroup multiplies 64 of the tile's pixels. It stops after each tap to
-scale its sums. The warpgroups take turns on the tensor cores, or they would all stop together.
+scale its sums. That takes about a third of the time at 128 channels, and an eighth at 512.
 
 Gluon is not a stable interface. If this kernel does not compile or is wrong, the portable one takes over.
 """
@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ..gemm.hopper import next_stage, release_previous
-from ..gluon_names import copy_in, sync_warps
+from ..gluon_names import copy_in
 from .portable import SIZES, last_place, output_pixels, place_tile, tap_offset
 from .tiles import Tile
 
@@ -36,7 +36,7 @@ def _load(matrices: gl.tuple, sizes: gl.tuple, tiles: gl.tensor, rings: gl.tuple
     """The producer warp. It loads each tap's channels from the last stage to the first."""
     GROUPS: gl.constexpr = S.tile.m // 64
     x, weights = matrices
-    lefts, rights, full, empty, _turns = rings
+    lefts, rights, full, empty = rings
     outputs, channels, taps = sizes[0], sizes[1], sizes[2]
     stage, phase = 0, 1  # so that the first pass over the ring finds every stage empty
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -92,40 +92,24 @@ def _wait(running: gl.tuple, PENDING: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _take_turn(
-    sums: gl.tuple,
-    rings: gl.tuple,
-    at: gl.tuple,
-    DEPTH: gl.constexpr,
-    KEEP: gl.constexpr,
-    GROUP: gl.constexpr,
-    S: gl.constexpr,
+def _multiply_tap(
+    channels: gl.tensor, rings: gl.tuple, stage: gl.tensor, phase: gl.tensor, GROUP: gl.constexpr, S: gl.constexpr
 ) -> gl.tuple:
-    """Start on a stage once the warpgroup before has, and then let the next one start."""
+    """One tap's int32 sums. Each stage is multiplied while the next is issued."""
     GROUPS: gl.constexpr = S.tile.m // 64
-    lefts, rights, full, _, turns = rings
-    stage, phase, turn = at
+    lefts, rights, full, empty = rings
     mbarrier.wait(full.index(stage), phase)
-    mbarrier.wait(turns.index(GROUP), turn)
-    running = _start(sums, lefts.index(GROUPS * stage + GROUP), rights, stage, DEPTH, KEEP)
-    sync_warps()  # or a slow warp might miss its turn
-    mbarrier.arrive(turns.index((GROUP + 1) % GROUPS))
+    sums = _start(_zeros(rights, gl.int32), lefts.index(GROUPS * stage + GROUP), rights, stage, S.last_depth, False)
     stage, phase = next_stage(stage, phase, S)
-    return running, (stage, phase, turn ^ 1)
-
-
-@gluon.jit
-def _multiply_tap(channels: gl.tensor, rings: gl.tuple, at: gl.tuple, GROUP: gl.constexpr, S: gl.constexpr) -> gl.tuple:
-    """One tap's int32 sums. `at` is the stage, its phase, and the phase of this warpgroup's turn."""
-    _lefts, rights, _full, empty, _turns = rings
-    sums, at = _take_turn(_zeros(rights, gl.int32), rings, at, S.last_depth, False, GROUP, S)
     for _ in range(S.last_depth, channels, 128):
-        sums, at = _take_turn(sums, rings, at, 128, True, GROUP, S)
+        mbarrier.wait(full.index(stage), phase)
+        sums = _start(sums, lefts.index(GROUPS * stage + GROUP), rights, stage, 128, True)
         _wait(sums, len(rights))
-        release_previous(empty, at[0] + S.tile.stages - 1, True, S)  # the stage before the one just started
+        release_previous(empty, stage, True, S)
+        stage, phase = next_stage(stage, phase, S)
     done = _wait(sums, 0)
-    release_previous(empty, at[0], True, S)
-    return done, at
+    release_previous(empty, stage, True, S)
+    return done, stage, phase
 
 
 @gluon.jit
@@ -155,7 +139,7 @@ def _compute(
     """Consumer warpgroup GROUP."""
     ROWS: gl.constexpr = gl.SliceLayout(1, _layout(S.tile.part))
     channels, taps = sizes[1], sizes[2]
-    at = (gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(1 if GROUP == 0 else 0))  # the first need not wait for a turn
+    stage, phase = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         sample, frame, place, column, first_row = place_tile(tile, sizes, S)
         rows = first_row + gl.minimum(64 * GROUP + gl.arange(0, 64, ROWS), last_place(sizes, S) - place)
@@ -164,7 +148,7 @@ def _compute(
         for tap in range(taps):
             by_row = following
             following = gl.load(tensors[0] + (rows + tap_offset(gl.minimum(tap + 1, taps - 1), sizes, S)))
-            sums, at = _multiply_tap(channels, rings, at, GROUP, S)
+            sums, stage, phase = _multiply_tap(channels, rings, stage, phase, GROUP, S)
             updated: gl.tuple = ()
             for i in gl.static_range(len(totals)):
                 scale = gl.convert_layout(by_row, gl.SliceLayout(1, sums[i].type.layout), assert_trivial=True)
@@ -205,11 +189,8 @@ def octavo_conv_hopper(
     for stage in gl.static_range(S.tile.stages):
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=GROUPS)
-    turns = gl.allocate_shared_memory(gl.int64, [GROUPS, 1], mbarrier.MBarrierLayout())
-    for group in gl.static_range(GROUPS):
-        mbarrier.init(turns.index(group), count=1)
     hopper.fence_async_shared()
-    sizes, rings = (outputs, channels, taps, frames, height, pitch), (lefts, rights, full, empty, turns)
+    sizes, rings = (outputs, channels, taps, frames, height, pitch), (lefts, rights, full, empty)
     tensors = (x_scale, weight_scale, bias, bias_b, out)
     # The lists give the warps, and the registers a thread, of all but the first.
     if GROUPS == 2:
