@@ -1,11 +1,13 @@
 """One convolution: torch's on floats, or ours on int8."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.allocation import lasting_allocations
 from ...kernels.conv.operands import CHANNELS_LAST, ROTATION, Int8Filter, Int8Pixels, empty_pixels, rotation_signs
 from ...kernels.reference import conv_torch
 from ...system.availability import triton_ops
@@ -53,13 +55,23 @@ def convolve(
     return channels_last(_product(channels_last(x), channels_last(weight), stride, padding))
 
 
+@functools.cache
+@lasting_allocations()
+def _tap_sums(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[16, 9]: which taps of a 3 x 3 convolution add up to each of a transposed 4 x 4 one's."""
+    along = torch.tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
+    return torch.kron(along, along).to(device, dtype)
+
+
 def convolve_upsampled(x: Tensor, weight: Tensor) -> Tensor:
     """As `convolve` with a 3 x 3 weight and a padding of 1, after doubling the sides of x [B, C, H, W] by repetition.
 
     Taps that would read the same pixel are added up first, which leaves four products of nine and no larger input.
     """
-    summed = F.avg_pool2d(weight.flip(2, 3), 2, stride=1, padding=1, divisor_override=1).transpose(0, 1)
-    return channels_last(F.conv_transpose2d(channels_last(x), channels_last(summed), stride=2, padding=1))
+    outputs, channels, *_ = weight.shape
+    taps = weight.permute(1, 2, 3, 0).contiguous().view(channels, 9, outputs)
+    summed = torch.bmm(_tap_sums(x.device, x.dtype).expand(channels, -1, -1), taps).view(channels, 4, 4, outputs)
+    return channels_last(F.conv_transpose2d(channels_last(x), summed.movedim(-1, 1), stride=2, padding=1))
 
 
 def fits_int8(weight_shape: Sequence[int], stride: Sequence[int] = (1,)) -> bool:
