@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .convert import INTERPRETED
+from .hardware import is_capturing
 from .launch_log import launch_log, unfinished, wait_for
 
 
@@ -46,8 +47,23 @@ class _Constants(str):
 _constants = functools.cache(_Constants)
 
 
+@functools.cache
+def _maps_graph_memory_late() -> bool:
+    """Under cudaMallocAsync, what is allocated during a capture has no memory until the graph is launched."""
+    return torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+
+
+def _start_at_addresses(kernel: Any, grid: tuple[int, int], args: tuple, options: dict[str, Any]) -> Any:
+    """Triton refuses a tensor whose memory the driver does not know, but takes any address."""
+    compiled = kernel.warmup(*args, grid=grid, **options)
+    compiled[(*grid, 1, 1)[:3]](*(arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args))
+    return compiled
+
+
 def _start(kernel: Any, device: torch.device, grid: tuple[int, int], args: tuple, options: dict[str, Any]) -> Any:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        if is_capturing(device) and _maps_graph_memory_late():
+            return _start_at_addresses(kernel, grid, args, options)
         return kernel[grid](*args, **options)
 
 

@@ -237,8 +237,13 @@ class Graphs:
             raise _NoGraph("VRAM is short")
         self._captures += 1
         self._devices.add(device)
+        failed_before = set(state.failures)
         try:
             graph = CapturedCall(function, inputs, self._ready[key].result, next(iter(self._graphs.values()), None))
+            if failed := state.failures.keys() - failed_before:  # it worked without a graph, so the capture is at fault
+                reason = state.failures[failed.pop()]
+                state.failures.forgive()
+                raise RuntimeError(f"a kernel failed in it: {reason}")
             kind = frozenset(map(type, key[0].modules()))
             state.check_once(_FAILURE, kind, lambda: require_close(graph(inputs), function(inputs), _TOLERANCE))
         except Exception as error:

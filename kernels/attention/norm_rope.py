@@ -201,7 +201,7 @@ def norm_rope(x: Tensor, ops: HeadOps, out: Tensor) -> Tensor:
     )
     if spec.padded_heads * dim > 8192:
         warps = 8
-    elif halves and rope is not None and rope.shape[1] == 1:
+    elif halves and rope is not None and rope.shape[1] == 1 and dim > 64:
         warps = 2  # two halves that share one table exchange values between warps, so fewer warps are faster
     else:
         warps = 4

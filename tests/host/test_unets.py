@@ -1,9 +1,12 @@
 """A UNet's convolutions in int8, and its CUDA graph, which must change no picture."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from support import families, models, snr  # isort: skip  (starts ComfyUI)
+from support import child_environment, families, models, snr  # isort: skip  (starts ComfyUI)
 
 from comfy.ldm.modules.diffusionmodules import openaimodel
 
@@ -117,6 +120,16 @@ def test_each_run_has_its_own_prompt_and_lora(precision, without_graphs):
         expected = without_graphs(lambda: sample(patcher, positive=positive))  # noqa: B023
         assert torch.equal(sample(patcher, positive=positive), expected)
         assert "none" not in graph_line(patcher)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_under_a_servers_allocator(tmp_path):
+    """cudaMallocAsync must be chosen before torch starts."""
+    test = f"{__file__}::test_each_run_has_its_own_prompt_and_lora[int8]"
+    environment = child_environment(tmp_path) | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    done = subprocess.run([sys.executable, "-m", "pytest", test], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.gpu
