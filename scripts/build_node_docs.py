@@ -3,16 +3,16 @@
 Only what stands between the two marker comments is replaced. With --check, nothing is written.
 """
 
-import argparse
 import re
-import sys
 from pathlib import Path
 from typing import Any
+
+from generated import refreshed, write_or_check
 
 from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.host.locate import start_comfyui
 
-BEGIN, END = "<!-- From the schemas, by scripts/build_node_docs.py. -->", "<!-- End. -->"
+BEGIN = "<!-- From the schemas, by scripts/build_node_docs.py. -->"
 USERS_LISTS = ("unet_name", "ckpt_name", "clip_name", "type", "recipe")  # from the user's folders and ComfyUI
 
 
@@ -37,12 +37,6 @@ def help_text(schema: Any) -> str:
     return "\n\n".join(parts)
 
 
-def refreshed(path: Path, text: str) -> str:
-    old = path.read_text(encoding="utf-8") if path.exists() else f"{BEGIN}{END}\n"
-    before, _, after = re.split(f"({re.escape(BEGIN)}.*{re.escape(END)})", old, flags=re.DOTALL)
-    return f"{before}{BEGIN}\n\n{text}\n\n{END}{after}"
-
-
 def pages() -> dict[Path, str]:
     """Every page as it should be."""
     start_comfyui()
@@ -52,19 +46,8 @@ def pages() -> dict[Path, str]:
     rows = [f"| [{s.display_name}](../web/docs/{s.node_id}.md) | `{s.node_id}` | {s.description} |" for s in schemas]
     texts = {PACKAGE / "web" / "docs" / f"{schema.node_id}.md": help_text(schema) for schema in schemas}
     texts[PACKAGE / "docs" / "nodes.md"] = "\n".join(["| Node | Id | What it does |", "| --- | --- | --- |", *rows])
-    return {path: refreshed(path, text) for path, text in texts.items()}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="fail if a page is out of date")
-    check = parser.parse_args().check
-    for path, text in pages().items():
-        if not check:
-            path.write_text(text, encoding="utf-8")
-        elif not path.exists() or path.read_text(encoding="utf-8") != text:
-            sys.exit(f"{path.name} is out of date. Run scripts/build_node_docs.py.")
+    return {path: refreshed(path, BEGIN, text) for path, text in texts.items()}
 
 
 if __name__ == "__main__":
-    main()
+    write_or_check(__doc__, pages)
