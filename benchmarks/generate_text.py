@@ -23,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from comfyui_octavo.host.locate import start_comfyui
@@ -123,11 +124,11 @@ def seconds_to_cancel(side: Side, prompt: str) -> float:
 
 def measure(side: Side, args: argparse.Namespace) -> dict[str, Any]:
     prompt, others = prompt_of(args.model, 192), [prompt_of(args.model, 3 + 7 * n) for n in range(args.prompts)]
-    figures: dict[str, Any] = {}
+    figures: dict[str, Any] = {"RAM before GB": psutil.Process(side.server.process.pid).memory_info().rss / 1e9}
     if args.encode:
         side.run("encode", prompt=prompt, repeats=2)
         with timed():
-            figures |= side.run("encode", prompt=prompt, repeats=5)
+            figures |= side.run("encode", prompt=prompt, repeats=7)
     figures["first run s"] = side.run("generate", prompt=prompt, tokens=8)["s"]
     with timed():
         figures |= side.run("generate", prompt=prompt, tokens=args.tokens, evict=args.evict)

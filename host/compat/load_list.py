@@ -19,16 +19,16 @@ class KeepsLoadList(_Base):
     def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
         if not self.is_clip or not self.is_dynamic() or self.object_patches.keys() - _USUAL_OBJECTS:
             return super()._load_list(*args, **kwargs)
-        question, state = (self.patches_uuid, len(self.patches), args, kwargs), vars(self.model)
+        question, state = (self.patches_uuid, len(self.patches), args, kwargs), self.model.__dict__
         if _LAST not in state or state[_LAST][0] != question:
             state[_LAST] = question, super()._load_list(*args, **kwargs)
         return list(state[_LAST][1])
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
-        vars(self.model).pop(_LAST, None)
+        self.model.__dict__.pop(_LAST, None)
         return super().partially_unload(*args, **kwargs)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True) -> Any:
         if unpatch_weights:
-            vars(self.model).pop(_LAST, None)
+            self.model.__dict__.pop(_LAST, None)
         return super().unpatch_model(device_to, unpatch_weights)

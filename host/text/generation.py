@@ -139,7 +139,7 @@ class _Generation:
 
     def summary(self) -> str:
         how = "one replay each" if self._pass and self._pass.is_replayed else "fused blocks"
-        others = f" The others ran layer by layer, because {self._why_not}." if self._why_not else ""
+        others = f" ComfyUI's blocks ran the others, because {self._why_not}." if self._why_not else ""
         return f"Octavo: {counted(self._tokens, 'token')} generated, {self._ours} of them with {how}.{others}"
 
 
