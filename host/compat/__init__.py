@@ -98,13 +98,17 @@ def is_load_state(module: nn.Module, name: str) -> bool:
     return name == "_v" or name.startswith(_LOAD_STATE_PREFIXES)
 
 
-def forbid_cuda_graphs(model: nn.Module) -> None:
-    """Keep ComfyUI from capturing a loaded model's blocks, as it does when some text encoders generate (0.33).
+def drop_cuda_graphs(model: nn.Module, allow_more: bool) -> None:
+    """Drop the graphs of a model's blocks, which ComfyUI captures when some text encoders generate (0.33).
 
     It captures only a module that has `_v_block`, its range of dynamic VRAM, which each load sets again.
     """
+    drop = getattr(importlib.import_module("comfy.model_prefetch"), "_drop_graph", None)
     for module in model.modules():
-        vars(module).pop("_v_block", None)
+        if drop is not None and "_comfy_graph" in vars(module):
+            drop(module)
+        if not allow_more or (drop is None and "_comfy_graph" in vars(module)):
+            vars(module).pop("_v_block", None)
 
 
 def unjoined_groups(modules: Iterable[nn.Module], rebind: Callable[[Any], Any]) -> dict[int, object]:

@@ -79,6 +79,10 @@ class _OctavoPatcher(KeepsLoadList):
             self._adapters.place_with_weights()
         if self.current_hooks is not None:
             self._hook(self.current_hooks)
+        if self.is_clip:
+            # ComfyUI drops a graph when its weights move, but cannot know that the factors have moved or changed.
+            loras = filter(None, (module.slot.lora for module in self._adapters.layers.values()))
+            compat.drop_cuda_graphs(self.model, allow_more=all(lora.up.device == self.load_device for lora in loras))
 
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         adapters = self._adapters
@@ -98,9 +102,6 @@ class _OctavoPatcher(KeepsLoadList):
             lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
         with self._hiding_ours(), compat.staying_in_vram(staying):  # a change of LoRA leaves their weights as they are
             result = super().load(device_to, lowvram_model_memory, *args, **kwargs)
-        if self.is_clip and adapters.layers and (self.patches or self.hook_patches):
-            # ComfyUI drops a graph when its weights move, but cannot know when `_place_loras` moves the factors.
-            compat.forbid_cuda_graphs(self.model)
         self._place_loras()
         if self.is_dynamic():
             buffers = (compat.stream_in_place(module) for module in adapters.layers.values())

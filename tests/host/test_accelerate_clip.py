@@ -1,6 +1,7 @@
 """Accelerate Text Encoder, after the real ComfyUI's loader, on a small Gemma 2 that can generate text."""
 
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -255,17 +256,28 @@ def test_cancel_stops_generation_at_the_next_layer_and_the_next_prompt_is_right(
     assert len(calls) == 2 * 21 + 5 and generate(ours, "dusk") == expected
 
 
-@pytest.mark.parametrize("has_lora", [False, True], ids=["plain", "LoRA"])
-def test_comfyui_is_kept_from_capturing_our_layers_if_they_have_a_lora(stock, has_lora):
-    """Dynamic VRAM, which marks the blocks to capture, needs a GPU and a server. So the mark is set here."""
+@pytest.mark.skipif(not hasattr(comfy.model_prefetch, "_drop_graph"), reason="needs ComfyUI 0.33")
+def test_comfyuis_graphs_do_not_outlast_a_change_of_lora(stock):
+    """Dynamic VRAM, which marks and captures the blocks, needs a GPU and a server. So its traces are set here."""
+    plain, resets = accelerated(stock(FORMATS["int8"]))[0], []
+    block = plain.cond_stage_model.get_submodule(LAYER.removesuffix(".mlp.up_proj"))
+    for clip in (with_lora(plain), plain):
+        block._v_block, block._comfy_graph = object(), {"graph": SimpleNamespace(reset=lambda: resets.append(None))}
+        clip.load_model()
+        assert hasattr(block, "_v_block") and not hasattr(block, "_comfy_graph")
+    assert len(resets) == 2
+
+
+def test_comfyui_is_kept_from_capturing_a_lora_that_is_fetched_at_each_call(stock):
     source = inspect.getsource(comfy.model_prefetch.prefetch_queue_pop)
     assert "CUDAGraph" not in source or 'and getattr(module, "_v_block", None) is not None' in source
-    ours = accelerated(stock(FORMATS["int8"]))[0]
-    ours = with_lora(ours) if has_lora else ours
+    ours = with_lora(accelerated(stock(FORMATS["int8"]))[0])
+    ours.load_model()
     block = ours.cond_stage_model.get_submodule(LAYER.removesuffix(".mlp.up_proj"))
     block._v_block = object()
-    ours.load_model()
-    assert hasattr(block, "_v_block") != has_lora
+    ours.patcher.load_device = torch.device("meta")  # where the factors are not
+    ours.patcher.partially_unload(ours.patcher.offload_device, 0)
+    assert not hasattr(block, "_v_block")
 
 
 @pytest.mark.gpu
