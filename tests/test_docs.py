@@ -56,3 +56,8 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     links = "[1](#octavo-bench) [2](a.md#comment) [3](b.md) [4](https://example.org/c.md)"
     page.write_text(f"## `octavo bench`\n```sh\n# comment\n```\n{links}\n", encoding="utf-8")
     assert broken_links(page) == ["a.md#comment", "b.md"]
+
+
+def test_the_readme_links_to_every_page_of_the_manual():
+    linked = {link.partition("#")[0] for link in RELATIVE_LINK.findall(prose(ROOT / "README.md"))}
+    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} - linked == set()
