@@ -1,10 +1,11 @@
 """The caches and CUDA graphs with which ComfyUI's language models generate text."""
 
+import contextlib
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class HostCache(NamedTuple):
@@ -53,7 +54,12 @@ def allows_cuda_graphs() -> bool:
     return not getattr(importlib.import_module("comfy.cli_args").args, "disable_cuda_graphs", False)
 
 
-def captures_its_blocks(decoder: Any, entries: Sequence[Any]) -> bool:
-    """Whether ComfyUI replays each block of this model as a CUDA graph of its own (0.33)."""
-    is_marked = getattr(decoder, "graph_dynamic_vbar_blocks", False) and hasattr(decoder.layers[0], "_v_block")
-    return is_marked and _is_fixed(entries[0]) and allows_cuda_graphs()
+@contextlib.contextmanager
+def without_its_graphs(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, ComfyUI calls these blocks. It captures and replays only those that have `_v_block` (0.33)."""
+    hidden = [(vars(layer), vars(layer).pop("_v_block")) for layer in layers if "_v_block" in vars(layer)]
+    try:
+        yield
+    finally:
+        for state, block in hidden:
+            state["_v_block"] = block

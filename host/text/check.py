@@ -1,12 +1,15 @@
 """Comparing our blocks with ComfyUI's, once for each kind, on a real call."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...kernels.allocation import lasting_allocations
 from ...runtime.accuracy import require_close
+from ..compat import decoders
 
 _TOLERANCE = 0.08  # of what a block adds. Rounding makes about 0.01 in bfloat16, and 0.03 with int8 activations.
 
@@ -24,12 +27,18 @@ def require_same_result(ours: Tensor, theirs: Tensor) -> None:
     require_close(ours.flatten(), theirs.flatten(), _TOLERANCE)
 
 
-def with_block_results(layers: Sequence[nn.Module], run: Callable[[], Any]) -> tuple[Any, list[Tensor]]:
-    """What `run` returns, and a copy of what each block returned meanwhile."""
-    results: list[Tensor] = []
-    hooks = [layer.register_forward_hook(lambda _, __, output: results.append(output[0].clone())) for layer in layers]
+def with_block_results(layers: Sequence[nn.Module], x: Tensor, run: Callable[[], Any]) -> tuple[Any, list[Tensor]]:
+    """What `run` returns, and a copy of what each block returned meanwhile, which is like x."""
+    with lasting_allocations():  # beforehand, since ComfyUI's planner lets no tensor of a block outlive it
+        copies = [torch.full_like(x, torch.nan) for _ in layers]
+
+    def keep(copy: Tensor, _layer: nn.Module, _inputs: Any, output: tuple) -> None:
+        copy.copy_(output[0])
+
+    hooks = [layer.register_forward_hook(partial(keep, copy)) for layer, copy in zip(layers, copies, strict=True)]
     try:
-        return run(), results
+        with decoders.without_its_graphs(layers):
+            return run(), copies
     finally:
         for hook in hooks:
             hook.remove()

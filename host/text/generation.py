@@ -112,9 +112,7 @@ class _Generation:
         return failures.attempt((_NAME, self._model), unless_moved, give_up, warning, is_fatal=lambda _: False)
 
     def _start(self, token: _Token) -> None:
-        if decoders.captures_its_blocks(self._decoder, token.entries):
-            self._obstacle = self._why_not = "ComfyUI has CUDA graphs of its own for this model"
-        elif self._tokens < self._next_try or not are_in_vram(self._linears, token.x.device):
+        if self._tokens < self._next_try or not are_in_vram(self._linears, token.x.device):
             self._why_not = _STREAMED
         else:
             self._model = repr(self._decoder.config), type(token.entries[0]).__name__, token.x.dtype
@@ -124,12 +122,9 @@ class _Generation:
 
     def _check(self, token: _Token, ours: TokenPass, on_host: Callable[[], Any]) -> Any:
         """ComfyUI's result, with which ours is compared."""
+        result, block_results = with_block_results(self._decoder.layers, token.x, on_host)
+        check = functools.partial(ours.check, token.x, token.place, token.rope_row, block_results, result[0])
         with lasting_allocations():
-            result, block_results = with_block_results(self._decoder.layers, on_host)
-
-            def check() -> None:
-                ours.check(token.x, token.place, token.rope_row, block_results, result[0])
-
             self._attempt(token, lambda: device_state(token.x.device).check_once(_NAME, self._variant, check))
         return result
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.allocation import lasting_allocations
 from ...kernels.operands import KeyValueCache, Prologue
 from ...runtime.joined import FixedCall, JoinedCalls
 from ...system.availability import quantizer_ops
@@ -82,7 +83,9 @@ class TokenPass:
         with self._pinned():
             self._move_to(place, rope_row)
             self._x.copy_(x[0])
-            self._calls.run()
+            # ComfyUI's planner expects the same allocations from every token, and the first runs have temporaries.
+            with contextlib.nullcontext() if self.is_replayed else lasting_allocations():
+                self._calls.run()
         return self._x[None].clone()
 
     def check(self, x: Tensor, place: int, rope_row: int, block_results: Sequence[Tensor], result: Tensor) -> None:

@@ -250,6 +250,7 @@ def test_on_comfyuis_fixed_cache_either_side_can_take_the_next_token(passes, mon
         monkeypatch.setattr(llama.comfy_kitchen, "flash_attention_decode", attend)
     monkeypatch.setitem(CONFIGS, "fixed", configured(llama.Qwen3_4BConfig, **SMALL | {"head_dim": 128}, fixed_kv=True))
     parent, run = stock("fixed"), token_pass.TokenPass.run
+    generator_of(parent).model.graph_dynamic_vbar_blocks = True  # its blocks then work on buffers of its own
 
     def lost_at_one_token(self, x, place, rope_row):
         if place == 5:
