@@ -33,8 +33,10 @@ def may_be_automatic(input: str) -> Callable[[_Execute], _Execute]:
             except Exception as error:
                 log.debug("Octavo: %s failed.", node, exc_info=True)
                 why = "memory ran out" if is_out_of_memory(error) else f"it failed ({first_line(error)})"
+                warning = f"this workflow's {input} runs without Octavo, because {why}."
                 with collect_warnings():
-                    warn_once(f"this workflow's {input} runs without Octavo, because {why}.")
+                    warn_once(warning)
+                show_text(node, f"Warning: {warning}")
                 return io.NodeOutput(inputs[input])
             if text := result.ui and result.ui.as_dict().get("text"):
                 show_text(node, "\n".join(text))

@@ -2,18 +2,26 @@
 import { app } from "../../scripts/app.js";
 import { editAsAdvised } from "./editing.js";
 import { allPlaces, trace } from "./flatten.js";
+import { linkInto, nodeOf } from "./graphs.js";
 import { insertInto } from "./insert.js";
 import { toast, warnIfNoGain } from "./notices.js";
 
 const SHARED = "A subgraph is used in several places that need different nodes, so part of that could not be added.";
+
+function isLinked([id, name]) {
+  const node = nodeOf(id);
+  return node?.inputs?.some((input) => input.name === name && linkInto(node, input));
+}
 
 /** For each input with a link: its `hops`, and what it is to get, as text. `isReader` if it needs that. */
 function routesFor(insertions) {
   const wishes = new Map();
   for (const { type, values, source, readers, followers } of insertions) {
     const wish = JSON.stringify({ type, values });
+    // Use Everywhere may give the prompt links that the workflow lacks. The node then goes before its broadcaster.
+    const needy = readers.some(isLinked) ? readers : followers;
     for (const use of [...readers, ...followers]) {
-      wishes.set(String([use, source]), { wish, isReader: readers.includes(use) });
+      wishes.set(String([use, source]), { wish, isReader: needy.includes(use) });
     }
   }
   const routeTo = (place, input) => {

@@ -81,6 +81,7 @@ export async function flatten() {
   const { output: prompt } = await app.graphToPrompt();
   for (const place of allPlaces()) {
     if (!place.isOn || !prompt[place.id]) prompt[place.id] = entryOfSwitchedOff(place);
+    prompt[place.id].class_type ??= place.node.type; // of a node that the server lacks
     for (const input of place.node.inputs ?? []) {
       const { source, value, isOn } = trace(place, input);
       if (source && !(place.isOn && isOn)) prompt[place.id].inputs[input.name] = source;

@@ -21,6 +21,8 @@ def verdict(seconds: float, stock: float) -> tuple[str, str]:
 
 def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
     stock = against or ledger.baseline(run)
+    if not run.is_ours:
+        return "unknown", "Octavo took no part in this run."
     if stock and stock.seconds and run.seconds and run.is_like(stock):
         return verdict(run.seconds, stock.seconds)
     if against:

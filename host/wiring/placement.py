@@ -81,9 +81,14 @@ class _Placer:
                 for later in flow.outlets_of(flow.node(use)):
                     yield from self.insertions(later, loader, seen)
 
+    def _name(self, use: Use) -> str:
+        node = self.flow.node(use)
+        if node.schema.definition is None:
+            return f"{node.title} (missing here)"
+        return f"{node.title}'s stock_model" if use.input == "stock_model" else node.title
+
     def _names(self, uses: list[Use]) -> str:
-        names = (self.flow.node(use).title + ("'s stock_model" if use.input == "stock_model" else "") for use in uses)
-        return ", ".join(dict.fromkeys(names))
+        return ", ".join(dict.fromkeys(map(self._name, uses)))
 
     def words(self, source: Outlet, insertions: list[Insertion]) -> Iterator[str]:
         """What was done for one loader's output. Of a VAE or a text encoder, only what was added is worth saying."""

@@ -45,11 +45,10 @@ def _entry(value: Any, *path: str) -> Any:
     return value
 
 
-def _has_our_nodes(prompt: Prompt, workflow: Any) -> bool:
-    """The workflow also has those that are muted or bypassed."""
+def _has_our_nodes(workflow: Any) -> bool:
+    """Unlike its prompt, a workflow also has those that are muted or bypassed."""
     graphs = [workflow, *(_entry(workflow, "definitions", "subgraphs") or [])]
-    kinds = [_entry(node, "type") for graph in graphs for node in _entry(graph, "nodes") or []]
-    return any(str(kind).startswith(OURS) for kind in [*kinds, *(node.get("class_type") for node in prompt.values())])
+    return any(str(_entry(node, "type")).startswith(OURS) for graph in graphs for node in _entry(graph, "nodes") or [])
 
 
 def _is_wanted(request: dict[str, Any]) -> bool:
@@ -57,8 +56,9 @@ def _is_wanted(request: dict[str, Any]) -> bool:
     wish = _entry(request, "extra_data", KEY, "accelerate")
     if isinstance(wish, bool):
         return wish
-    is_exempt = _entry(request, "extra_data", "extra_pnginfo", "workflow", "extra", KEY, "exempt")
-    return not is_exempt and _is_on(str(request.get("client_id")))
+    workflow = _entry(request, "extra_data", "extra_pnginfo", "workflow")
+    is_exempt = _entry(workflow, "extra", KEY, "exempt")
+    return _is_on(str(request.get("client_id"))) and not is_exempt and not _has_our_nodes(workflow)
 
 
 def _with_nodes(prompt: Prompt, insertions: list[Insertion]) -> Prompt:
@@ -91,9 +91,10 @@ def _metadata(before: Prompt, after: Prompt) -> dict[str, Any]:
 def accelerated(request: dict[str, Any]) -> dict[str, Any]:
     """The body of a POST to /prompt, with our nodes if they are wanted. The one that came is never changed."""
     prompt, metadata = request.get("prompt"), _entry(request, "extra_data", "extra_pnginfo")
-    if not isinstance(prompt, dict) or not _is_wanted(request) or _has_our_nodes(prompt, _entry(metadata, "workflow")):
+    if not isinstance(prompt, dict) or not _is_wanted(request):
         return request
-    if not (insertions := place(prompt).insertions):
+    has_our_nodes = any(str(_entry(node, "class_type")).startswith(OURS) for node in prompt.values())
+    if has_our_nodes or not (insertions := place(prompt).insertions):
         return request
     result, extra = _with_nodes(prompt, insertions), dict(request.get("extra_data") or {})
     if metadata or not _reads_metadata_in_its_own_way(prompt):

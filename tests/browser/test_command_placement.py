@@ -207,9 +207,22 @@ def test_set_and_get_nodes_are_followed(page):
     assert accelerated(page)[1] == ["KSampler"]
 
 
-def test_a_broadcast_model_is_accelerated_before_it_is_sent(page):
+@pytest.mark.parametrize("fills_prompts", [False, True], ids=["only when queued", "in every prompt"])
+def test_a_broadcast_model_is_accelerated_before_it_is_sent(page, fills_prompts):
     build(page, "UNETLoader > Anything Everywhere", "KSampler")
-    assert accelerated(page)[1] == ["Anything Everywhere"]
+    as_use_everywhere_does = """() => {
+      app.graphToPrompt = async () => {
+        const made = await Object.getPrototypeOf(app).graphToPrompt.call(app);
+        const inputsOf = type => Object.values(made.output).find(node => node.class_type === type).inputs;
+        inputsOf("KSampler").model = inputsOf("Anything Everywhere").anything;
+        return made;
+      };
+    }"""
+    try:
+        page.evaluate(as_use_everywhere_does if fills_prompts else "0")
+        assert accelerated(page)[1] == ["Anything Everywhere", "KSampler"][: 1 + fills_prompts]
+    finally:
+        page.evaluate("delete app.graphToPrompt")
 
 
 def test_a_sampler_that_was_led_past_octavo_stays_as_it_is(page):

@@ -136,7 +136,7 @@ def test_an_error_while_sampling_is_on_the_users_sampler(page):
 @pytest.mark.parametrize("how", ["AccelerateWorkflow", "ToggleEveryWorkflow"])
 def test_a_run_with_nothing_to_compare_offers_the_comparison_which_shows_both_times_and_pictures(page, how):
     open_stock_workflow(page, steps=2)
-    set_widget(page, "ImageScaleBy", "scale_by", len(how) // 3)  # so that no other test has timed it
+    set_widget(page, "ImageScaleBy", "scale_by", len(how) / 10)  # so that no other test has timed it
     command(page, how, "")
     assert "gain is not known" in card_after_run(page)
     before = api_format(page)
@@ -158,3 +158,15 @@ def test_a_comparison_can_be_cancelled_and_says_why_it_cannot_start(page):
     page.locator(".octavo-card").get_by_role("button", name="Cancel").click()
     page.evaluate("comparing")
     assert not page.locator(".octavo-card").count() and not shared_server().json("/queue")["queue_pending"]
+
+
+def test_with_several_users_each_browser_has_its_own_users_setting(page, tmp_path):
+    with serve(tmp_path, ["--multi-user"]) as server:
+        user = server.json("/users", {"username": "ada"})
+        with page_in(page.context.browser, server, user) as own:
+            open_stock_workflow(own, steps=1)
+            command(own, "ToggleEveryWorkflow", "is on")
+            assert "with Octavo" in card_after_run(own)
+            prompt_id = server.queue(api_format(own))  # from the API, which is nobody's
+        server.wait(prompt_id)
+        assert not ours(server.json(f"/history/{prompt_id}")[prompt_id]["prompt"][2])

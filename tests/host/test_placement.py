@@ -1,6 +1,7 @@
 """Where Octavo's nodes go in a prompt, how they are set, and what the user is told."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import nodes as comfy_nodes
 
 from comfyui_octavo.host.wiring.placement import place
 from comfyui_octavo.host.wiring.removal import removal, stock_prompt
-from comfyui_octavo.host.wiring.setting import accelerated
+from comfyui_octavo.host.wiring.setting import SETTING, accelerated, note_user
 
 ACCELERATE, VAE, ENCODER = "OctavoAccelerate", "OctavoAccelerateVAE", "OctavoAccelerateCLIP"
 INT8 = {"precision": "int8"}
@@ -82,8 +83,8 @@ def test_a_model_that_also_goes_elsewhere_is_accelerated_only_for_its_sampler(sh
 
 
 def test_a_node_that_the_server_lacks_keeps_the_loaders_model():
-    prompt = chained("UNETLoader > KSampler") | {"9": {"inputs": {"model": ["UNETLoader", 0]}}}
-    assert placed(prompt) == {"UNETLoader": ["KSampler"]}
+    prompt = chained("UNETLoader > KSampler") | {"9": {"class_type": "New", "inputs": {"model": ["UNETLoader", 0]}}}
+    assert placed(prompt) == {"UNETLoader": ["KSampler"]} and "New (missing here) as before" in said(prompt)
 
 
 def test_a_model_that_cannot_be_split_is_left_alone():
@@ -205,9 +206,14 @@ def test_the_setting_adds_every_kind_of_node_leaves_the_request_alone_and_can_be
         {"nodes": [], "definitions": {"subgraphs": [{"nodes": [{"type": VAE, "mode": 2}]}]}},
     ],
 )
-def test_the_setting_respects_our_nodes_even_if_they_are_switched_off(workflow):
-    request = request_for(whole_workflow(), extra_pnginfo={"workflow": workflow})
-    assert accelerated(request) is request
+def test_the_setting_respects_our_nodes_even_if_they_are_switched_off(workflow, folders):
+    (folders / "comfy.settings.json").write_text(json.dumps({SETTING: True}), encoding="utf-8")
+    note_user("a page", folders)
+    plain = {"client_id": "a page", "prompt": whole_workflow()}
+    request = plain | {"extra_data": {"extra_pnginfo": {"workflow": workflow}}}
+    assert accelerated(plain) is not plain and accelerated(request) is request
+    asking = request_for(whole_workflow(), extra_pnginfo={"workflow": workflow})  # as Compare with ComfyUI does
+    assert accelerated(asking) is not asking
 
 
 def test_a_ring_of_links_is_no_trap():

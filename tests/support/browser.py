@@ -21,10 +21,12 @@ _SETTINGS = {
 
 
 @contextmanager
-def page_in(browser, server):
-    """A page that has finished loading ComfyUI, and can reach nothing but `server`."""
-    server.read("/settings", _SETTINGS)
+def page_in(browser, server, user=None):
+    """A page that has finished loading ComfyUI, and can reach nothing but `server`. `user` is for --multi-user."""
     with browser.new_page(viewport={"width": 1600, "height": 900}) as page:
+        page.request.post(f"{server.url}/settings", data=_SETTINGS, headers={"Comfy-User": user or "default"})
+        if user:
+            page.add_init_script(f"localStorage['Comfy.userId'] = {json.dumps(user)}")
         page.set_default_timeout(180_000)
         page.route(lambda url: not url.startswith(server.url + "/"), lambda route: route.abort())
         page.goto(server.url)

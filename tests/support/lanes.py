@@ -31,6 +31,7 @@ IN_THE_DEFAULT_LANE = {
     "browser/test_setting.py": {
         "test_a_stock_workflow_runs_accelerated_shows_the_seconds_and_keeps_no_trace": ["canvas nodes"],
         "test_its_png_opens_and_runs_on_a_server_without_octavo": [],
+        "test_with_several_users_each_browser_has_its_own_users_setting": [],
         "test_an_error_while_sampling_is_on_the_users_sampler": [],
         "test_a_run_with_nothing_to_compare_offers_the_comparison_which_shows_both_times_and_pictures": [
             "ToggleEveryWorkflow"

@@ -5,12 +5,12 @@ ADDED = {ACCELERATE: "model", "OctavoAccelerateCLIP": "clip", "OctavoAccelerateV
 
 
 def ours(prompt):
-    return sorted(node["class_type"] for node in prompt.values() if node["class_type"].startswith("Octavo"))
+    return sorted(node["class_type"] for node in prompt.values() if node.get("class_type", "").startswith("Octavo"))
 
 
 def settings(prompt):
     """Each Accelerate's precision and attention."""
-    inputs = [node["inputs"] for node in prompt.values() if node["class_type"] == ACCELERATE]
+    inputs = [node["inputs"] for node in prompt.values() if node.get("class_type") == ACCELERATE]
     return [(each["precision"], each["attention"]) for each in inputs]
 
 
