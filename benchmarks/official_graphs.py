@@ -72,15 +72,14 @@ def wan22(run: Run) -> Prompt:
     """With the template's switch for the four-step LoRAs on."""
     node = _Builder()
     clip, half = node.clip("wan"), 1 if run.is_short else 2
-    inputs = {"positive": run.text, "negative": "blurred, static, overexposed"}
-    inputs = {name: node("CLIPTextEncode", clip=clip, text=text) for name, text in inputs.items()}
+    texts = {"positive": run.text, "negative": "blurred, static, overexposed"}
+    inputs = {name: node("CLIPTextEncode", clip=clip, text=text) for name, text in texts.items()}
     schedule = {"steps": 2 * half, "cfg": 1, "sampler_name": "euler", "scheduler": "simple", "noise_seed": run.seed}
     latent = node("EmptyHunyuanLatentVideo", batch_size=1, **_VIDEO)
     for name, start, noise in (("model", 0, "enable"), ("second_model", half, "disable")):
         lora = {"lora_name": f"{name}_lora.safetensors", "strength_model": 1}
         model = node("ModelSamplingSD3", model=node("LoraLoaderModelOnly", model=node.model(name), **lora), shift=5)
-        span = {"start_at_step": start, "end_at_step": start + half}
-        span |= {"add_noise": noise, "return_with_leftover_noise": noise}
+        span = dict(start_at_step=start, end_at_step=start + half, add_noise=noise, return_with_leftover_noise=noise)
         latent = node("KSamplerAdvanced", model=model, latent_image=latent, **inputs, **schedule, **span)
     video = node("CreateVideo", images=node.decoded(latent), fps=16)
     node("SaveVideo", video=video, filename_prefix="video", format="auto", codec="auto")

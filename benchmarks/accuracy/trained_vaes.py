@@ -7,6 +7,7 @@ It needs `pip install scikit-image`, and downloads 670 MB from Hugging Face. On 
 
 import argparse
 from collections.abc import Iterator
+from typing import Any
 from importlib.resources import files
 from typing import Any
 
@@ -50,7 +51,7 @@ def photo(name: str, side: int) -> Tensor:
 def rows(repository: str, args: argparse.Namespace) -> Iterator[str]:
     path = hf_hub_download(repository, "diffusion_pytorch_model.safetensors")
     exact, parent = (comfy.sd.VAE(load_file(path), dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
-    vaes = {name: parent if name == "ComfyUI" else accelerate_vae(parent, name) for name in args.only}
+    vaes: dict[str, Any] = {name: parent if name == "ComfyUI" else accelerate_vae(parent, name) for name in args.only}
     for name in args.photos:
         torch.manual_seed(0)
         latent = exact.encode(photo(name, args.side))
