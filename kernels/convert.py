@@ -57,6 +57,13 @@ def decode(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def from_e4m3(byte: tl.tensor) -> tl.tensor:
+    """An e4m3 byte, sign-extended to int32, as float32."""
+    # Shift its bits into float32's fields. The exponent bias there is 120 larger, so then multiply by 2**120.
+    return ((byte << 20) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+
+
+@triton.jit
 def from_e2m1(word: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
     """The 4-bit float that starts at bit BIT of an int32, as float16."""
     # Shift its bits into float16's fields. The exponent bias there is 14 larger, so then multiply by 2**14.

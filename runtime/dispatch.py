@@ -31,7 +31,7 @@ T = TypeVar("T")
 FEW_ROWS = 16
 """Up to here reading the weight is all the cost, so quantizing the activations would lose accuracy for nothing."""
 
-GEMV_ROWS = 8
+GEMV_ROWS = 4
 """The GEMV multiplies each row by itself. For more, tensor cores are quicker."""
 
 _PROMPT_ROWS, _LARGE_WEIGHT = 128, 1 << 23

@@ -1,4 +1,4 @@
-"""One thread's share of the GEMV, for each layout: a run of weights, decoded and multiplied by its activations.
+"""One thread's share of the GEMV, for each layout: a run of weights, loaded, decoded and multiplied.
 
 Tensors are [rows of the weight, threads]. Floats of 8 and 16 bits are multiplied in float32. Every other layout is
 decoded to words of four signed bytes, which go into an integer dot product without ever being converted.
@@ -7,16 +7,10 @@ decoded to words of four signed bytes, which go into an integer dot product with
 import triton
 import triton.language as tl
 
-from ..convert import from_e8m0, swizzled
-from ..unpack.gguf_runs import run_codes, step_and_offset
-from ..unpack.narrow import four_values, rounded_value
-from ..unpack.words import byte_at, half_at, load_integer, load_words, look_up, permute, table_words
-
-TABLE_BYTES = 256 * 16
-"""Of `fill_table`."""
-
-NATURAL, NVFP4_ORDER, SIX_BIT_ORDER = 0x76543210, 0x67452301, 0x76325410
-"""Which of eight columns each of eight decoded bytes is, from the last digit on."""
+from ..convert import from_e4m3, from_e8m0, swizzled
+from ..unpack import gguf_runs
+from ..unpack.words import byte_at, half_at, load_integer, load_words, look_up, realigned, table_words
+from .narrow import eight_values
 
 # Twice each 4-bit float, plus 12: small whole numbers.
 _E2M1_ZERO = tl.constexpr(12)
@@ -30,36 +24,79 @@ _E4M3_TO_HALVES = tl.constexpr(
 )
 
 
-def _six_bit_pair(column: int) -> str:
-    """PTX for the w6a8 values of columns `column` and `column + 4`, in the low bytes of two float16s.
-
-    A code goes into the mantissa of 1024, an odd column's four bits higher. The product of its level and an e4m3 scale
-    is exact. That is clamped to 127, and adding 1536 rounds it to a whole number.
-    """
-    pair, nibbles, bit = f"pair{column}", "$2" if column < 2 else "later", column % 2 * 4
-    factor, offset = ("0x2C002C00", "0xD600D600") if bit else ("0x3C003C00", "0xE420E420")  # 1/16, -96; 1, -1056
-    return f"""
-        lop3.b32 {pair}, {nibbles}, {0x000F000F << bit}, 0x64006400, 0xEA;
-        shl.b32 a, $3, {4 + bit - 2 * column}; lop3.b32 {pair}, a, {0x00300030 << bit}, {pair}, 0xEA;
-        mov.b32 a, {factor}; mov.b32 b, {offset}; fma.rn.f16x2 {pair}, {pair}, a, b;
-        mul.rn.f16x2 {pair}, {pair}, scale;
-        mov.b32 a, 0x57F057F0; min.xorsign.abs.f16x2 {pair}, {pair}, a;
-        mov.b32 a, 0x66006600; add.rn.f16x2 {pair}, {pair}, a;
-    """
-
-
-# Two words in SIX_BIT_ORDER, from eight nibbles ($2), their top bits in bytes 0 and 2 ($3), and their scale ($4).
-_SIX_BITS = tl.constexpr(
-    "{ .reg .b32 pair<4>, a, b, later, scale; cvt.rn.f16x2.f32 scale, $4, $4; shr.b32 later, $2, 8;"
-    + "".join(map(_six_bit_pair, range(4)))
-    + "prmt.b32 $0, pair0, pair1, 0x6240; prmt.b32 $1, pair2, pair3, 0x6240; }"
-)
+@triton.jit
+def _rows(codes: tl.tensor, first: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Where the rows from `first` on start: pointers that are aligned to 4 bytes, and offsets of 0 or 2."""
+    start, among = first.to(tl.int64) * S.row_bytes, tl.arange(0, S.tile.rows)[:, None] * S.row_bytes
+    if S.row_bytes % 4:
+        return codes + ((start + among) & -4), ((start + among) & 2).to(tl.int32)
+    else:
+        return codes + start + among, 0
 
 
 @triton.jit
-def _e4m3(byte: tl.tensor) -> tl.tensor:
-    """A sign-extended e4m3 byte as float32. Its fields are shifted into place; the exponent's bias is 120 larger."""
-    return ((byte << 20) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+def _gguf_parts(codes: tl.tensor, first: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Where each `S.block` values of a run are, as `gguf_runs` takes it."""
+    starts, skew = _rows(codes, first, S)
+    block, start = skew + column // S.kind.values * S.kind.nbytes, column % S.kind.values
+    if S.is_spread:
+        start = start // 128 * 128 + start % 128 // 4
+    parts: tl.tuple = ()
+    for i in tl.static_range(S.tile.run // S.block):
+        parts = parts + ((starts, block, start + 32 * i),)
+    return parts
+
+
+@triton.jit
+def _load_scales(block_scales: tl.tensor, first: tl.tensor, column: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """The bits of a run's block scales: one for each `S.shared` columns, or two bytes together."""
+    among = tl.arange(0, S.tile.rows)[:, None]
+    loaded: tl.tuple = ()
+    if S.layout == "mx":
+        loaded = (load_integer(block_scales + swizzled(first + among, column // 32, S.width), tl.int8, S.has_ptx),)
+    elif block_scales is not None:
+        row = block_scales + first.to(tl.int64) * (S.width // S.scale_group) + among * (S.width // S.scale_group)
+        TYPE: tl.constexpr = tl.int32 if S.float_scales else tl.uint16 if S.paired_scales else tl.int8
+        for i in tl.static_range(0, S.tile.run, S.tile.run if S.paired_scales else S.shared):
+            loaded = loaded + (load_integer(row + (column + i) // S.scale_group, TYPE, S.has_ptx),)
+    return loaded
+
+
+@triton.jit
+def _scale(loaded: tl.tuple, COLUMN: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The float32 or the sign-extended e4m3 byte that scales one column of a run."""
+    if S.paired_scales:
+        return byte_at(loaded[0], COLUMN // S.shared)
+    elif S.float_scales:
+        return loaded[COLUMN // S.shared].to(tl.float32, bitcast=True)
+    else:
+        return loaded[COLUMN // S.shared]
+
+
+@triton.jit
+def load_run(
+    codes: tl.tensor, block_scales: tl.tensor, first: tl.tensor, column: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Start all the loads of the runs at `column` of the rows from `first` on. Returns tuples of words."""
+    if S.kind is not None:
+        parts = _gguf_parts(codes, first, column, S)
+        loaded: tl.tuple = ()
+        for i in tl.static_range(len(parts)):  # a part leaves out the bytes that an earlier one has
+            low, high, floats, scales = gguf_runs.load_run(parts[i], S.block, S.kind, S.has_ptx)
+            own = (low if 32 * i < S.kind.codes.low.run else (), scales)
+            loaded = loaded + (own + (high, floats) if i == 0 else own,)
+        return loaded
+    else:
+        starts, _ = _rows(codes, first, S)
+        BITS: tl.constexpr = 4 if S.layout == "w6a8" else S.bits
+        words = load_words(starts, column // 8 * BITS, S.tile.run * BITS // 32, S.row_bytes, S.has_ptx)
+        top: tl.tuple = ()
+        if S.layout == "w6a8" and S.tile.run == 8:
+            top = (load_integer(starts + S.width // 2 + column // 4, tl.uint16, S.has_ptx),)
+        elif S.layout == "w6a8":
+            place = S.width // 2 + column // 4
+            top = load_words(starts, place, S.tile.run // 16, S.row_bytes | S.width // 2, S.has_ptx)
+        return words, top, _load_scales(block_scales, first, column, S)
 
 
 @triton.jit
@@ -81,29 +118,26 @@ def _floats(word: tl.tensor, S: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _float_product(weight: tl.tuple, column: tl.tensor, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    starts, _, rows, block_scales, _, _, _ = weight
-    EACH: tl.constexpr = 2 if S.codes == "bfloat16" or S.codes == "float16" else 4
-    WORDS: tl.constexpr = S.tile.run // EACH
-    words = load_words(starts, column * (4 // EACH), WORDS, S.row_bytes | 4 * WORDS, S.has_ptx)
+def _float_product(loaded: tl.tuple, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    words, _, scales = loaded
     total = tl.zeros(words[0].shape, tl.float32)
-    for i in tl.static_range(WORDS):
+    for i in tl.static_range(len(words)):
         values = _floats(words[i], S)
-        for j in tl.static_range(EACH):
-            total = tl.fma(values[j], x[EACH * i + j], total)
+        for j in tl.static_range(len(values)):
+            total = tl.fma(values[j], x[len(values) * i + j], total)
     if S.codes == "e4m3" and not S.native_e4m3:
         total *= 256.0
     if S.layout == "mx":
-        total *= from_e8m0(load_integer(block_scales + swizzled(rows, column // 32, S.width), tl.uint8, S.has_ptx))
+        total *= from_e8m0(scales[0] & 255)
     return total
 
 
 @triton.jit
-def _dot(words: tl.tuple, pairs: tl.tuple, total: tl.tensor, START: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """Add to `total` the products of one block's signed bytes and their mantissas, from value START of the run on."""
+def _dot(words: tl.tuple, pairs: tl.tuple, total: tl.tensor, BLOCK: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Add to `total` the products of some signed bytes and the mantissas of block BLOCK of the run."""
     for i in tl.static_range(S.block // 4):
-        front, back = pairs[START // 2 + 2 * i], pairs[START // 2 + 2 * i + 1]
-        word = words[START // 4 + i]
+        front, back = pairs[BLOCK * S.block // 2 + 2 * i], pairs[BLOCK * S.block // 2 + 2 * i + 1]
+        word = words[i]
         if S.has_ptx:
             total = tl.inline_asm_elementwise(_DOT_FOUR, "=r,r,r,r,r", [front, back, word, total], tl.int32, True, 1)
         else:
@@ -113,110 +147,65 @@ def _dot(words: tl.tuple, pairs: tl.tuple, total: tl.tensor, START: tl.constexpr
 
 
 @triton.jit
-def _block_scales(weight: tl.tuple, column: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """For each eight columns of a run, their block's float32 or sign-extended e4m3 byte. Equal loads are merged."""
-    _, _, rows, block_scales, _, _, _ = weight
-    GROUP: tl.constexpr = S.width // S.scales_in_row
-    SHARED: tl.constexpr = (GROUP | S.tile.run) & -(GROUP | S.tile.run)  # columns that are sure to be in one block
-    row = block_scales + rows.to(tl.int64) * S.scales_in_row
-    scales: tl.tuple = ()
-    for i in tl.static_range(0, S.tile.run, 8):
-        if block_scales.dtype.element_ty == tl.float32:
-            place = row + (column + i // SHARED * SHARED) // GROUP
-            scale = load_integer(place, tl.int32, S.has_ptx).to(tl.float32, bitcast=True)
-        elif S.tile.run == 2 * GROUP:
-            scale = byte_at(load_integer(row + column // GROUP, tl.uint16, S.has_ptx), i // GROUP)
-        else:
-            scale = load_integer(row + (column + i // SHARED * SHARED) // GROUP, tl.int8, S.has_ptx)
-        scales = scales + (scale,)
-    return scales
-
-
-@triton.jit
-def fill_table(table: tl.tensor, codebook: tl.tensor) -> None:
-    """Store w4a8's sixteen int8 values for each e4m3 scale, in the order of the scales as signed bytes."""
-    entries = tl.arange(0, 256 * 16)
-    tl.store(table + entries, rounded_value(tl.load(codebook + entries % 16), _e4m3(entries // 16 - 128)))
-
-
-@triton.jit
-def _narrow_words(weight: tl.tuple, column: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """The int8 values of a run of w4a8 or w6a8."""
-    starts, _, _, _, codebook, table, _ = weight
-    WORDS: tl.constexpr = S.tile.run // 8
-    scales = _block_scales(weight, column, S)
-    nibbles = load_words(starts, column // 2, WORDS, S.row_bytes | 4 * WORDS, S.has_ptx)
-    if S.layout == "w6a8":
-        PLANE: tl.constexpr = S.width // 2
-        top = load_words(starts, PLANE + column // 4, WORDS // 2, S.row_bytes | PLANE | 2 * WORDS, S.has_ptx)
-    words: tl.tuple = ()
-    for i in tl.static_range(WORDS):
-        scale = scales[i] if scales[i].dtype == tl.float32 else _e4m3(scales[i])
-        if table is not None:
-            levels = load_words(table + 128 * 16, scales[i] * 16, 4, 16, S.has_ptx)
-            words = words + look_up(nibbles[i], levels, False, S.has_ptx)
-        elif S.quick_six_bits:
-            spread = permute(top[i // 2], 0, 0x4140 + i % 2 * 0x0202)
-            arguments = [nibbles[i], spread, scale]
-            front, back = tl.inline_asm_elementwise(_SIX_BITS, "=r,=r,r,r,f", arguments, (tl.int32, tl.int32), True, 1)
-            words = words + (front, back)
-        else:
-            top_bits = top[i // 2] >> (i % 2 * 16) if S.layout == "w6a8" else nibbles[i]
-            for first in tl.static_range(0, 8, 4):
-                words = words + (four_values(nibbles[i], top_bits, scale, codebook, first).to(tl.int32),)
-    return words
-
-
-@triton.jit
-def _gguf_product(weight: tl.tuple, column: tl.tensor, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    starts, skew, _, _, _, _, zero = weight
+def _gguf_product(loaded: tl.tuple, parts: tl.tuple, zero: tl.tensor, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
     pairs, sums, _ = x
-    block, first = skew + column // S.kind.values * S.kind.nbytes, column % S.kind.values
-    words = run_codes((starts, block, first), zero, S.tile.run, S.kind, S.has_ptx)
-    total = tl.zeros(words[0].shape, tl.float32)
-    for i in tl.static_range(S.tile.run // S.block):
-        step, offset = step_and_offset((starts, block, first + i * S.block), S.kind, S.has_ptx)
-        total += _dot(words, pairs, sums[i] * -S.kind.codes.zero, i * S.block, S).to(tl.float32) * step
+    total = tl.zeros((S.tile.rows, zero.shape[1]), tl.float32)
+    for i in tl.static_range(len(parts)):
+        low, scales = loaded[32 * i % max(32, S.kind.codes.low.run) // 32][0], loaded[i][1]
+        part = (low, loaded[0][2], loaded[0][3], scales)
+        if S.kind.uses_levels:  # the run is a whole sub-block, which is looked up in the order of its nibbles
+            nibbles = realigned(low, parts[i][1] + S.kind.codes.low.offset, 4)
+            words = ()
+            for j in tl.static_range(4):
+                words = words + look_up(nibbles[j], gguf_runs.iq4_levels(zero), False, S.has_ptx)
+        else:
+            words = gguf_runs.run_codes(part, parts[i], S.block, S.kind)
+        step, offset = gguf_runs.step_and_offset(part, parts[i], S.kind)
+        total += _dot(words, pairs, sums[i] * -S.kind.codes.zero, i, S).to(tl.float32) * step
         if S.kind.minimum_offset is not None:
             total += sums[i].to(tl.float32) * offset
     return total
 
 
 @triton.jit
-def _nvfp4_product(weight: tl.tuple, column: tl.tensor, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
+def _nvfp4_product(loaded: tl.tuple, zero: tl.tensor, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """Twice the product."""
-    starts, _, _, _, _, _, zero = weight
+    nibbles, _, scales = loaded
     pairs, sums, _ = x
-    scales = _block_scales(weight, column, S)
-    WORDS: tl.constexpr = S.tile.run // 8
-    nibbles = load_words(starts, column // 2, WORDS, S.row_bytes | 4 * WORDS, S.has_ptx)
-    words: tl.tuple = ()
-    for i in tl.static_range(WORDS):
-        words = words + look_up(nibbles[i], (zero + _E2M1_0, _E2M1_1, zero + _E2M1_2, _E2M1_3), True, S.has_ptx)
-    total = tl.zeros(words[0].shape, tl.float32)
+    total = tl.zeros(nibbles[0].shape, tl.float32)
     for i in tl.static_range(S.tile.run // S.block):
-        scale = _e4m3(scales[i * S.block // 8])
-        total += _dot(words, pairs, sums[i] * -_E2M1_ZERO, i * S.block, S).to(tl.float32) * scale
+        words = ()
+        for j in tl.static_range(i * S.block // 8, (i + 1) * S.block // 8):
+            words = words + look_up(nibbles[j], (zero + _E2M1_0, _E2M1_1, zero + _E2M1_2, _E2M1_3), True, S.has_ptx)
+        scale = from_e4m3(_scale(scales, i * S.block, S))
+        total += _dot(words, pairs, sums[i] * -_E2M1_ZERO, i, S).to(tl.float32) * scale
     return total
 
 
 @triton.jit
-def run_product(weight: tl.tuple, column: tl.tensor, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
-    """The product of the runs that start at `column`, without the scale of the tensor or the row.
+def _narrow_words(loaded: tl.tuple, levels: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    nibbles, top, scales = loaded
+    words: tl.tuple = ()
+    for i in tl.static_range(len(nibbles)):
+        top_bits = top[i // 2] if S.layout == "w6a8" else nibbles[i]  # unused with 4 bits
+        words = words + eight_values(nibbles[i], top_bits, i % 2, _scale(scales, 8 * i, S), levels, S)
+    return words
 
-    weight: the rows' addresses, as aligned pointers and offsets of 0 or 2 bytes; their numbers; the blocks' scales;
-        for w4a8, the codebook and perhaps a table from `fill_table`; and a zero that the compiler does not know.
-    x: the run in float32 if `S.is_float`, and otherwise from `to_block_float`.
+
+@triton.jit
+def run_product(loaded: tl.tuple, place: tl.tuple, lookups: tl.tuple, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The product of what `load_run` gave and its activations, without the scale of the tensor or the row.
+
+    place: the codes, first row and column that `load_run` was given.
+    lookups: w4a8's levels, and a zero that the compiler does not know, which keeps a constant in a register.
     """
+    levels, zero = lookups
     if S.is_float:
-        return _float_product(weight, column, x, S)
+        return _float_product(loaded, x, S)
     elif S.kind is not None:
-        return _gguf_product(weight, column, x, S) * x[2]
+        return _gguf_product(loaded, _gguf_parts(place[0], place[1], place[2], S), zero, x, S) * x[2]
     elif S.layout == "nvfp4":
-        return _nvfp4_product(weight, column, x, S) * (x[2] * 0.5)
+        return _nvfp4_product(loaded, zero, x, S) * (x[2] * 0.5)
     else:
-        if S.layout == "plain":
-            words = load_words(weight[0], column, S.tile.run // 4, S.row_bytes | S.tile.run, S.has_ptx)
-        else:
-            words = _narrow_words(weight, column, S)
-        return _dot(words, x[0], tl.zeros_like(column), 0, S).to(tl.float32) * x[2]
+        words = loaded[0] if S.layout == "plain" else _narrow_words(loaded, levels, S)
+        return _dot(words, x[0], tl.zeros_like(zero), 0, S).to(tl.float32) * x[2]

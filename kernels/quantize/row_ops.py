@@ -22,6 +22,13 @@ class Instruction(NamedTuple):
     next: Any
 
 
+class Stripes(NamedTuple):
+    """Each `chunks` chunks of a row interleave, `width` columns at a time."""
+
+    chunks: int
+    width: int
+
+
 class Program(NamedTuple):
     """A prologue split at its norm. Without a norm, all the instructions are in `after`."""
 
@@ -73,13 +80,31 @@ def compile_ops(ops: Sequence[RowOp], shape: Sequence[int]) -> tuple[Program, li
 
 
 @triton.jit
-def load_chunk(row: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """CHUNK values as float32, with zeros past the end of the row."""
-    columns = START + tl.arange(0, CHUNK)
-    if START + CHUNK <= WIDTH:
-        return tl.load(row + columns).to(tl.float32)
+def _columns(START: tl.constexpr, CHUNK: tl.constexpr, STRIPES: tl.constexpr) -> tl.tensor:
+    """Of the chunk that begins at column START."""
+    places = tl.arange(0, CHUNK)
+    if STRIPES is not None:
+        places = places // STRIPES.width * (STRIPES.width * STRIPES.chunks) + places % STRIPES.width
+    return START + places
+
+
+@triton.jit
+def _is_inside(START: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, STRIPES: tl.constexpr) -> tl.tensor:
+    """For each column of a chunk. If all are, it is a constant, which costs nothing."""
+    REACH: tl.constexpr = CHUNK if STRIPES is None else (CHUNK - STRIPES.width) * STRIPES.chunks + STRIPES.width
+    if START + REACH <= WIDTH:
+        return tl.full((CHUNK,), True, tl.int1)
     else:
-        return tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
+        return _columns(START, CHUNK, STRIPES) < WIDTH
+
+
+@triton.jit
+def load_chunk(
+    row: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr, STRIPES: tl.constexpr = None
+) -> tl.tensor:
+    """CHUNK values as float32, with zeros past the end of the row."""
+    columns = _columns(START, CHUNK, STRIPES)
+    return tl.load(row + columns, _is_inside(START, WIDTH, CHUNK, STRIPES), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -99,9 +124,12 @@ def normalise(chunks: tl.tuple, S: tl.constexpr) -> tl.tuple:
         for i in tl.static_range(1, len(chunks)):
             total += chunks[i]
         mean = tl.sum(total) * (1.0 / S.width)
+        TOGETHER: tl.constexpr = 1 if S.stripes is None else S.stripes.chunks
+        STRIPE: tl.constexpr = 0 if S.stripes is None else S.stripes.width
         centred: tl.tuple = ()
         for i in tl.static_range(len(chunks)):
-            centred = centred + (tl.where(i * S.chunk + tl.arange(0, S.chunk) < S.width, chunks[i] - mean, 0.0),)
+            inside = _is_inside(i // TOGETHER * TOGETHER * S.chunk + i % TOGETHER * STRIPE, S.width, S.chunk, S.stripes)
+            centred = centred + (tl.where(inside, chunks[i] - mean, 0.0),)
         chunks = centred
     factor = inverse_rms(chunks, S)
     scaled: tl.tuple = ()
@@ -164,9 +192,9 @@ def _run(
         if OP.stride:
             row += (tl.program_id(0) // periods[OP.slot]).to(tl.int64) * OP.stride
         if OP.repeat == 1:
-            other = load_chunk(row, START, S.width, S.chunk)
+            other = load_chunk(row, START, S.width, S.chunk, S.stripes)
         else:
-            columns = START + tl.arange(0, S.chunk)
+            columns = _columns(START, S.chunk, S.stripes)
             other = tl.load(row + columns // OP.repeat, columns < S.width, 0.0).to(tl.float32)
         if OP.through is not None:
             other = _run(other, operands, periods, START, OP.through, S)
@@ -182,6 +210,4 @@ def apply_ops(
 ) -> tl.tensor:
     """Apply OP and the instructions after it to the row's chunk that begins at column START. Padding stays zero."""
     y = _run(x, operands, periods, START, OP, S)
-    if START + S.chunk > S.width:
-        y = tl.where(START + tl.arange(0, S.chunk) < S.width, y, 0.0)
-    return y
+    return tl.where(_is_inside(START, S.width, S.chunk, S.stripes), y, 0.0)

@@ -37,6 +37,7 @@ class Spec:
     native_e4m3: bool
     native_tanh: bool
     rounding_is_free: bool  # the rotation's input may be held in x's own 16-bit dtype
+    stripes: None = None  # a chunk's columns are consecutive
 
 
 @triton.jit

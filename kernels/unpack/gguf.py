@@ -17,12 +17,12 @@ from ..gguf_types import BLOCK_TYPES, BlockType
 from ..launch import launch
 from ..quantize.rotate import rotate
 from ..reference import torch_ops
-from .gguf_runs import run_codes, step_and_offset
+from .gguf_runs import iq4_levels, load_run, run_codes, step_and_offset
 from .row import WIDEST, store_as_int8, store_chunk, warps_for
+from .words import table_entry
 
 _LANES = 8
 LANES = tl.constexpr(_LANES)
-_SIGN_BITS = tl.constexpr(0x80808080 - 2**32)
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,17 @@ def _chunk(row: tl.tuple, START: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     index = (lead + columns).to(tl.uint32)
     at = (base, skew + (index // S.kind.values * S.kind.nbytes).to(tl.int32), (index % S.kind.values).to(tl.int32))
     # Without PTX: it is from these loads that Triton learns the layout in which the lanes are joined.
-    step, offset = step_and_offset(at, S.kind, False)
-    words = run_codes(at, 0, LANES.value, S.kind, False)
+    loaded = load_run(at, LANES.value, S.kind, False)
+    step, offset = step_and_offset(loaded, at, S.kind)
+    words = run_codes(loaded, at, LANES.value, S.kind)
     BIAS: tl.constexpr = 128 if S.kind.uses_levels or S.kind.codes.low.bits == 8 else 0  # makes a code unsigned
     lanes: tl.tuple = ()
     for lane in tl.static_range(LANES):
         # Build the float 2**23 + BIAS + code from bits: the conversion instruction is 8 times slower.
-        word = words[lane // 4] ^ _SIGN_BITS if BIAS else words[lane // 4]
-        bits = ((word >> (lane % 4 * 8)) & 255) | 0x4B000000
+        code = (words[lane // 4] >> (lane % 4 * 8)) & 255
+        if S.kind.uses_levels:
+            code = table_entry(code, iq4_levels(0))
+        bits = code ^ (0x4B000000 + BIAS)
         value = (bits.to(tl.float32, bitcast=True) - (2.0**23 + BIAS + S.kind.codes.zero)) * step
         if S.kind.minimum_offset is not None:
             value += offset

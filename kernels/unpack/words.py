@@ -8,40 +8,28 @@ import triton
 import triton.language as tl
 
 _FUNNEL_SHIFT = tl.constexpr("shf.r.wrap.b32 $0, $1, $2, $3;")
+_LOAD_TWO = tl.constexpr("ld.global.v2.b32 {$0, $1}, [$2];")
+_LOAD_FOUR = tl.constexpr("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];")
 
 
 @triton.jit
 def load_integer(place: tl.tensor, TYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """The int8, uint8, uint16 or int32 at each of some pointers, as an int32."""
-    if not PTX:
-        return tl.load(place.to(tl.pointer_type(TYPE))).to(tl.int32)
+    """The int8, uint16 or int32 at each of some pointers, as an int32."""
+    if PTX:
+        BITS: tl.constexpr = TYPE.primitive_bitwidth
+        TEXT: tl.constexpr = "ld.global." + ("s8" if BITS == 8 else "u16" if BITS == 16 else "b32") + " $0, [$1];"
+        return tl.inline_asm_elementwise(TEXT, "=r,l", [place.to(tl.int64)], tl.int32, True, 1)
     else:
-        NAME: tl.constexpr = (
-            "s8" if tl.int8 == TYPE else "u8" if tl.uint8 == TYPE else "u16" if tl.uint16 == TYPE else "b32"
-        )
-        return tl.inline_asm_elementwise(
-            "ld.global." + NAME + " $0, [$1];", "=r,l", [place.to(tl.int64)], tl.int32, True, 1
-        )
+        return tl.load(place.to(tl.pointer_type(TYPE))).to(tl.int32)
 
 
 @triton.jit
-def _load_vector(place: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    address = [place.to(tl.int64)]
-    if COUNT == 4:
-        a, b, c, d = tl.inline_asm_elementwise(
-            "ld.global.v4.b32 {$0, $1, $2, $3}, [$4];",
-            "=r,=r,=r,=r,l",
-            address,
-            (tl.int32, tl.int32, tl.int32, tl.int32),
-            True,
-            1,
-        )
-        return a, b, c, d
-    else:
-        a, b = tl.inline_asm_elementwise(
-            "ld.global.v2.b32 {$0, $1}, [$2];", "=r,=r,l", address, (tl.int32, tl.int32), True, 1
-        )
-        return a, b
+def four_words(TEXT: tl.constexpr, CONSTRAINTS: tl.constexpr, argument: tl.tensor) -> tl.tuple:
+    """The results of an instruction that has four."""
+    a, b, c, d = tl.inline_asm_elementwise(
+        TEXT, CONSTRAINTS, [argument], (tl.int32, tl.int32, tl.int32, tl.int32), True, 1
+    )
+    return a, b, c, d
 
 
 @triton.jit
@@ -50,28 +38,44 @@ def load_words(
 ) -> tl.tuple:
     """COUNT consecutive words from `base + offset`, in as few loads as their alignment allows.
 
-    Their address is a multiple of the lowest set bit of STEP, which is 2 or more. `base` is aligned to 4 in any case.
+    Their address is a multiple of the lowest set bit of STEP. If that is 2, `base` must be aligned to 4, and the result
+    must go through `realigned`.
     """
+    ALIGNMENT: tl.constexpr = STEP | 4 * COUNT
+    place = base + offset
     words: tl.tuple = ()
-    if STEP % 4 and not PTX:
-        for i in tl.static_range(COUNT):
-            place = base + offset + 4 * i
-            words = words + (load_integer(place, tl.uint16, PTX) | (load_integer(place + 2, tl.uint16, PTX) << 16),)
-    elif STEP % 4:  # the aligned words that hold them, shifted by 0 or 16 bits
-        aligned = load_words(base, offset & -4, COUNT, 4, PTX)
-        aligned = aligned + (load_integer(base + ((offset + (4 * COUNT - 2)) & -4), tl.int32, PTX),)
-        for i in tl.static_range(COUNT):
-            pair = [aligned[i], aligned[i + 1], (offset & 2) * 8]
-            words = words + (tl.inline_asm_elementwise(_FUNNEL_SHIFT, "=r,r,r,r", pair, tl.int32, True, 1),)
+    if PTX and ALIGNMENT % 4:  # the aligned words that hold them
+        last = load_integer(base + ((offset + (4 * COUNT - 2)) & -4), tl.int32, PTX)
+        words = load_words(base, offset & -4, COUNT, 4, PTX) + (last,)
+    elif ALIGNMENT % 4:
+        for i in tl.static_range(0, 4 * COUNT, 4):
+            low, high = load_integer(place + i, tl.uint16, PTX), load_integer(place + i + 2, tl.uint16, PTX)
+            words = words + (low | (high << 16),)
+    elif PTX and ALIGNMENT % 16 == 0:
+        for i in tl.static_range(0, 4 * COUNT, 16):
+            words = words + four_words(_LOAD_FOUR, "=r,=r,=r,=r,l", (place + i).to(tl.int64))
+    elif PTX and ALIGNMENT % 8 == 0:
+        for i in tl.static_range(0, 4 * COUNT, 8):
+            address = [(place + i).to(tl.int64)]
+            low, high = tl.inline_asm_elementwise(_LOAD_TWO, "=r,=r,l", address, (tl.int32, tl.int32), True, 1)
+            words = words + (low, high)
     else:
-        AT_ONCE: tl.constexpr = 4 if (STEP | 4 * COUNT) % 16 == 0 else 2 if (STEP | 4 * COUNT) % 8 == 0 else 1
-        if PTX and AT_ONCE > 1:
-            for i in tl.static_range(0, COUNT, AT_ONCE):
-                words = words + _load_vector(base + offset + 4 * i, AT_ONCE)
-        else:
-            for i in tl.static_range(COUNT):
-                words = words + (load_integer(base + offset + 4 * i, tl.int32, PTX),)
+        for i in tl.static_range(0, 4 * COUNT, 4):
+            words = words + (load_integer(place + i, tl.int32, PTX),)
     return words
+
+
+@triton.jit
+def realigned(loaded: tl.tuple, offset: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The COUNT words that `load_words` was asked for. It is a step of its own, because it waits for the loads."""
+    if len(loaded) == COUNT:
+        return loaded
+    else:
+        words: tl.tuple = ()
+        for i in tl.static_range(COUNT):
+            pair = [loaded[i], loaded[i + 1], (offset & 2) * 8]
+            words = words + (tl.inline_asm_elementwise(_FUNNEL_SHIFT, "=r,r,r,r", pair, tl.int32, True, 1),)
+        return words
 
 
 @triton.jit
@@ -93,22 +97,17 @@ def permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def alternate_bytes(low: tl.tensor, high: tl.tensor, FIRST: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Every other byte of two words, from byte 0 or 1 on."""
-    if PTX:
-        return permute(low, high, 0x6420 + 0x1111 * FIRST)
-    else:
-        low, high = (low >> (8 * FIRST)) & 0x00FF00FF, (high >> (8 * FIRST)) & 0x00FF00FF
-        return ((low | (low >> 8)) & 0xFFFF) | ((high | (high >> 8)) << 16)
+def table_entry(code: tl.tensor, table: tl.tuple) -> tl.tensor:
+    """One of the sixteen bytes in four words, without a sign."""
+    word = tl.where(code < 8, tl.where(code < 4, table[0], table[1]), tl.where(code < 12, table[2], table[3]))
+    return (word >> ((code & 3) * 8)) & 255
 
 
 @triton.jit
 def _look_up_four(nibbles: tl.tensor, table: tl.tuple) -> tl.tensor:
     four = tl.zeros_like(nibbles)
     for i in tl.static_range(4):
-        code = (nibbles >> (4 * i)) & 15
-        word = tl.where(code < 8, tl.where(code < 4, table[0], table[1]), tl.where(code < 12, table[2], table[3]))
-        four |= ((word >> ((code & 3) * 8)) & 255) << (8 * i)
+        four |= table_entry((nibbles >> (4 * i)) & 15, table) << (8 * i)
     return four
 
 
