@@ -88,6 +88,11 @@ class StoredWeight(NamedTuple):
         return {"nvfp4": 4, "w4a8": 4, "w6a8": 6}.get(self.layout, 8 * self.codes.element_size())
 
     @property
+    def is_float(self) -> bool:
+        """Whether its codes are floats of 8 or 16 bits."""
+        return self.layout in ("plain", "mx") and self.codes.dtype != torch.int8
+
+    @property
     def fits_gemv(self) -> bool:
         """Whether its rows are whole runs of columns, in whole blocks and words, and short enough for registers."""
         if self.layout in BLOCK_TYPES:

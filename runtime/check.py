@@ -30,7 +30,7 @@ def product_rows(call: Call) -> int:
 
 def tiles_for(backend: Backend, call: Call, rows: int) -> frozenset[Tile]:
     (n, k), device = call.weight.shape, call.x.device
-    if backend.kernel in (None, "gemv"):  # the GEMV's tile depends only on the weight
+    if backend.kernel in (None, "gemv"):  # the GEMV's tile does not depend on the rows
         return frozenset()
     if backend.kernel == "weight_only":
         is_4bit = call.weight.format.scale_kind == "nvfp4"
@@ -50,7 +50,8 @@ def variant(backend: Backend, call: Call) -> Hashable:
     operands = (call.x, prologue.head, weight.smooth, epilogue.bias, epilogue.gate, epilogue.out, epilogue.residual)
     tiles = tiles_for(backend, call, product_rows(call))
     lora, in_place = call.lora and call.lora.down.dtype, epilogue.out is epilogue.residual
-    return weight.format, weight.shape, call.dtype, lora, steps, tuple(map(_layout, operands)), in_place, tiles
+    rank = len(call.lora.down) if call.lora and backend.kernel == "gemv" else None  # it decides the GEMV's tile
+    return weight.format, weight.shape, call.dtype, lora, rank, steps, tuple(map(_layout, operands)), in_place, tiles
 
 
 class _Probe:

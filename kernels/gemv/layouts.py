@@ -8,15 +8,18 @@ import triton
 import triton.language as tl
 
 from ..convert import from_e4m3, from_e8m0, swizzled
+from ..gguf_types import IQ4_LEVELS
 from ..unpack import gguf_runs
-from ..unpack.words import byte_at, half_at, load_integer, load_words, look_up, realigned, table_words
-from .narrow import eight_values
+from ..unpack.words import byte_at, half_at, load_integer, load_words, look_up, picked_halves, realigned, table_words
+from .narrow import eight_values, table_row
 
 # Twice each 4-bit float, plus 12: small whole numbers.
 _E2M1_ZERO = tl.constexpr(12)
 _E2M1_0, _E2M1_1, _E2M1_2, _E2M1_3 = table_words(
     tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 )
+# For `_dot_by_table`, as `narrow.shared_table` explains. Every entry is negative.
+_IQ4_0, _IQ4_1, _IQ4_2, _IQ4_3 = table_words(tuple(-abs(level) - 1 for level in IQ4_LEVELS))
 
 _DOT_FOUR = tl.constexpr("{ .reg .b32 t; dp2a.lo.s32.s32 t, $1, $3, $4; dp2a.hi.s32.s32 $0, $2, $3, t; }")
 _E4M3_TO_HALVES = tl.constexpr(
@@ -91,9 +94,7 @@ def load_run(
         BITS: tl.constexpr = 4 if S.layout == "w6a8" else S.bits
         words = load_words(starts, column // 8 * BITS, S.tile.run * BITS // 32, S.row_bytes, S.has_ptx)
         top: tl.tuple = ()
-        if S.layout == "w6a8" and S.tile.run == 8:
-            top = (load_integer(starts + S.width // 2 + column // 4, tl.uint16, S.has_ptx),)
-        elif S.layout == "w6a8":
+        if S.layout == "w6a8":
             place = S.width // 2 + column // 4
             top = load_words(starts, place, S.tile.run // 16, S.row_bytes | S.width // 2, S.has_ptx)
         return words, top, _load_scales(block_scales, first, column, S)
@@ -147,21 +148,46 @@ def _dot(words: tl.tuple, pairs: tl.tuple, total: tl.tensor, BLOCK: tl.constexpr
 
 
 @triton.jit
+def _dot_by_table(nibbles: tl.tuple, tables: tl.tuple, pairs: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The product of a whole run whose codes pick signed bytes, from a table for each word.
+
+    Multiplying both halves of the table is quicker than choosing between them, since it uses other units of the SM.
+    """
+    firsts: tl.tuple = ()
+    seconds: tl.tuple = ()
+    for i in tl.static_range(len(nibbles)):
+        first, second = picked_halves(nibbles[i], tables[i])
+        firsts, seconds = firsts + first, seconds + second
+    start = tl.zeros_like(nibbles[0])
+    return _dot(firsts, pairs, start, 0, S) - _dot(seconds, pairs, start, 0, S)
+
+
+@triton.jit
+def _iq4_dot(nibbles: tl.tuple, zero: tl.tensor, pairs: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The run is a whole sub-block, which is looked up in the order of its nibbles."""
+    if S.has_ptx:
+        table = (zero + _IQ4_0, _IQ4_1, zero + _IQ4_2, _IQ4_3)
+        return _dot_by_table(nibbles, (table, table, table, table), pairs, S)
+    else:
+        words: tl.tuple = ()
+        for i in tl.static_range(4):
+            words = words + look_up(nibbles[i], gguf_runs.iq4_levels(), False)
+        return _dot(words, pairs, zero, 0, S)
+
+
+@triton.jit
 def _gguf_product(loaded: tl.tuple, parts: tl.tuple, zero: tl.tensor, x: tl.tuple, S: tl.constexpr) -> tl.tensor:
     pairs, sums, _ = x
     total = tl.zeros((S.tile.rows, zero.shape[1]), tl.float32)
     for i in tl.static_range(len(parts)):
         low, scales = loaded[32 * i % max(32, S.kind.codes.low.run) // 32][0], loaded[i][1]
         part = (low, loaded[0][2], loaded[0][3], scales)
-        if S.kind.uses_levels:  # the run is a whole sub-block, which is looked up in the order of its nibbles
-            nibbles = realigned(low, parts[i][1] + S.kind.codes.low.offset, 4)
-            words = ()
-            for j in tl.static_range(4):
-                words = words + look_up(nibbles[j], gguf_runs.iq4_levels(zero), False, S.has_ptx)
+        if S.kind.uses_levels:
+            dot = _iq4_dot(realigned(low, parts[i][1] + S.kind.codes.low.offset, 4), zero, pairs, S)
         else:
-            words = gguf_runs.run_codes(part, parts[i], S.block, S.kind)
+            dot = _dot(gguf_runs.run_codes(part, parts[i], S.block, S.kind), pairs, sums[i] * -S.kind.codes.zero, i, S)
         step, offset = gguf_runs.step_and_offset(part, parts[i], S.kind)
-        total += _dot(words, pairs, sums[i] * -S.kind.codes.zero, i, S).to(tl.float32) * step
+        total += dot.to(tl.float32) * step
         if S.kind.minimum_offset is not None:
             total += sums[i].to(tl.float32) * offset
     return total
@@ -176,20 +202,26 @@ def _nvfp4_product(loaded: tl.tuple, zero: tl.tensor, x: tl.tuple, S: tl.constex
     for i in tl.static_range(S.tile.run // S.block):
         words = ()
         for j in tl.static_range(i * S.block // 8, (i + 1) * S.block // 8):
-            words = words + look_up(nibbles[j], (zero + _E2M1_0, _E2M1_1, zero + _E2M1_2, _E2M1_3), True, S.has_ptx)
+            words = words + look_up(nibbles[j], (zero + _E2M1_0, _E2M1_1, zero + _E2M1_2, _E2M1_3), S.has_ptx)
         scale = from_e4m3(_scale(scales, i * S.block, S))
         total += _dot(words, pairs, sums[i] * -_E2M1_ZERO, i, S).to(tl.float32) * scale
     return total
 
 
 @triton.jit
-def _narrow_words(loaded: tl.tuple, levels: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def _narrow_dot(loaded: tl.tuple, levels: tl.tensor, pairs: tl.tuple, S: tl.constexpr) -> tl.tensor:
     nibbles, top, scales = loaded
-    words: tl.tuple = ()
-    for i in tl.static_range(len(nibbles)):
-        top_bits = top[i // 2] if S.layout == "w6a8" else nibbles[i]  # unused with 4 bits
-        words = words + eight_values(nibbles[i], top_bits, i % 2, _scale(scales, 8 * i, S), levels, S)
-    return words
+    if S.layout == "w4a8" and S.quick_narrow:
+        tables: tl.tuple = ()
+        for i in tl.static_range(len(nibbles)):
+            tables = tables + (table_row(levels, _scale(scales, 8 * i, S)),)
+        return _dot_by_table(nibbles, tables, pairs, S)
+    else:
+        words: tl.tuple = ()
+        for i in tl.static_range(len(nibbles)):
+            top_bits = top[i // 2] if S.layout == "w6a8" else nibbles[i]  # unused with 4 bits
+            words = words + eight_values(nibbles[i], top_bits, i % 2, _scale(scales, 8 * i, S), levels, S)
+        return _dot(words, pairs, tl.zeros_like(nibbles[0]), 0, S)
 
 
 @triton.jit
@@ -197,7 +229,8 @@ def run_product(loaded: tl.tuple, place: tl.tuple, lookups: tl.tuple, x: tl.tupl
     """The product of what `load_run` gave and its activations, without the scale of the tensor or the row.
 
     place: the codes, first row and column that `load_run` was given.
-    lookups: w4a8's levels, and a zero that the compiler does not know, which keeps a constant in a register.
+    lookups: w4a8's codebook or `shared_table`, and a zero that the compiler does not know. Added to a constant, that
+        keeps it in a register.
     """
     levels, zero = lookups
     if S.is_float:
@@ -206,6 +239,7 @@ def run_product(loaded: tl.tuple, place: tl.tuple, lookups: tl.tuple, x: tl.tupl
         return _gguf_product(loaded, _gguf_parts(place[0], place[1], place[2], S), zero, x, S) * x[2]
     elif S.layout == "nvfp4":
         return _nvfp4_product(loaded, zero, x, S) * (x[2] * 0.5)
+    elif S.layout == "plain":
+        return _dot(loaded[0], x[0], tl.zeros_like(zero), 0, S).to(tl.float32) * x[2]
     else:
-        words = loaded[0] if S.layout == "plain" else _narrow_words(loaded, levels, S)
-        return _dot(words, x[0], tl.zeros_like(zero), 0, S).to(tl.float32) * x[2]
+        return _narrow_dot(loaded, levels, x[0], S).to(tl.float32) * x[2]

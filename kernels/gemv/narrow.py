@@ -8,9 +8,10 @@ import triton.language as tl
 
 from ..convert import from_e4m3
 from ..unpack.narrow import four_values, rounded_value
-from ..unpack.words import four_words, look_up, permute
+from ..unpack.words import four_words, permute
 
 _TABLE = tl.constexpr("{ .shared .align 16 .b8 table[4096]; mov.u32 $0, table; }")
+_STORE_HALVES = tl.constexpr("st.shared.b32 [$1], $2; st.shared.b32 [$1 + 8], $3;")
 _TABLE_ROW = tl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
 
 
@@ -42,38 +43,48 @@ _SIX_BITS = tl.constexpr(
 
 @triton.jit
 def shared_table(codebook: tl.tensor) -> tl.tensor:
-    """Put w4a8's sixteen values for each e4m3 scale in shared memory, where the signed byte indexes the result."""
+    """Put w4a8's sixteen values for each e4m3 scale in shared memory, where the signed byte indexes the result.
+
+    They are stored so that the first of `picked_halves` minus the second is the value: the second half is negated, and
+    each entry is 1 less if the one 8 away is negative.
+    """
     table = tl.inline_asm_elementwise(_TABLE, "=r", [], tl.int32, False, 1)
-    words = tl.arange(0, 1024)
-    scale, four = from_e4m3(words // 4 - 128), tl.zeros((1024,), tl.int32)
+    places = tl.arange(0, 512)
+    scale, word = from_e4m3(places // 2 - 128), places % 2
+    first_word, second_word = tl.zeros_like(places), tl.zeros_like(places)
     for i in tl.static_range(4):
-        value = rounded_value(tl.load(codebook + words % 4 * 4 + i), scale)
-        four |= (value.to(tl.int32) & 255) << (8 * i)
-    tl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [table + 4 * words, four], tl.int32, False, 1)
+        first = rounded_value(tl.load(codebook + 4 * word + i), scale).to(tl.int32)
+        second = -rounded_value(tl.load(codebook + 8 + 4 * word + i), scale).to(tl.int32)
+        first += (second + (first >> 31)) >> 31
+        second += first >> 31
+        first_word |= (first & 255) << (8 * i)
+        second_word |= (second & 255) << (8 * i)
+    arguments = [table + places // 2 * 16 + 4 * word, first_word, second_word]
+    tl.inline_asm_elementwise(_STORE_HALVES, "=r,r,r,r", arguments, tl.int32, False, 1)
     tl.debug_barrier()
     return table + 128 * 16
 
 
 @triton.jit
-def eight_values(
-    nibbles: tl.tensor, top: tl.tensor, HALF: tl.constexpr, scale: tl.tensor, levels: tl.tensor, S: tl.constexpr
-) -> tl.tuple:
-    """Two words of int8 from a word of nibbles and, for w6a8, half HALF of a word of top bits.
+def table_row(table: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """From `shared_table`, for a sign-extended e4m3 byte."""
+    return four_words(_TABLE_ROW, "=r,=r,=r,=r,r", table + scale * 16)
 
-    scale: float32, or a sign-extended e4m3 byte.
-    levels: for w4a8, the result of `shared_table` if `S.quick_narrow`, and otherwise the codebook.
+
+@triton.jit
+def eight_values(
+    nibbles: tl.tensor, top: tl.tensor, HALF: tl.constexpr, scale: tl.tensor, codebook: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Two words of int8 from a word of nibbles and, for w6a8, half HALF of a word of top bits. It needs no table.
+
+    The scale is float32, or a sign-extended e4m3 byte.
     """
     factor = scale if scale.dtype == tl.float32 else from_e4m3(scale)
-    if not S.quick_narrow:
-        top_bits = top >> (16 * HALF)
-        front, back = (
-            four_values(nibbles, top_bits, factor, levels, 0),
-            four_values(nibbles, top_bits, factor, levels, 4),
-        )
-        return front.to(tl.int32), back.to(tl.int32)
-    elif S.layout == "w4a8":
-        return look_up(nibbles, four_words(_TABLE_ROW, "=r,=r,=r,=r,r", levels + scale * 16), False, True)
-    else:
+    if S.quick_narrow:
         arguments = [nibbles, permute(top, 0, 0x4140 + HALF * 0x0202), factor]
         front, back = tl.inline_asm_elementwise(_SIX_BITS, "=r,=r,r,r,f", arguments, (tl.int32, tl.int32), True, 1)
-        return front, back
+    else:
+        top_bits = top >> (16 * HALF)
+        front = four_values(nibbles, top_bits, factor, codebook, 0).to(tl.int32)
+        back = four_values(nibbles, top_bits, factor, codebook, 4).to(tl.int32)
+    return front, back

@@ -34,6 +34,16 @@ def _first_row(step: tl.tensor, n: tl.tensor, S: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
+def _fence(S: tl.constexpr) -> None:
+    """An event for the profiler, which ptxas moves no instruction past.
+
+    To save registers it would otherwise start loads only after the arithmetic that they are meant to overlap.
+    """
+    if S.has_ptx:
+        tl.inline_asm_elementwise("pmevent 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def _column(SPAN: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Where each thread's run starts. Past the row's end, threads take its last run again, to multiply it by zeros."""
     THREADS: tl.constexpr = 32 * S.tile.warps
@@ -127,16 +137,11 @@ def octavo_gemv(
 ) -> None:
     THREADS: tl.constexpr = 32 * S.tile.warps
     token, thread = tl.program_id(0).to(tl.int64), tl.arange(0, THREADS)
-    start = 0
-    if S.tile.starts_early:  # it may have started before the last kernel had finished
-        start = tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
-    if S.tile.starts_early == 1:
-        tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
     operands = (operand0, operand1, operand2, operand3, operand4)
     periods = (period0, period1, period2, period3, period4)
     chunks, unnormed = load_row(x + token * x_stride, smooth, operands, periods, S)
 
-    first = _first_row(start, n, S)[1]
+    first = _first_row(0, n, S)[1]
     loaded = _load_step(codes, block_scales, up, rank, first, S)
 
     # The epilogue's operands are loaded first, so that nothing waits for them at the end.
@@ -151,8 +156,7 @@ def octavo_gemv(
     for i in tl.static_range(S.rank_chunks):
         lows = lows + (tl.load(low + token * rank + i * THREADS + thread, i * THREADS + thread < rank, 0.0),)
 
-    for _ in range(n, 0):  # it never runs, but the compiler moves no load past it
-        tl.debug_barrier()
+    _fence(S)
     runs, norm = to_runs(chunks, S), inverse_rms(unnormed, S) if S.defers_norm else 1.0
     if S.quick_narrow and codebook is not None:
         codebook = shared_table(codebook)
@@ -163,16 +167,16 @@ def octavo_gemv(
     steps = tl.cdiv(tl.cdiv(n, S.tile.rows) - tl.program_id(1), tl.num_programs(1))
     for step in range(steps):
         current, following = loaded, _first_row(step + 1, n, S)[1]
-        if step + 1 < steps:  # a branch, which also keeps the compiler from moving these loads behind the arithmetic
+        if step + 1 < steps:
             loaded = _load_step(codes, block_scales, up, rank, following, S)
-        elif S.tile.starts_early == 2:
-            tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+        _fence(S)
         products = tl.zeros((S.tile.rows, THREADS), tl.float32)
         for i in tl.static_range(S.spans):
             products += run_product(current[i], (codes, first, _column(i, S)), (codebook, zero), runs[i], S)
         kept = _keep(kept, products, step, S)
         if up is not None:
             kept_lora = _keep(kept_lora, _lora_product(current[S.spans], lows, up_scale is not None), step, S)
+        _fence(S)
         first = following
 
     y = tl.sum(kept, 1) * norm * scales + biases
@@ -204,9 +208,9 @@ def gemv(
         raise ValueError(f"Cannot multiply {tuple(x.shape)} by the transpose of {weight.shape}.")
     out, residual = output_for(x, (m, n), dtype, epilogue), epilogue.residual
     x, weight = aligned(x), weight._replace(codes=aligned(weight.codes))
-    tile = tile or choose_tile(gpu, weight)
     program, operands = compile_ops(prologue.ops, x.shape)
     rank = 0 if epilogue.low is None else epilogue.low.shape[1]
+    tile = tile or choose_tile(gpu, weight, rank)
     steps = triton.cdiv(n, tile.rows)
     programs = max(min(steps, triton.cdiv(gpu.sms * tile.resident, m)), triton.cdiv(steps, _MOST_STEPS))
     sizes = (n, x.stride(0) if m > 1 else 0, out.stride(0), 0 if residual is None else residual.stride(0))
@@ -215,7 +219,6 @@ def gemv(
     after = (vector(epilogue.bias), vector(epilogue.gate), residual, *lora)
     args = (x, weight.codes.view(torch.uint8), out, *sizes, *scales, *after, *operands)
     spec = spec_for(x, weight, tile, program, smooth, rank)
-    options = {"maxnreg": min(255, 2048 // (tile.warps * tile.resident) // 8 * 8)} if gpu.sm else {}
-    options |= {"launch_pdl": True} if tile.starts_early else {}
+    options = {"maxnreg": tile.registers} if gpu.sm else {}
     launch(octavo_gemv, x.device, (m, programs), *args, spec=spec, num_warps=tile.warps, num_stages=1, **options)
     return out

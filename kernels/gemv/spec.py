@@ -71,9 +71,8 @@ def _column(byte: int, layout: str, quick_narrow: bool) -> int:
 
 
 def spec_for(x: Tensor, weight: StoredWeight, tile: Tile, program: Program, smooth: Tensor | None, rank: int) -> Spec:
-    gpu, k, threads = hardware.gpu_of(x.device), weight.shape[1], 32 * tile.warps
+    gpu, k, threads = hardware.gpu_of(x.device), weight.shape[1], tile.threads
     layout, codes, scales, kind = weight.layout, weight.codes, weight.block_scales, BLOCK_TYPES.get(weight.layout)
-    is_float = layout in ("plain", "mx") and codes.dtype != torch.int8
     scale_group = k if scales is None or layout == "mx" else k // scales.shape[1]
     byte_scales = scales is not None and layout != "mx" and scales.dtype == E4M3
     quick_narrow = byte_scales and gpu.sm >= (86 if layout == "w6a8" else 1)
@@ -99,8 +98,8 @@ def spec_for(x: Tensor, weight: StoredWeight, tile: Tile, program: Program, smoo
         is_spread=is_spread,
         bits=weight.bits,
         row_bytes=k // kind.values * kind.nbytes if kind else codes.stride(0) * codes.element_size(),
-        is_float=is_float,
-        codes=_FLOATS[codes.dtype] if is_float else "",
+        is_float=weight.is_float,
+        codes=_FLOATS[codes.dtype] if weight.is_float else "",
         native_e4m3=gpu.sm >= 89,
         quick_narrow=quick_narrow,
         order=sum(_column(byte, layout, quick_narrow) << 5 * byte for byte in range(tile.run)),

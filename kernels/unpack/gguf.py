@@ -57,7 +57,7 @@ def _chunk(row: tl.tuple, START: tl.constexpr, S: tl.constexpr) -> tl.tensor:
         # Build the float 2**23 + BIAS + code from bits: the conversion instruction is 8 times slower.
         code = (words[lane // 4] >> (lane % 4 * 8)) & 255
         if S.kind.uses_levels:
-            code = table_entry(code, iq4_levels(0))
+            code = table_entry(code, iq4_levels())
         bits = code ^ (0x4B000000 + BIAS)
         value = (bits.to(tl.float32, bitcast=True) - (2.0**23 + BIAS + S.kind.codes.zero)) * step
         if S.kind.minimum_offset is not None:

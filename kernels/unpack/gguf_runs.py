@@ -105,9 +105,9 @@ def run_codes(loaded: tl.tuple, at: tl.tuple, RUN: tl.constexpr, KIND: tl.conste
 
 
 @triton.jit
-def iq4_levels(zero: tl.tensor) -> tl.tuple:
-    """`IQ4_LEVELS` as a table for `words.look_up`."""
-    return zero + _LEVELS0, _LEVELS1, zero + _LEVELS2, _LEVELS3
+def iq4_levels() -> tl.tuple:
+    """`IQ4_LEVELS` as a table of four words."""
+    return _LEVELS0, _LEVELS1, _LEVELS2, _LEVELS3
 
 
 @triton.jit

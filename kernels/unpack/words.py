@@ -112,27 +112,25 @@ def _look_up_four(nibbles: tl.tensor, table: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def look_up(nibbles: tl.tensor, table: tl.tuple, SMALL: tl.constexpr, PTX: tl.constexpr) -> tl.tuple:
-    """Two words with the bytes that a word's eight nibbles, lowest first, pick from a table of four words.
+def picked_halves(nibbles: tl.tensor, table: tl.tuple) -> tl.tuple:
+    """What eight nibbles pick from each half of a table, as two pairs of words. It needs PTX.
 
-    SMALL promises that no entry is above 127, which saves a fifth of the work.
+    From the half that a code is not in, it gets 0 or -1: the sign of the entry that is 8 away from its own.
     """
-    if not PTX:
-        return _look_up_four(nibbles, table), _look_up_four(nibbles >> 16, table)
+    flipped = nibbles ^ -0x77777778
+    first = permute(table[0], table[1], nibbles), permute(table[0], table[1], nibbles >> 16)
+    second = permute(table[2], table[3], flipped), permute(table[2], table[3], flipped >> 16)
+    return first, second
+
+
+@triton.jit
+def look_up(nibbles: tl.tensor, table: tl.tuple, PTX: tl.constexpr) -> tl.tuple:
+    """Two words with the bytes that eight nibbles, lowest first, pick. With PTX, no entry may be above 127."""
+    if PTX:
+        first, second = picked_halves(nibbles, table)
+        return first[0] + second[0], first[1] + second[1]
     else:
-        words: tl.tuple = ()
-        if SMALL:  # the half of the table that a code is not in gives an entry's sign, which is 0
-            flipped = nibbles ^ -0x77777778
-            for i in tl.static_range(2):
-                first = permute(table[0], table[1], nibbles >> (16 * i))
-                words = words + (first + permute(table[2], table[3], flipped >> (16 * i)),)
-        else:
-            within, halves = nibbles & 0x77777777, ((nibbles >> 1) & 0x44444444) | 0x32103210
-            for i in tl.static_range(2):
-                first = permute(table[0], table[1], within >> (16 * i))
-                second = permute(table[2], table[3], within >> (16 * i))
-                words = words + (permute(first, second, halves >> (16 * i)),)
-        return words
+        return _look_up_four(nibbles, table), _look_up_four(nibbles >> 16, table)
 
 
 def table_words(entries: tuple[int, ...]) -> tuple[tl.constexpr, ...]:

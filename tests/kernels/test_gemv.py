@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from comfyui_octavo.kernels.gemv.tiles import Tile
+from comfyui_octavo.kernels.gemv.tiles import Tile, choose_tile
 from comfyui_octavo.kernels.gguf_types import BLOCK_TYPES
+from comfyui_octavo.kernels.hardware import Gpu
 from comfyui_octavo.kernels.operands import E4M3, Epilogue, Prologue, RowOp, StoredWeight
 from comfyui_octavo.quant.formats import W4A8, W6A8, Fp8, Int8, MxFp8
 from comfyui_octavo.quant.formats.gguf import Gguf
@@ -147,6 +148,18 @@ def test_a_massive_activation_costs_its_neighbours_less_than_bfloat16_would():
     codes[:, 7], x[0, 7] = 0, 1000
     truth = x.double() @ codes.double().T
     assert snr(triton_ops.gemv(x, StoredWeight("plain", codes, (8, 2048)), torch.float32), truth) > 55
+
+
+@pytest.mark.parametrize("name", ["int8", "fp8_per_row", "nvfp4", "Q6_K"])
+def test_the_tile_of_a_language_models_layer_wastes_little(name):
+    """On an RTX card as on Hopper. A weight of fewer rows than a step would be read past its end."""
+    weight, _ = example(name, 4, 256)
+    for card in (Gpu("sm_86", sms=28), Gpu("sm_90", sms=132)):
+        for k in (2560, 3840, 4096, 9728, 12288, 15360):
+            tile = choose_tile(card, weight._replace(shape=(4096, k)), 0)
+            assert tile.spans(k) * tile.threads * tile.run <= 1.6 * k
+            assert 8 <= tile.warps * tile.resident <= 16
+        assert all(choose_tile(card, weight._replace(shape=(n, 256)), 0).rows <= n for n in (1, 2, 3))
 
 
 def test_an_input_of_another_width_is_refused():

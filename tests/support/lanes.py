@@ -83,6 +83,12 @@ IN_THE_DEFAULT_LANE = {
         ],
         "test_int8_is_as_fine_for_a_dim_pixel_as_for_a_bright_one": ["96-zeros-triton", "320-replicate-torch"],
     },
+    "kernels/test_gemv.py": {
+        "test_every_format": ["int8", "mxfp8", "nvfp4", "w4a8", "Q4_K", "Q6_K"],
+        "test_any_bytes_give_the_int8_values_that_unpacking_does": ["4-16-False", "6-16-False"],
+        "test_narrow_weights_whose_rows_are_hardly_aligned": ["int8-1-16", "Q5_0-5-96"],
+    },
+    "runtime/test_gemv_backend.py": {"test_a_whole_call_with_a_lora": ["Gguf(type_name='Q4_K', width=256)-5"]},
     "server/test_cached_runs.py": {
         "test_save_model_writes_again_only_when_its_own_file_has_gone": ["[]"],
         "test_benchmark_shows_each_precisions_own_figures_on_a_cached_run": ["[]"],
