@@ -97,7 +97,7 @@ def _optional(vector: tl.tensor, places: tl.tensor, inside: tl.tensor, ABSENT: t
     if vector is None:
         return tl.full(places.shape, ABSENT, tl.float32)
     else:
-        return tl.load(vector + places, inside, 0.0).to(tl.float32)
+        return tl.load(vector + places, inside, 0.0)
 
 
 @triton.jit(
@@ -144,7 +144,7 @@ def octavo_gemv(
     first = _first_row(0, n, S)[1]
     loaded = _load_step(codes, block_scales, up, rank, first, S)
 
-    # The epilogue's operands are loaded first, so that nothing waits for them at the end.
+    # The epilogue's operands are loaded first, so that nothing waits for them. Converting them here would wait.
     wanted, firsts = _first_row(tl.arange(0, _LANES)[None, :], n, S)
     outputs = firsts + tl.arange(0, S.tile.rows)[:, None]
     inside = (outputs >= wanted) & (wanted < n)
@@ -179,10 +179,10 @@ def octavo_gemv(
         _fence(S)
         first = following
 
-    y = tl.sum(kept, 1) * norm * scales + biases
+    y = tl.sum(kept, 1) * norm * scales + biases.to(tl.float32)
     if up is not None:
         y += tl.sum(kept_lora, 1) * up_scales
-    tl.store(out + token * out_stride + outputs, y * gates + residuals, inside)
+    tl.store(out + token * out_stride + outputs, y * gates.to(tl.float32) + residuals.to(tl.float32), inside)
 
 
 def gemv(
