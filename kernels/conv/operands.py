@@ -67,7 +67,7 @@ NO_BORDER = Border()
 class Int8Pixels(NamedTuple):
     """A picture whose channels were rotated, and then rounded with one scale for each pixel.
 
-    It has those methods of a tensor that assemble a causal convolution's frames.
+    It has those methods of a tensor that pick the frames for a pixel pass to fill.
     """
 
     codes: Tensor  # int8 [B, C, (T,) H, W], channels last
@@ -84,22 +84,12 @@ class Int8Pixels(NamedTuple):
     def unsqueeze(self, dim: int) -> "Int8Pixels":
         return Int8Pixels(self.codes.unsqueeze(dim), self.scale.unsqueeze(dim))
 
-    def copy_(self, source: "Int8Pixels") -> "Int8Pixels":
-        return Int8Pixels(self.codes.copy_(source.codes), self.scale.copy_(source.scale))
-
-    def zero_(self) -> "Int8Pixels":
-        return Int8Pixels(self.codes.zero_(), self.scale.zero_())
-
 
 class Int8Filter(NamedTuple):
     """A convolution's weight, rotated as `Int8Pixels` are, with one scale for each output channel."""
 
     codes: Tensor  # int8 [kT, kH, kW, N, C], contiguous. kT is 1 for two dimensions.
     scale: Tensor  # float32 [N]
-
-    def last_frames(self, count: int) -> "Int8Filter":
-        """As `weight[:, :, -count:]`, for a causal convolution whose earlier frames are zero."""
-        return Int8Filter(self.codes[-count:], self.scale)
 
 
 @functools.cache

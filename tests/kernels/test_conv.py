@@ -64,9 +64,9 @@ def test_with_a_bias_for_each_sample(kernel, batch, channels, outputs, taps, sid
 
 
 @pytest.mark.parametrize("kernel", KERNELS[:2])
-def test_float32_from_some_frames_and_the_filters_last_one(kernel):
-    x, weight = operands(2, 32, 32, (3, 3, 3), (1, 3, 4))
-    x, weight = x.narrow(2, 1, 2), weight.last_frames(1)
+def test_float32_from_some_frames(kernel):
+    x, weight = operands(2, 32, 32, (1, 3, 3), (3, 3, 4))
+    x = x.narrow(2, 1, 2)
     truth = exact(x, weight)
     for out in results(kernel, x, weight, None, truth.shape, torch.float32):
         assert snr(out, truth) > (60 if kernel == "torch" and out.is_cuda else 110)  # cuDNN may use TF32
@@ -89,6 +89,8 @@ def test_a_filter_is_rounded_to_the_nearest_code(ops, dtype, frames):
 @pytest.mark.parametrize("kernel", KERNELS[1:])
 def test_a_picture_of_more_than_two_billion_values(kernel):
     frame, weight = operands(1, 128, 128, (1, 3, 3), (1, 256, 256))
-    x = empty_int8_pixels((1, 128, 258, 258, 258), DEVICE).copy_(frame)
+    x = empty_int8_pixels((1, 128, 258, 258, 258), DEVICE)
+    x.codes.copy_(frame.codes)
+    x.scale.copy_(frame.scale)
     out = next(results(kernel, x, weight, None, (1, 128, 258, 256, 256), torch.bfloat16))
     assert snr(out[:, :, -1:], exact(frame, weight)) > 50
