@@ -56,6 +56,19 @@ def test_upsampling_inside_a_convolution():
 
 
 @pytest.mark.gpu
+def test_float_convolutions_of_more_than_two_billion_values():
+    """As in a decode of 4096 x 4096 pixels. The last rows lie beyond any 32-bit offset."""
+    side, last = 2064, (..., slice(-4, None), slice(None))
+    first, second = (randn(outputs, 128, 3, 3, dtype=torch.float16) / 34 for outputs in (128, 8))
+    small = conv.empty_pixels((1, 128, side, side), torch.float16, DEVICE).normal_()
+    x = conv.convolve_upsampled(small, first)
+    doubled = F.interpolate(small[last].float(), scale_factor=2)
+    assert snr(x[last], F.conv2d(doubled, first.float(), padding=1)[last]) > 50
+    truth = F.conv2d(x[..., -8:, :].float(), second.float(), padding=1)
+    assert snr(conv.convolve(x, second, padding=(1, 1))[last], truth[last]) > 50
+
+
+@pytest.mark.gpu
 def test_replays_take_each_calls_own_tensors_and_numbers(state):
     for eps, silu in [(1e-6, True), (9.0, True), (9.0, False)] * 4:
         x = conv.channels_last(randn(2, 96, 3, 9, 11, dtype=torch.float16))
