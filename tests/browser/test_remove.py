@@ -15,7 +15,8 @@ LOADER, REMOVE = "OctavoLoadDiffusionModel", "RemoveFromWorkflow"
 SAVED = "JSON.stringify(app.rootGraph.serialize())"
 CLICK_AND_REMOVE = """async text => {
   const {allNodes, isOurs} = await import("/extensions/comfyui-octavo/graphs.js");
-  const lasting = (name, value) => name === "viewport_state" ? undefined : value;  // a 3D view's differs each time
+  // A 3D view and a painted mask are uploaded under a new name for each prompt.
+  const lasting = (name, value) => name === "viewport_state" || value?.startsWith?.("painter-") ? undefined : value;
   const prompt = async () => JSON.stringify((await app.graphToPrompt()).output, lasting);
   const groupsOf = node => node.graph.groups.filter(group => {
     node.graph.nodes.forEach(each => each.updateArea());
