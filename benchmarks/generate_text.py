@@ -126,9 +126,10 @@ def measure(side: Side, args: argparse.Namespace) -> dict[str, Any]:
     prompt, others = prompt_of(args.model, 192), [prompt_of(args.model, 3 + 7 * n) for n in range(args.prompts)]
     figures: dict[str, Any] = {"RAM before GB": psutil.Process(side.server.process.pid).memory_info().rss / 1e9}
     if args.encode:
-        side.run("encode", prompt=prompt, repeats=2)
+        lengths = [prompt_of(args.model, count) for count in range(187, 196)]  # a user's prompts differ too
+        side.run("encode", prompts=lengths[:2])
         with timed():
-            figures |= side.run("encode", prompt=prompt, repeats=7)
+            figures |= side.run("encode", prompts=lengths[2:])
     figures["first run s"] = side.run("generate", prompt=prompt, tokens=8)["s"]
     with timed():
         figures |= side.run("generate", prompt=prompt, tokens=args.tokens, evict=args.evict)

@@ -41,15 +41,15 @@ def generate(clip: Any, prompt: str, tokens: int, evict: float = 0) -> dict[str,
     return {"tokens/s": len(token_ms) / seconds, "token ms": statistics.median(token_ms), "s": seconds, "text": text}
 
 
-def encode(clip: Any, prompt: str, repeats: int) -> dict[str, Any]:
+def encode(clip: Any, prompts: list[str]) -> dict[str, Any]:
     times = []
-    for _ in range(repeats):
+    for prompt in prompts:
         start = time.perf_counter()
         conditioning = nodes.CLIPTextEncode().encode(clip, prompt)[0][0][0]
         comfy.model_management.synchronize()
         times.append(time.perf_counter() - start)
     torch.save(conditioning, Path(folder_paths.base_path, "conditioning.pt"))
-    return {"encode ms": 1e3 * statistics.median(times), "rows": conditioning.shape[-2], **_ram()}
+    return {"encode ms": 1e3 * statistics.median(times), "last rows": conditioning.shape[-2], **_ram()}
 
 
 def greedy(clip: Any, prompt: str, tokens: int) -> dict[str, Any]:
