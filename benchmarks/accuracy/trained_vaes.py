@@ -7,7 +7,6 @@ It needs `pip install scikit-image`, and downloads 670 MB from Hugging Face. On 
 
 import argparse
 from collections.abc import Iterator
-from typing import Any
 from importlib.resources import files
 from typing import Any
 
