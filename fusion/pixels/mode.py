@@ -61,6 +61,8 @@ class Deferring(TorchFunctionMode):
         return self._as_written(func, args, kwargs)
 
     def _as_written(self, func: Callable, given: tuple, options: dict[str, Any]) -> Any:
+        if given and isinstance(given[0], Promise) and getattr(func, "__name__", "") == "__set__":
+            raise Unsupported("it sets a picture's attribute, such as its data")
         args = self._computed(given, func)
         kwargs = {name: self._computed(value, func) for name, value in options.items()}
         writes = slice(1) if kwargs.get("inplace") else _writes(func)

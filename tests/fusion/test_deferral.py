@@ -186,7 +186,12 @@ def test_a_wrong_rule_is_caught_by_the_check(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "between", [lambda x: x.view(1, -1).view(x.shape), lambda x: [x.transpose_(2, 3), x.transpose(2, 3)][1]]
+    "between",
+    [
+        lambda x: x.view(1, -1).view(x.shape),
+        lambda x: [x.transpose_(2, 3), x.transpose(2, 3)][1],
+        lambda x: setattr(x, "data", x * (1.5 if x.shape[2] > 8 else 1)) or x,  # where the check cannot see it
+    ],
 )
 def test_a_network_that_depends_on_the_layout_runs_as_written(between):
     network, x = Network(between), randn(1, 32, 12, 9)
