@@ -10,8 +10,6 @@ from ..quant.plan import Options
 from .automatic import may_be_automatic
 from .inputs import CATEGORY, encoder_activations_input, required
 
-GENERATES = "Generate Text: accelerated, while the weights fit in VRAM"
-
 
 class OctavoAccelerateCLIP(io.ComfyNode):
     @classmethod
@@ -33,9 +31,7 @@ class OctavoAccelerateCLIP(io.ComfyNode):
     @may_be_automatic("clip")
     def execute(cls, clip: Clip, activations: str = "float") -> io.NodeOutput:
         result = take_over_clip(required(clip, "clip"), Options(AS_SAVED, activations).weight_only)
-        lines = takeover_lines(clip.patcher, result.patcher)
-        if accelerate_decoders(result.patcher):
-            lines.append(GENERATES)
+        lines = takeover_lines(clip.patcher, result.patcher) + accelerate_decoders(result.patcher)
         return io.NodeOutput(result, ui=ui.PreviewText("\n".join(lines)))
 
 

@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from comfy.patcher_extension import PatcherInjection
+from comfy.text_encoders.llama import BaseGenerate
 from torch import nn
 
 from ...system.availability import runs_triton
 from ..protocols import Patcher
 from .generation import generate
-from .modules import is_known_decoder
+from .modules import is_known_decoder, is_replaced, why_no_token_pass
 from .prompt import encode
 
 _KEY = "octavo_text"
+GENERATES = "Generate Text: accelerated, while the weights fit in VRAM"
 
 
 def _owners(model: nn.Module) -> Iterator[Any]:
@@ -31,13 +33,14 @@ def _owners(model: nn.Module) -> Iterator[Any]:
 def _replacements(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
     for owner in _owners(model):
         yield owner.model, "forward", encode
-        if hasattr(owner, "generate"):
+        if isinstance(owner, BaseGenerate):  # other models have a `generate` with a loop of their own
             yield owner, "generate", generate
 
 
 def _inject(patcher: Patcher) -> None:
     for module, name, function in _replacements(patcher.model):
-        vars(module).setdefault(name, functools.partial(function, module))  # another node's stays
+        if not is_replaced(module, name):  # another node's stays
+            vars(module)[name] = functools.partial(function, module)
 
 
 def _eject(patcher: Patcher) -> None:
@@ -46,13 +49,15 @@ def _eject(patcher: Patcher) -> None:
             del vars(module)[name]
 
 
-def accelerate_decoders(patcher: Patcher) -> bool:
+def accelerate_decoders(patcher: Patcher) -> list[str]:
     """Have ComfyUI put our passes on the model's decoders while this patcher, or a clone of it, is loaded.
 
-    Returns whether one of them can generate text.
+    Returns a line for each that can generate text.
     """
     owners, device = list(_owners(patcher.model)), patcher.load_device
     if not owners or (device.type != "cpu" and not runs_triton(device)):
-        return False
+        return []
     patcher.set_injections(_KEY, [PatcherInjection(_inject, _eject)])
-    return any(hasattr(owner, "generate") for owner in owners)
+    generators = (owner.model for owner in owners if isinstance(owner, BaseGenerate))
+    reasons = (why_no_token_pass(decoder) for decoder in generators if decoder.norm)  # one without has been cut short
+    return [f"Generate Text: layer by layer, because {why}" if why else GENERATES for why in reasons]

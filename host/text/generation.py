@@ -15,7 +15,7 @@ from ...system.device import device_state
 from ...units import counted
 from ..compat import decoders
 from .check import with_block_results
-from .modules import NotInVram, are_in_vram, head_dtype, linears_of, why_not_fused
+from .modules import HOOKED, NotInVram, are_in_vram, head_dtype, linears_of, why_no_token_pass
 from .precompile import precompile_tokens
 from .prompt import encode
 from .token_pass import TokenPass
@@ -59,9 +59,7 @@ class _Generation:
         self._tokens = self._ours = 0
         self._is_ahead = False  # of the counts that ComfyUI keeps on the GPU
         # An obstacle lasts for the whole call, and other reasons may pass.
-        self._obstacle = why_not_fused(decoder.layers, takes_floats=True)
-        if getattr(forward, "func", None) is not encode:
-            self._obstacle = "another node has hooked into the model"
+        self._obstacle = why_no_token_pass(decoder) if getattr(forward, "func", None) is encode else HOOKED
         self._why_not = self._obstacle
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import comfy.ldm.common_dit
 import comfy.ops
 import torch
+import torch.nn.functional as F
 from comfy.text_encoders import llama
 from torch import Tensor, nn
 
@@ -17,6 +19,10 @@ from .block import Block, FloatLinear, Linear, Norm, QuantizedLinear
 
 _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _HEAD_DIMS = (32, 64, 128, 256)
+_BLOCKS = (llama.TransformerBlock, llama.TransformerBlockGemma2)
+_WRITTEN_OUT = {*_BLOCKS, llama.Attention, llama.MLP, llama.RMSNorm, nn.ModuleList, OctavoLinear}
+
+HOOKED = "another node has hooked into the model"
 
 
 class NotInVram(Exception):
@@ -27,9 +33,9 @@ def is_known_decoder(module: Any) -> bool:
     """Llama, Mistral, Qwen 2.5 and 3, and Gemma 2 and 3. Their subclasses have blocks of their own."""
     if type(module) is not llama.Llama2_:
         return False
-    config, blocks = module.config, (llama.TransformerBlock, llama.TransformerBlockGemma2)
+    config = module.config
     is_usual = config.mlp_activation in _ACTIVATIONS and config.head_dim in _HEAD_DIMS
-    return is_usual and all(type(layer) in blocks for layer in module.layers)
+    return is_usual and all(type(layer) in _BLOCKS for layer in module.layers)
 
 
 def _is_float_linear(module: Any) -> bool:
@@ -48,19 +54,50 @@ def _modules(root: Any) -> list[Any]:
     return found
 
 
+def _is_comfyuis(function: Any) -> bool:
+    """By where it was written, since a wrapper may have copied the name of what it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(("comfy.", "comfy_kitchen"))
+
+
+def _is_patched(owner: Any, name: str) -> bool:
+    """Whether a function of one of ComfyUI's classes or files has been replaced. A later release may lack it."""
+    return hasattr(owner, name) and not _is_comfyuis(getattr(owner, name))
+
+
+def is_replaced(module: nn.Module, method: str) -> bool:
+    """On this one module. When ComfyUI undoes such a patch, it leaves the class's own method there."""
+    found = vars(module).get(method)
+    return found is not None and found != getattr(type(module), method).__get__(module)
+
+
+def _has_other_code(module: Any) -> bool:
+    if is_replaced(module, "forward") or module._forward_hooks or module._forward_pre_hooks:
+        return True
+    if type(module) is llama.MLP and module.activation is not F.silu and not _is_comfyuis(module.activation):
+        return True
+    return type(module) not in (OctavoLinear, nn.ModuleList) and _is_patched(type(module), "forward")
+
+
 def why_not_fused(root: nn.Module, takes_floats: bool) -> str | None:
-    """What in a block, or a norm, only ComfyUI's own code can run."""
+    """What in some blocks, or a norm, only ComfyUI's own code can run."""
+    if _is_patched(llama, "apply_rope") or _is_patched(comfy.ldm.common_dit, "rms_norm"):
+        return HOOKED
     for module in _modules(root):
         state = vars(module)
-        if "forward" in state or module._forward_hooks or module._forward_pre_hooks:
-            return "another node has hooked into the blocks"
+        if _has_other_code(module):
+            return HOOKED
         if state.get("weight_function") or state.get("bias_function"):
             return "a patch is applied to the weights at each use"
-        if isinstance(module, OctavoLinear) or module._modules or type(module) is llama.RMSNorm:
-            continue
-        if not (takes_floats and _is_float_linear(module)):
+        if type(module) not in _WRITTEN_OUT and not (takes_floats and _is_float_linear(module)):
             return "some layers run on ComfyUI's kernels"
     return None
+
+
+def why_no_token_pass(decoder: Any) -> str | None:
+    """A token's pass stands in for the decoder's `forward`, its last norm and its attention too."""
+    if _is_patched(type(decoder), "forward") or _is_patched(llama, "optimized_attention_for_device"):
+        return HOOKED
+    return why_not_fused(decoder.layers, takes_floats=True) or (decoder.norm and why_not_fused(decoder.norm, False))
 
 
 def _is_in_vram(module: Any, device: torch.device) -> bool:
@@ -83,7 +120,7 @@ def stored_dtype(module: Any) -> torch.dtype:
 
 def head_dtype(decoder: Any) -> torch.dtype:
     """The dtype of input for which the layer that gives the logits is used as it is."""
-    head = getattr(decoder, "lm_head", decoder.embed_tokens)
+    head = getattr(decoder, "lm_head", None) or decoder.embed_tokens
     dtype = head.weight.dtype if is_quantized(head) else stored_dtype(head)
     return dtype if dtype in COMPUTE_DTYPES else torch.bfloat16
 
@@ -133,7 +170,7 @@ def block_of(layer: Any, config: Any, linear: Callable[[Any], Linear], norm: Cal
         dim=attention.head_dim,
         window=window,
         rope=int(window > 0) if has_two_ropes else None,
-        activation=_ACTIVATIONS[config.mlp_activation],
+        activation="silu" if mlp.activation is F.silu else _ACTIVATIONS[config.mlp_activation],
         qkv=linears(attention, "qkv_proj", "q_proj", "k_proj", "v_proj"),
         out=linear(attention.o_proj),
         gate_up=linears(mlp, "gate_up_proj", "gate_proj", "up_proj"),

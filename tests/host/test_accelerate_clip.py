@@ -23,7 +23,7 @@ from comfyui_octavo.host.model import encoder_takeover
 from comfyui_octavo.host.model.linear import is_quantized
 from comfyui_octavo.host.model.state import layers_of, state_of
 from comfyui_octavo.host.model.warnings import warnings_of
-from comfyui_octavo.nodes.accelerate_clip import GENERATES, OctavoAccelerateCLIP
+from comfyui_octavo.nodes.accelerate_clip import OctavoAccelerateCLIP
 from comfyui_octavo.nodes.load_clip import OctavoLoadCLIP
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from support import gguf_extension, narrow, snr
@@ -73,7 +73,7 @@ def talkative():
 
 def accelerated(clip, **inputs):
     output = OctavoAccelerateCLIP.execute(clip, **inputs)
-    return output[0], [line for line in output.ui.as_dict()["text"][0].splitlines() if line != GENERATES]
+    return output[0], [line for line in output.ui.as_dict()["text"][0].splitlines() if "Generate Text" not in line]
 
 
 def encode(clip):
@@ -160,6 +160,7 @@ def test_float_layers_and_those_with_awq_scales_are_left_and_named(stock):
     assert taken == f"Taken: 7 layers in int8, {FLOAT}" and not warnings_of(ours.patcher)
     assert "7 layers in nvfp4 with AWQ scales" in left and "7 layers in float" in left
     assert snr(encode(ours), encode(parent)) > 38
+    assert "layer by layer, because some layers run" in OctavoAccelerateCLIP.execute(parent).ui.as_dict()["text"][0]
 
 
 def test_a_float_encoder_passes_through(tmp_path):

@@ -1,8 +1,10 @@
 """Generating and encoding through Accelerate Text Encoder, against the real ComfyUI's own blocks."""
 
+import functools
 import gc
 import logging
 import weakref
+from types import FunctionType
 
 import pytest
 import torch
@@ -17,10 +19,10 @@ from language_models import Agreement, as_clip, as_tokens, configured, generator
 
 from comfyui_octavo.host import compat
 from comfyui_octavo.host.compat import decoders
-from comfyui_octavo.host.text import prompt, token_pass
+from comfyui_octavo.host.text import GENERATES, prompt, token_pass
 from comfyui_octavo.host.text.block import Block
 from comfyui_octavo.host.text.modules import NotInVram
-from comfyui_octavo.nodes.accelerate_clip import GENERATES, OctavoAccelerateCLIP
+from comfyui_octavo.nodes.accelerate_clip import OctavoAccelerateCLIP
 from comfyui_octavo.nodes.quantize import OctavoQuantizeCLIP
 from support import DEVICE, snr
 from support.backends import own_device_state  # noqa: F401  (every test uses it)
@@ -115,7 +117,7 @@ def test_prompts_of_two_lengths_give_stocks_logits(case, passes, caplog):
     parent = stock(*case.split())
     before, floats = logits(parent), in_float(parent)
     expected, output = [logits(floats, tokens) for tokens in (SHORT, LONG)], OctavoAccelerateCLIP.execute(parent)
-    assert output.ui.as_dict()["text"][0].endswith(GENERATES) and not passes
+    assert output.ui.as_dict()["text"][0].endswith(GENERATES) == CONFIGS[case.split()[0]].final_norm
     for tokens, truth in zip((SHORT, LONG), expected, strict=True):
         assert_agree(logits(output[0], tokens), truth)
     assert passes == [*range(3, 11), *range(11, 19)]
@@ -207,6 +209,52 @@ def test_a_hook_of_another_node_is_still_called(passes, caplog):
     assert len(calls) == TOKENS + 1 and not passes and "another node has hooked" in caplog.text
 
 
+class Steered(llama.MLP):
+    def forward(self, x):
+        return super().forward(x) * 3
+
+
+def patch_class(monkeypatch, decoder):
+    forward = llama.MLP.forward
+    monkeypatch.setattr(llama.MLP, "forward", functools.wraps(forward)(lambda self, x: forward(self, x) * 3))
+
+
+PATCHES = {
+    "a subclass": lambda monkeypatch, decoder: monkeypatch.setattr(decoder.layers[1].mlp, "__class__", Steered),
+    "the class": patch_class,
+    "RoPE": lambda monkeypatch, decoder: monkeypatch.setattr(llama, "apply_rope", lambda q, k, freqs_cis: (-q, k)),
+    "an activation": lambda monkeypatch, decoder: monkeypatch.setattr(decoder.layers[1].mlp, "activation", torch.tanh),
+    "the last norm": lambda monkeypatch, decoder: monkeypatch.setattr(decoder.norm, "forward", torch.neg),
+}
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_patch_that_comes_after_the_check_is_obeyed_and_costs_nothing_once_undone(patch, passes, monkeypatch):
+    ours = accelerated(stock())
+    plain, conditioning = logits(ours), ours.encode_from_tokens(LONG)
+    with monkeypatch.context() as patched:
+        PATCHES[patch](patched, generator_of(ours).model)
+        assert torch.equal(logits(ours), logits(unfused(ours))) and len(passes) == TOKENS - 1
+        truth = unfused(ours).encode_from_tokens(LONG)
+        assert snr(ours.encode_from_tokens(LONG), truth) > 38 > snr(conditioning, truth)
+    assert torch.equal(logits(ours), plain) and len(passes) == 2 * (TOKENS - 1)
+
+
+def test_a_model_with_a_loop_of_its_own_keeps_it():
+    """As MiniMax Music has."""
+
+    class Composer(llama.BaseLlama, torch.nn.Module):
+        def generate(self):
+            return "a song"
+
+    parent = stock("qwen3", "bf16")
+    owner = generator_of(parent)
+    owner.__class__ = Composer
+    output = OctavoAccelerateCLIP.execute(parent)
+    output[0].load_model()
+    assert owner.generate() == "a song" and "Generate Text" not in output.ui.as_dict()["text"][0]
+
+
 def test_the_layers_are_sized_up_again_only_after_a_change(monkeypatch):
     """Dynamic VRAM needs a GPU and a server, so the patcher only says that it has it."""
     ours = accelerated(stock())
@@ -231,7 +279,11 @@ CHANGES = {
 def test_a_release_whose_blocks_differ_keeps_its_own(change, passes, monkeypatch, caplog):
     kind, changed = CHANGES[change]
     forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: changed(forward, *args, **kwargs))
+
+    def released(*args, **kwargs):
+        return changed(forward, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", FunctionType(released.__code__, vars(llama), closure=released.__closure__))
     ours = accelerated(stock())
     assert torch.equal(logits(ours), logits(unfused(ours))) and not passes
     assert torch.equal(ours.encode_from_tokens(LONG), unfused(ours).encode_from_tokens(LONG))
