@@ -197,6 +197,11 @@ import sys
 import comfy_aimdo.control
 if not comfy_aimdo.control.init():
     sys.exit(77)
+import comfy_aimdo.model_mmap
+try:
+    comfy_aimdo.model_mmap.ModelMMAP(sys.argv[1])
+except RuntimeError:  # as under Wine 8
+    sys.exit(77)
 import torch
 from support import models
 import comfy.memory_management, comfy.utils
@@ -234,5 +239,5 @@ def test_dynamic_vram_can_read_the_layers_from_the_file(tmp_path, container):
         [sys.executable, "-c", DYNAMIC_READER, path], env=env, cwd=tmp_path, capture_output=True, text=True
     )
     if done.returncode == 77:
-        pytest.skip("comfy-aimdo's library does not load here")
+        pytest.skip("comfy-aimdo's library does not load here, or maps no file")
     assert done.returncode == 0, done.stderr
