@@ -86,6 +86,8 @@ def report(step: str, seconds: float, **figures: float) -> None:
 
 def in_a_process(*arguments: object) -> tuple[float, float]:
     """Seconds and peak GiB. This process never imports torch, because a child inherits its peak."""
+    if sys.platform == "win32":
+        sys.exit("This benchmark reads a child's peak RAM, which it cannot do on Windows.")
     start = time.perf_counter()
     child = subprocess.Popen([sys.executable, *map(str, arguments)], env={**os.environ, "TQDM_DISABLE": "1"})
     _, status, usage = os.wait4(child.pid, 0)

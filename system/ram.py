@@ -23,14 +23,10 @@ _SMALLEST_MAP = 1 << 20
 _ALIGNMENT = 1024  # of the tensors that ComfyUI streams together
 
 
-def _gets_a_map(size: int) -> bool:
-    return sys.platform == "linux" and size >= _SMALLEST_MAP
-
-
 def empty_in_ram(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """As `torch.empty` on the CPU."""
     size = math.prod(shape) * dtype.itemsize
-    if not _gets_a_map(size):
+    if sys.platform != "linux" or size < _SMALLEST_MAP:
         return torch.empty(shape, dtype=dtype)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # the kernel has no huge pages
@@ -42,7 +38,7 @@ def prefer_huge_pages(tensor: Tensor) -> None:
     """For a contiguous tensor that another party has allocated, and that nothing has touched yet."""
     start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
     size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if _gets_a_map(size):
+    if sys.platform == "linux" and size >= _SMALLEST_MAP:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
