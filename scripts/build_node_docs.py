@@ -9,9 +9,9 @@ from typing import Any
 
 from generated import refreshed, write_or_check
 
-from comfyui_octavo.cli.support.linking import PACKAGE
 from comfyui_octavo.host.locate import start_comfyui
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 BEGIN = "<!-- From the schemas, by scripts/build_node_docs.py. -->"
 USERS_LISTS = ("unet_name", "ckpt_name", "clip_name", "type", "recipe")  # from the user's folders and ComfyUI
 
@@ -44,8 +44,8 @@ def pages() -> dict[Path, str]:
 
     schemas = [node.define_schema() for module in MODULES for node in module.NODES]
     rows = [f"| [{s.display_name}](../web/docs/{s.node_id}.md) | `{s.node_id}` | {s.description} |" for s in schemas]
-    texts = {PACKAGE / "web" / "docs" / f"{schema.node_id}.md": help_text(schema) for schema in schemas}
-    texts[PACKAGE / "docs" / "nodes.md"] = "\n".join(["| Node | Id | What it does |", "| --- | --- | --- |", *rows])
+    texts = {CHECKOUT / "web" / "docs" / f"{schema.node_id}.md": help_text(schema) for schema in schemas}
+    texts[CHECKOUT / "docs" / "nodes.md"] = "\n".join(["| Node | Id | What it does |", "| --- | --- | --- |", *rows])
     return {path: refreshed(path, BEGIN, text) for path, text in texts.items()}
 
 
