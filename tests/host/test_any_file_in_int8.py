@@ -182,6 +182,6 @@ def test_as_saved_says_when_int8_would_be_faster(kind, arch, is_advised, monkeyp
 
 
 def test_without_the_kernels_the_model_runs_as_it_was_saved(monkeypatch, caplog):
-    monkeypatch.setattr(accelerating, "_has_kernels", lambda device: False)
+    monkeypatch.setattr(accelerating, "has_kernels", lambda device: False)
     stock = published.load("fp8")
     assert in_int8(stock).model is stock.model and "int8 needs Triton's kernels" in caplog.text
