@@ -1,5 +1,6 @@
 """Layers that need no conversion are served from their file, as ComfyUI's own loader serves them."""
 
+import concurrent.futures
 import contextlib
 import gc
 import mmap
@@ -64,6 +65,8 @@ def mapped(patcher, path):
 def test_an_int8_file_adds_little_private_ram(path):
     weights = models.random_models.random_weights(models.random_models.flux(1024, 2, 2, 256), torch.bfloat16)
     write(path, weights, DIALECTS["int8 per row"])
+    load_diffusion_model(path, AS_SAVED)  # on a GPU it starts compiling, which takes RAM of its own
+    concurrent.futures.wait(list(compile_queue.unfinished.values()))
     shares = {}
     for name, load in (("stock", comfy.sd.load_diffusion_model), ("ours", lambda p: load_diffusion_model(p, AS_SAVED))):
         with measured() as usage:
