@@ -114,6 +114,12 @@ class _Launch:
         return self._native, self._encoded.pop()
 
 
+def _extent(tensor: Tensor) -> range:
+    """The addresses from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
 def _holds(tensor: Tensor, address: int) -> bool:
     """Whether one of the tensor's elements lies at an address."""
     offset, rest = divmod(address - tensor.data_ptr(), tensor.element_size())
@@ -172,11 +178,13 @@ class _Recording:
         if unplaced:
             raise _Unrecordable
 
+        extents = [(slot, each, _extent(each)) for slot, each in enumerate(operands) if each is not None]
+
         def place(address: int) -> tuple[int, int]:
             found = [
-                (slot, address - operand.data_ptr())
-                for slot, operand in enumerate(operands)
-                if operand is not None and _holds(operand, address)
+                (slot, address - extent.start)
+                for slot, operand, extent in extents
+                if address in extent and _holds(operand, address)
             ]
             for start, size, slot, offset in allocations:
                 if start <= address < start + size:

@@ -1,6 +1,6 @@
 """A decoder block of the Llama kind, as tensors on one device, and its two halves on either side of attention."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -91,6 +91,11 @@ def _add_branch(x: Tensor, prologue: Prologue, linear: Linear, norm: Norm | None
         quantizer_ops(x.device).transform_rows(linear(x, prologue), ops, out)
 
 
+def _tensors(linears: Iterable[Linear], norms: Iterable[Norm | None]) -> list[Tensor | None]:
+    gains = (norm.gain for norm in norms if norm is not None)
+    return [*gains, *(tensor for linear in linears for tensor in linear.tensors)]
+
+
 class Block(NamedTuple):
     """Its inputs and outputs are matrices with a row for each token."""
 
@@ -128,9 +133,11 @@ class Block(NamedTuple):
         return sizes, self.activation, norms, tuple(linear.kind for linear in self.linears)
 
     @property
-    def tensors(self) -> list[Tensor | None]:
-        gains = (norm.gain for norm in self.norms if norm is not None)
-        return [*gains, *(tensor for linear in self.linears for tensor in linear.tensors)]
+    def tensors(self) -> tuple[list[Tensor | None], list[Tensor | None]]:
+        """Those that it reads before attention, and after it."""
+        before = _tensors(self.qkv, (self.before_attention, self.query_norm, self.key_norm))
+        norms = self.after_attention, self.before_mlp, self.after_mlp
+        return before, _tensors((self.out, *self.gate_up, self.down), norms)
 
     def head_ops(self, norm: Norm | None, rope: Tensor) -> HeadOps:
         """For the queries or the keys, given their norm."""

@@ -23,12 +23,12 @@ _MOST_ROWS = 512  # beyond, the GPU takes longer than Python does, and a replay'
 
 
 def _run_block(block: Block, x: Tensor, rope: Tensor, mask: Tensor | None, attention: Callable[..., Tensor]) -> Tensor:
-    rows, kind, tensors = x.flatten(0, 1).contiguous(), block.kind, block.tensors
-    qkv = replayed(x.device, ("qkv", kind), (rows, rope, *tensors), lambda: block.rotated(rows, rope))
+    rows, kind, (before, after) = x.flatten(0, 1).contiguous(), block.kind, block.tensors
+    qkv = replayed(x.device, ("qkv", kind), (rows, rope, *before), lambda: block.rotated(rows, rope))
     heads = [part.view(*x.shape[:2], -1, block.dim).transpose(1, 2) for part in qkv]
     grouped = {"enable_gqa": True} if block.heads != block.key_heads else {}
     attended = attention(*heads, block.heads, mask=mask, skip_reshape=True, **grouped).flatten(0, 1).contiguous()
-    operands = (rows, attended, *tensors)
+    operands = (rows, attended, *after)
     return replayed(x.device, ("mlp", kind), operands, lambda: block.finish(rows, attended)).view(x.shape)
 
 

@@ -44,7 +44,8 @@ class TokenPass:
         ropes = {index: rope_matrices(tables, block) for index, block in {b.rope: b for b in blocks}.items()}
         self._blocks = []
         for block, cache in zip(blocks, self._caches, strict=True):
-            tensors = (self._x, cache.keys, cache.values, position, ropes[block.rope], *block.tensors)
+            before, after = block.tensors
+            tensors = (self._x, cache.keys, cache.values, position, ropes[block.rope], *before, *after)
             run = functools.partial(block.run_token, self._x, cache, ropes[block.rope])
             self._blocks.append(FixedCall(("token", block.kind), tensors, run))
         self._last = []

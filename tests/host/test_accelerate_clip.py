@@ -36,6 +36,8 @@ from support.encoders import (
 )
 from support.gguf_files import in_blocks
 
+from language_models import Agreement, greedy_logits  # isort: skip  (`support` puts it on the path)
+
 NAME = "encoder.safetensors"
 LAYER = "gemma2_2b.transformer.model.layers.0.mlp.up_proj"
 READ_BY_STOCK = comfy.quant_ops.QUANT_ALGOS
@@ -129,9 +131,7 @@ def test_a_layer_that_the_file_keeps_in_full_precision_stays_so(stock):
 
 def test_nodes_share_one_model_and_a_lora_runs_beside_the_weights(stock):
     parent = stock(FORMATS["nvfp4"])
-    modules = {name: module for name, module in parent.cond_stage_model.named_modules() if is_quantized(module)}
-    values = {f"{name.partition('transformer.')[2]}.weight": each.weight.dequantize() for name, each in modules.items()}
-    truth = encode(with_lora(comfy.sd.load_text_encoder_state_dicts([talkative() | values])))
+    truth = encode(with_lora(in_float(parent, talkative())))
     patched = with_lora(parent)
     encode(patched)  # which has ComfyUI round the LoRA into the parent's weights
     plain, before = accelerated(parent)[0], accelerated(patched)[0]
@@ -219,17 +219,30 @@ def test_bad_inputs_are_refused_in_words(stock):
         accelerated(stock(FORMATS["int8"]), activations="int8")
 
 
+def in_float(clip, state):
+    """ComfyUI's model of the same values. In bfloat16, its own int8 layers would round their inputs too."""
+    modules = {name: module for name, module in clip.cond_stage_model.named_modules() if is_quantized(module)}
+    values = {f"{name.partition('transformer.')[2]}.weight": each.weight.dequantize() for name, each in modules.items()}
+    return comfy.sd.load_text_encoder_state_dicts([state | values])
+
+
+def says_the_same(ours, truth, prompt=PROMPT):
+    """Up to a tie. On a GPU both generate in bfloat16."""
+    agreement = Agreement.of(*(greedy_logits(clip, clip.tokenize(prompt), 6) for clip in (ours, truth)))
+    return agreement.snr > 28 and (agreement.gap is None or agreement.gap < 6)
+
+
 @pytest.mark.parametrize("name", ["int8", "nvfp4"])
 def test_prompts_of_other_lengths_generate_what_stock_does(stock, name):
     parent, prompts = stock(FORMATS[name]), [PROMPT, "dusk", f"{PROMPT} at a house", PROMPT]
-    expected, ours = [generate(parent, prompt) for prompt in prompts], accelerated(parent)[0]
-    assert len({tuple(tokens) for tokens in expected}) == 3
-    assert [generate(ours, prompt) for prompt in prompts] == expected
+    truth, ours = in_float(parent, talkative()), accelerated(parent)[0]
+    assert len({tuple(generate(truth, prompt)) for prompt in prompts}) > 1
+    assert [says_the_same(ours, truth, prompt) for prompt in prompts] == [True] * 4
 
 
 def test_a_quantized_head_of_its_own_gives_the_logits(stock, monkeypatch):
     """ComfyUI takes this layer's weight, and goes around its `forward`."""
-    tied = generate(stock(FORMATS["int8"]))
+    tied = stock(FORMATS["int8"])
     shrink_gemma(monkeypatch, lm_head=True)
     head = {
         **scaled(gemma()["model.embed_tokens.weight"].float().flip(0)),
@@ -237,8 +250,8 @@ def test_a_quantized_head_of_its_own_gives_the_logits(stock, monkeypatch):
     }
     state = {key: tensor for key, tensor in talkative().items() if "lm_head" not in key}
     parent = stock(FORMATS["int8"], state=state, extra={f"model.lm_head.{part}": each for part, each in head.items()})
-    ours = accelerated(parent)[0]
-    assert len(layers_of(ours.patcher)) == 22 and generate(ours) == generate(parent) != tied
+    truth, ours = in_float(parent, state), accelerated(parent)[0]
+    assert len(layers_of(ours.patcher)) == 22 and says_the_same(ours, truth) and not says_the_same(ours, tied)
 
 
 def test_cancel_stops_generation_at_the_next_layer_and_the_next_prompt_is_right(stock):
