@@ -75,7 +75,9 @@ class Side:
         return torch.load(self.server.base / f"{name}.pt")
 
     def unload(self) -> None:
+        """A busy server acts on this only after its next prompt, which must not be the next file's first."""
         self.server.read("/free", {"unload_models": True, "free_memory": True})
+        self.server.run({"0": {"class_type": "DoNothing", "inputs": {}}})
 
 
 @contextlib.contextmanager

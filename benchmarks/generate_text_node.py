@@ -49,7 +49,12 @@ def encode(clip: Any, prompts: list[str]) -> dict[str, Any]:
         comfy.model_management.synchronize()
         times.append(time.perf_counter() - start)
     torch.save(conditioning, Path(folder_paths.base_path, "conditioning.pt"))
-    return {"encode ms": 1e3 * statistics.median(times), "last rows": conditioning.shape[-2], **_ram()}
+    return {
+        "encode ms": 1e3 * statistics.median(times),
+        "quickest": 1e3 * min(times),
+        "last rows": conditioning.shape[-2],
+        **_ram(),
+    }
 
 
 def greedy(clip: Any, prompt: str, tokens: int) -> dict[str, Any]:
@@ -74,6 +79,17 @@ class RunTextTask:
         return {"ui": {"text": [json.dumps(TASKS[task](clip, **json.loads(arguments)))]}}
 
 
+class DoNothing:
+    RETURN_TYPES, OUTPUT_NODE, FUNCTION = (), True, "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {}}
+
+    def run(self) -> dict[str, Any]:
+        return {}
+
+
 class WithComfyGraphs:
     """Switches on the fixed cache and CUDA graphs that newer releases give Qwen3-VL. It changes the loader's model."""
 
@@ -90,4 +106,4 @@ class WithComfyGraphs:
         return (clip,)
 
 
-NODE_CLASS_MAPPINGS = {"RunTextTask": RunTextTask, "WithComfyGraphs": WithComfyGraphs}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RunTextTask, DoNothing, WithComfyGraphs)}
