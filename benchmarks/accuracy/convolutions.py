@@ -1,6 +1,7 @@
 """What int8 convolutions cost two trained VAEs, and a trained diffusion model.
 
     python benchmarks/accuracy/convolutions.py vae
+    python benchmarks/accuracy/convolutions.py vae-bf16
     python benchmarks/accuracy/convolutions.py ddpm --sheet docs/images/ddpm-int8.png
 
 They run on a CPU, through the kernels' torch reference, and need `pip install scikit-image diffusers`. The models are
@@ -8,6 +9,7 @@ downloaded from Hugging Face: about 800 MB in all.
 """
 
 import argparse
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
@@ -20,6 +22,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from comfyui_octavo.host.locate import start_comfyui
 from comfyui_octavo.quant.formats import format_for
@@ -30,11 +34,45 @@ VAES = ("stabilityai/sd-vae-ft-mse", "stabilityai/sdxl-vae")
 PHOTOS = ("astronaut.png", "camera.png", "ihc.png")  # scikit-image's samples, each 512 x 512
 DDPM = "google/ddpm-cifar10-32"
 STEPS, PICTURES, COLUMNS, ZOOM = 50, 16, 8, 3
+_PRODUCTS = ("conv2d", "convolution", "bmm", "matmul", "einsum", "scaled_dot_product_attention")
+
+
+class ProductsInFloat32(TorchDispatchMode):
+    """bf16 products as a GPU does them: summed in float32, and rounded once. Most processors take hours otherwise."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first = next((x for x in args if isinstance(x, Tensor)), None)
+        if func.overloadpacket.__name__ in _PRODUCTS and first is not None and first.is_cpu:
+            return func(*tree_map_only(Tensor, Tensor.float, args), **kwargs or {}).to(first.dtype)
+        return func(*args, **kwargs or {})
 
 
 def psnr(picture: Tensor, truth: Tensor) -> float:
     """For values from 0 to 1."""
     return decibels(float((picture - truth).square().mean()))
+
+
+def photograph(name: str) -> Tensor:
+    return torch.tensor(np.array(Image.open(str(files("skimage") / "data" / name)).convert("RGB")))[None] / 255
+
+
+def bf16_table() -> None:
+    """The VAEs in the dtype that a GPU runs them in, on the first photograph."""
+    import comfy.sd
+    import comfy.utils
+
+    from comfyui_octavo.host.vae.accelerated import accelerate_vae
+
+    print("| PSNR from float32, dB | ComfyUI | `as_saved` | `int8` |\n| --- | ---: | ---: | ---: |")
+    for repository in VAES:
+        weights = comfy.utils.load_torch_file(hf_hub_download(repository, "diffusion_pytorch_model.safetensors"))
+        exact, stock = (comfy.sd.VAE(weights, torch.device("cpu"), dtype=d) for d in (torch.float32, torch.bfloat16))
+        torch.manual_seed(0)
+        latent = exact.encode(photograph(PHOTOS[0]))
+        truth, vaes = exact.decode(latent), [stock, accelerate_vae(stock), accelerate_vae(stock, "int8")]
+        with ProductsInFloat32():
+            figures = [f"{psnr(vae.decode(latent), truth):.1f}" for vae in vaes]
+        print(f"| {repository} | {' | '.join(figures)} |", flush=True)
 
 
 def vae_table() -> None:
@@ -51,7 +89,7 @@ def vae_table() -> None:
         stock = comfy.sd.VAE(weights, device=torch.device("cpu"), dtype=torch.float32)
         ours: Any = accelerate_vae(stock, "int8")
         for name in PHOTOS:
-            photo = torch.tensor(np.array(Image.open(str(files("skimage") / "data" / name)).convert("RGB")))[None] / 255
+            photo = photograph(name)
             torch.manual_seed(0)
             latent = stock.encode(photo)
             truth, result = stock.decode(latent), ours.decode(latent)
@@ -69,8 +107,7 @@ def in_int8(unet: nn.Module) -> Callable[[Tensor, Tensor], tuple[Tensor]]:
     for module in linears:
         weight = format_for("int8", module.in_features).quantize(module.weight)
         vars(module)["forward"] = partial(linear, weight=weight, bias=module.bias)
-    fuser, filters = ConvFuser(), Filters(torch.device("cpu"))
-    filters.chosen = set(int8_convolutions(unet).values())
+    fuser, filters = ConvFuser(), Filters(int8_convolutions(unet).values(), room=math.inf)
     convolutions = sum(isinstance(module, nn.Conv2d) for module in unet.modules())
     print(f"In int8: {len(linears)} Linears, and {len(filters.chosen)} of {convolutions} convolutions", flush=True)
 
@@ -118,12 +155,14 @@ def ddpm_table(sheet: Path | None) -> None:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=("vae", "ddpm"))
+    parser.add_argument("table", choices=("vae", "vae-bf16", "ddpm"))
     parser.add_argument("--sheet", type=Path, help="ddpm: a PNG file for the pictures")
     args = parser.parse_args()
     start_comfyui()
     if args.table == "vae":
         vae_table()
+    elif args.table == "vae-bf16":
+        bf16_table()
     else:
         ddpm_table(args.sheet)
 

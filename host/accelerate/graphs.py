@@ -1,14 +1,12 @@
 """Replaying a whole module as a CUDA graph, where Python would otherwise set the pace.
 
-A graph skips all Python, and has its weights' addresses built in. So before each replay the module is searched for
-other nodes' code, and its weights are found where they were. The result is the same with a graph and without.
+A graph skips all Python, and has its weights' addresses built in. So before each replay the module is found to
+be unchanged, and its weights where they were. The result is the same with a graph and without.
 """
 
 import contextlib
-import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import comfy.ldm.modules.attention
@@ -19,7 +17,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...errors import is_out_of_memory, warn_once
-from ...fusion.trace.shadow import is_own_method
 from ...runtime.accuracy import require_close
 from ...runtime.captured import CapturedCall, release_memory
 from ...system.device import device_state
@@ -27,13 +24,9 @@ from ...units import counted
 from .. import compat
 from ..model.linear import OctavoLinear
 from .attention import CUDNN_RIVALS
-from .blocks import runs_only_ours
+from .watch import Watch, Watches
 
 _FAILURE = "CUDA graphs of whole models"  # among the device's failures
-_TRUSTED = {"comfy", "comfy_kitchen", "comfy_aimdo", "torch", "einops", "typing_extensions", *sys.stdlib_module_names}
-_TRUSTED |= {"xformers", "sageattention", "sageattn3", "flash_attn"}  # ComfyUI imports them, used or not
-_OURS = __name__.rpartition(".host.")[0] + "."
-_METHODS = {"forward", "_forward", "_conv_forward", "_call_impl", "_compiled_call_impl", "forward_comfy_cast_weights"}
 _ROOM = 2 << 30  # bytes that the driver must have free. A graph of SDXL at 1024 x 1024 takes about a quarter of it.
 _MOST_CAPTURES = 6  # in a run: one for each size of call, and a few for changes of state
 _TOLERANCE = 0.05
@@ -45,75 +38,45 @@ class _NoGraph(Exception):
     """The reason, which follows "because" in the report."""
 
 
-def _is_trusted(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _TRUSTED or module_name.startswith(_OURS)
+def _tensors(modules: Sequence[nn.Module]) -> tuple[list[Tensor], list[nn.Module]]:
+    """The tensors that the modules hold themselves, and the modules whose weights dynamic VRAM holds."""
+    tensors, streamed = [], []
+    for module in modules:
+        if not (module._parameters or module._buffers):
+            continue
+        state = module.__dict__
+        if state.get("weight_function") or state.get("bias_function"):
+            raise _NoGraph("some weights are patched at each step")
+        own = {**module._parameters, **module._buffers}
+        if compat.is_streamed(module):
+            streamed.append(module)
+            own = {name: value for name, value in own.items() if name not in ("weight", "bias")}
+        for value in own.values():
+            if type(value) is QuantizedTensor:
+                parts = compat.quantization_of(value).values()
+                tensors += [compat.codes_of(value), *(part for part in parts if isinstance(part, Tensor))]
+            elif value is not None:
+                tensors.append(value)
+        if type(module) is OctavoLinear and module.slot.lora is not None:
+            tensors += module.slot.lora.tensors
+    return tensors, streamed
 
 
-def _has_foreign_code(modules: Sequence[nn.Module]) -> bool:
-    """Whether a class is another party's, or has had a method or a function of its file replaced."""
-    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
-    files = {kind.__module__ for kind in classes}
-    if not all(map(_is_trusted, files)):
-        return True
-    owners = [*classes, *(sys.modules[name] for name in files if name.startswith("comfy.")), nn.functional]
-    functions = (value for owner in owners for value in vars(owner).values() if type(value) is FunctionType)
-    return not all(_is_trusted(function.__globals__.get("__name__") or "builtins") for function in functions)
-
-
-class _Watch:
-    """What a graph of a module depends on, apart from its arguments."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._modules = list(root.modules())
-        self._is_foreign = _has_foreign_code(self._modules)
-        self._hooks = [hooks for each in self._modules for hooks in (each._forward_hooks, each._forward_pre_hooks)]
-        self._hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-        self._holders = [module for module in self._modules if module._parameters or module._buffers]
-        self._choosers = list(filter(compat.can_choose_attention, self._modules))
-
-    def require_no_patches(self) -> None:
-        if self._is_foreign or any(self._hooks):
-            raise _NoGraph(PATCHED)
-        for module in self._modules:
-            state = module.__dict__
-            for name in state.keys() & _METHODS:
-                if not (runs_only_ours(state[name]) or is_own_method(module, name)):
-                    raise _NoGraph(PATCHED)
-        is_default = comfy.ldm.modules.attention.optimized_attention.__name__ in CUDNN_RIVALS
-        if not is_default or any(map(compat.has_chosen_attention, self._choosers)):
-            raise _NoGraph("the chosen attention may not work in one")
-
-    def _tensors(self) -> tuple[list[Tensor], list[nn.Module]]:
-        """The tensors that the modules hold themselves, and the modules whose weights dynamic VRAM holds."""
-        tensors, streamed = [], []
-        for module in self._holders:
-            state = module.__dict__
-            if state.get("weight_function") or state.get("bias_function"):
-                raise _NoGraph("some weights are patched at each step")
-            own = {**module._parameters, **module._buffers}
-            if compat.is_streamed(module):
-                streamed.append(module)
-                own = {name: value for name, value in own.items() if name not in ("weight", "bias")}
-            for value in own.values():
-                if type(value) is QuantizedTensor:
-                    parts = compat.quantization_of(value).values()
-                    tensors += [compat.codes_of(value), *(part for part in parts if isinstance(part, Tensor))]
-                elif value is not None:
-                    tensors.append(value)
-            if type(module) is OctavoLinear and module.slot.lora is not None:
-                tensors += module.slot.lora.tensors
-        return tensors, streamed
-
-    @contextlib.contextmanager
-    def weights_in_place(self, device: torch.device, is_new: bool) -> Iterator[Hashable]:
-        """Keep the weights where they are, and yield what changes if any of them moves."""
-        tensors, streamed = self._tensors()
-        if set(map(Tensor.get_device, tensors)) - {device.index}:
+@contextlib.contextmanager
+def _held(watch: Watch, device: torch.device, is_new: bool) -> Iterator[Hashable]:
+    """Keep a module's weights where they are, and yield what changes if any of them moves."""
+    if watch.is_patched():
+        raise _NoGraph(PATCHED)
+    is_default = getattr(comfy.ldm.modules.attention.optimized_attention, "__name__", None) in CUDNN_RIVALS
+    if not is_default or any(map(compat.has_chosen_attention, watch.choosers)):
+        raise _NoGraph("the chosen attention may not work in one")
+    tensors, streamed = _tensors(watch.modules)
+    if set(map(Tensor.get_device, tensors)) - {device.index}:
+        raise _NoGraph(_OFFLOADED)
+    with compat.kept_in_vram(streamed, check_each=is_new) as pages:
+        if pages is None:
             raise _NoGraph(_OFFLOADED)
-        with compat.kept_in_vram(streamed, check_each=is_new) as pages:
-            if pages is None:
-                raise _NoGraph(_OFFLOADED)
-            yield tuple(map(Tensor.data_ptr, tensors)), pages
+        yield tuple(map(Tensor.data_ptr, tensors)), pages
 
 
 class _Ready(NamedTuple):
@@ -135,7 +98,7 @@ class Graphs:
     """The graphs of one sampling run or one decode. `release` must follow it, since ComfyUI cannot free them."""
 
     def __init__(self) -> None:
-        self._watches: dict[nn.Module, _Watch] = {}
+        self.watches = Watches()
         self._ready: dict[Hashable, _Ready] = {}
         self._graphs: dict[Hashable, CapturedCall] = {}
         self._devices: set[torch.device] = set()  # on which any were made
@@ -150,7 +113,7 @@ class Graphs:
         return [f"CUDA graph: none, because {self._why_not}"] if self._why_not else []
 
     def release(self) -> None:
-        self._watches, self._ready, self._graphs = {}, {}, {}
+        self.watches, self._ready, self._graphs = Watches(), {}, {}
         while self._devices:
             release_memory(self._devices.pop())
 
@@ -182,11 +145,9 @@ class Graphs:
 
         @contextlib.contextmanager
         def current_state() -> Iterator[Hashable]:
-            if root not in self._watches:
-                self._watches[root] = _Watch(root)
-            self._watches[root].require_no_patches()
-            with self._watches[root].weights_in_place(device, is_new=key not in self._graphs) as weights:
-                yield weights, settings(), device_state(device).generation
+            watch = self.watches.of(root)
+            with _held(watch, device, is_new=key not in self._graphs) as weights:
+                yield watch, weights, settings(), device_state(device).generation
 
         try:
             if key in self._ready and not must_run:

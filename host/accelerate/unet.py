@@ -31,7 +31,7 @@ conv_fuser = ConvFuser()
 
 def is_unet(network: nn.Module) -> bool:
     """SD1.5's, SDXL's and their kin's. Its forward does the same at every step, which other families' need not."""
-    return type(network) is UNetModel
+    return type(network) is UNetModel and not network.use_temporal_resblocks
 
 
 def _is_paced_by_python(x: Tensor) -> bool:
@@ -68,14 +68,14 @@ def _is_watched(part: nn.Module) -> bool:
 
 
 class _Convolutions:
-    """The runner of one UNet's convolutional parts, for one set of weights."""
+    """The runner of one UNet's convolutional parts.
 
-    def __init__(self, network: nn.Module, patcher: Any) -> None:
+    Their weights are rounded at each call. That costs little, keeps no VRAM, and follows every hook and patch.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
         self.parts = list(_convolutional_parts(network))
-        self.patches = patcher.patches_uuid
-        self.filters = Filters(patcher.load_device)
-        self.weights_vary = bool(patcher.hook_patches or patcher.weight_wrapper_patches)
-        self.filters.chosen = () if self.weights_vary else set(int8_convolutions(network).values())
+        self.filters = Filters(int8_convolutions(network).values())
         self.channels_first = False  # of results: another node's patch may take views that only this layout has
 
     def run(self, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,8 +87,6 @@ class _Convolutions:
         return result.contiguous() if self.channels_first else result
 
     def status(self) -> str:
-        if self.weights_vary:
-            return "Convolutions: in float, because hooks or another node may change their weights"
         return f"Convolutions: {len(self.filters.used)} in int8"
 
 
@@ -116,12 +114,15 @@ class UnetRun:
         self, network: nn.Module, patcher: Any, x: Tensor, options: dict[str, Any]
     ) -> list[tuple[Runner, nn.Module]]:
         """Fused convolutions cost Python more than ComfyUI's do, so a fast GPU gains from them only in a graph."""
-        if not self._in_int8 or patcher is None or (_is_paced_by_python(x) and _why_no_graph(x, options, patcher)):
+        if not self._in_int8:
             return []
-        runner = self._convolutions.get(network)
-        if runner is None or runner.patches != patcher.patches_uuid:
-            runner = self._convolutions[network] = _Convolutions(network, patcher)
-        runner.channels_first = any(name.endswith(_BLOCK_PATCHES) for name in options.get("patches", ()))
+        is_patched = self._graphs.watches.of(network).is_patched()
+        if _is_paced_by_python(x) and (is_patched or _why_no_graph(x, options, patcher)):
+            return []
+        if network not in self._convolutions:
+            self._convolutions[network] = _Convolutions(network)
+        runner = self._convolutions[network]
+        runner.channels_first = is_patched or any(name.endswith(_BLOCK_PATCHES) for name in options.get("patches", ()))
         return [(runner, part) for part in runner.parts]
 
     def with_graph(self, options: dict[str, Any], patcher: Any, device: torch.device) -> dict[str, Any]:

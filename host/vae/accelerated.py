@@ -19,7 +19,7 @@ from ...fusion.trace.shadow import is_own_method
 from ...quant.formats import AS_SAVED
 from ...units import duration
 from ..accelerate import has_kernels
-from ..accelerate.filters import Filters, int8_convolutions
+from ..accelerate.filters import Filters, int8_convolutions, room_for_filters
 from ..protocols import Vae
 from ..targets import VAE_DECODER, target_of
 from ..ui.screen import show_text
@@ -127,7 +127,7 @@ class _Decoding:
             with work.transformer.running(in_int8):
                 yield functools.partial(type(work.model).decode, work.model)
         elif in_int8:
-            self._filters = self._filters or Filters(work.device)
+            self._filters = self._filters or Filters(room=room_for_filters(work.device))
             self._filters.chosen = {work.convolutions[name] for name in in_int8}
             yield functools.partial(work.fused.decode, int8=self._filters)
         else:

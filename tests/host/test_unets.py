@@ -1,5 +1,6 @@
 """A UNet's convolutions in int8, and its CUDA graph, which must change no picture."""
 
+import functools
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from comfy.ldm.modules.diffusionmodules import openaimodel
 
 from comfyui_octavo.host.accelerate import accelerate, graphs, status, unet
 from comfyui_octavo.host.accelerate.blocks import Block, fusing
+from comfyui_octavo.host.accelerate.watch import Watches
 
 STEPS = 8
 
@@ -93,11 +95,32 @@ def test_a_controlnets_residuals_and_a_patch_that_takes_a_view(sdxl):
     assert_follows(change, *sdxl)
 
 
-def test_weights_that_may_change_at_each_step_stay_in_float(sdxl):
-    fast = sdxl[1].clone()
-    fast.add_weight_wrapper("diffusion_model.input_blocks.1.0.in_layers.2.weight", lambda weight: weight * 2)
-    one_step(fast)
-    assert line(fast, "Convolutions: in float")
+def test_weights_that_a_wrapper_changes_in_place_after_the_first_call(sdxl):
+    def change(patcher):
+        patcher = patcher.clone()
+        layers = [module for name, module in patcher.model.named_modules() if name.endswith("out_layers.3")]
+
+        def negate():
+            for layer in layers:
+                layer.weight.neg_()
+
+        def wrapper(apply_model, call):
+            apply_model(call["input"], call["timestep"], **call["c"])
+            negate()
+            result = apply_model(call["input"], call["timestep"], **call["c"])
+            negate()
+            return result
+
+        patcher.set_model_unet_function_wrapper(wrapper)
+        return patcher
+
+    assert_follows(change, *sdxl)
+
+
+def test_a_hook_may_take_any_view_of_a_blocks_result(sdxl):
+    block = sdxl[1].model.diffusion_model.input_blocks[1][0]
+    with block.register_forward_hook(lambda _, __, h: h.view(len(h), -1).view(h.shape)):
+        assert snr(one_step(sdxl[1]), one_step(sdxl[0])) > 25
 
 
 @pytest.fixture
@@ -164,29 +187,37 @@ def test_a_patch_is_called_at_every_step():
     assert calls.count(("input", 0)) == STEPS and graphs.PATCHED in graph_line(fast)
 
 
-def is_patched(network):
-    try:
-        graphs._Watch(network).require_no_patches()
-    except graphs._NoGraph as reason:
-        return str(reason) == graphs.PATCHED
-    return False
+class Pack:
+    def __call__(self, *args):
+        pass
 
 
-def test_other_nodes_code_is_found(monkeypatch):
-    network = models.random_models.sd15()
+def test_other_nodes_code_is_found_whenever_it_comes(monkeypatch):
+    network, watches = models.random_models.sd15(), Watches()
     block = network.input_blocks[1][0]
-    with fusing([(Block(), block), (Block(), block)]):
-        assert not is_patched(network)
+    theirs = [lambda *_: None, Pack(), Pack().__call__, functools.partial(Pack.__call__, None)]
     changes = [
-        lambda patch: patch.setattr(openaimodel, "forward_timestep_embed", lambda *_: None),
-        lambda patch: patch.setattr(type(block), "forward", lambda *_: None),
-        lambda patch: patch.setitem(vars(block), "forward", lambda *_: None),
-        lambda patch: patch.setitem(vars(network.out[2]), "_conv_forward", lambda *_: None),
-        lambda patch: patch.setitem(block._forward_pre_hooks, 0, lambda *_: None),
-        lambda patch: patch.setitem(block._modules, "theirs", type("Theirs", (torch.nn.Module,), {})()),
+        *((vars(openaimodel), "apply_control", function) for function in theirs),
+        (vars(block), "forward", Pack()),
+        (vars(network.out[2]), "_conv_forward", Pack()),
+        (block._forward_pre_hooks, 0, Pack()),
+        (block._modules, "theirs", type("Theirs", (torch.nn.Module,), {})()),
+        (type(block), "forward", staticmethod(Pack.__call__)),
     ]
-    for change in changes:
+    for owner, name, value in changes:
+        with fusing([(Block(), block), (Block(), block)]):
+            assert not watches.of(network).is_patched()
         with monkeypatch.context() as patch:
-            change(patch)
+            (patch.setattr if isinstance(owner, type) else patch.setitem)(owner, name, value)
             with fusing([(Block(), block)]):
-                assert is_patched(network)
+                assert watches.of(network).is_patched()
+
+
+def test_a_change_of_a_layers_settings_is_noticed_and_a_run_is_no_change(sdxl, monkeypatch):
+    one_step(sdxl[1])
+    network, watches = sdxl[1].model.diffusion_model, Watches()
+    before = watches.of(network)
+    one_step(sdxl[1])
+    assert watches.of(network) is before and not before.is_patched()
+    monkeypatch.setattr(network.out[2], "padding_mode", "circular")
+    assert watches.of(network) is not before
