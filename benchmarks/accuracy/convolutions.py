@@ -69,7 +69,8 @@ def bf16_table() -> None:
         exact, stock = (comfy.sd.VAE(weights, torch.device("cpu"), dtype=d) for d in (torch.float32, torch.bfloat16))
         torch.manual_seed(0)
         latent = exact.encode(photograph(PHOTOS[0]))
-        truth, vaes = exact.decode(latent), [stock, accelerate_vae(stock), accelerate_vae(stock, "int8")]
+        truth = exact.decode(latent)
+        vaes: list[Any] = [stock, accelerate_vae(stock), accelerate_vae(stock, "int8")]
         with ProductsInFloat32():
             figures = [f"{psnr(vae.decode(latent), truth):.1f}" for vae in vaes]
         print(f"| {repository} | {' | '.join(figures)} |", flush=True)

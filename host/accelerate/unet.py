@@ -12,12 +12,12 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...fusion.pixels.fuser import ConvFuser
-from ...fusion.trace.shadow import is_own_method
 from ...kernels.hardware import gpu_of
 from .attention import OVERRIDE, Override
 from .blocks import Runner
 from .filters import Filters, int8_convolutions
 from .graphs import PATCHED, Graphs, can_capture
+from .watch import is_hooked
 
 _KEY = "octavo_graph"
 _OPTIONS_ARGUMENT = 5  # of the UNet's forward
@@ -58,13 +58,7 @@ def _convolutional_parts(network: nn.Module) -> Iterator[nn.Module]:
         if type(module) in (ResBlock, Upsample, Downsample):
             yield module
         elif type(module) is SpatialTransformer:
-            yield module.norm
-
-
-def _is_watched(part: nn.Module) -> bool:
-    """Whether another node's code would see what passes between its layers."""
-    _, *inside = part.modules()
-    return any(each._forward_hooks or each._forward_pre_hooks or not is_own_method(each, "forward") for each in inside)
+            yield module.get_submodule("norm")
 
 
 class _Convolutions:
@@ -80,7 +74,7 @@ class _Convolutions:
 
     def run(self, module: nn.Module, patch: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
         forward = patch or MethodType(type(module).forward, module)
-        if patch is not None or _is_watched(module):
+        if patch is not None or is_hooked(module.modules()):
             return forward(*args, **kwargs)
         sized = {**kwargs, "output_shape": None} if "output_shape" in kwargs else None  # the check's input is smaller
         result = conv_fuser.call(module, forward, args, kwargs, self.filters, check_kwargs=sized)

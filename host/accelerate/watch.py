@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -33,6 +34,20 @@ def _is_trusted(value: Any) -> bool:
     return home.partition(".")[0] in _TRUSTED or home.startswith(_OURS)
 
 
+def is_hooked(modules: Iterable[nn.Module]) -> bool:
+    """Whether another party has hooked any of these modules, or replaced a method of one that computes."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return True
+    for module in modules:
+        state = module.__dict__
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            return True
+        for name in state.keys() & _METHODS:
+            if not (runs_only_ours(state[name]) or is_own_method(module, name)):
+                return True
+    return False
+
+
 class Watch:
     """A module as it was when this was made: its parts, their settings, and the code of their classes and files."""
 
@@ -52,8 +67,6 @@ class Watch:
         self._states, self._names = zip(*settings, strict=True)
         self._seen = self._contents()
         self._has_foreign_code = not all(map(_is_trusted, (*classes, *self._code())))
-        self._hooks = [hooks for each in self.modules for hooks in (each._forward_hooks, each._forward_pre_hooks)]
-        self._hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
 
     def _code(self) -> list[Any]:
         return [*filter(callable, itertools.chain.from_iterable(owner.values() for owner in self._owners))]
@@ -69,14 +82,7 @@ class Watch:
 
     def is_patched(self) -> bool:
         """Whether a call of the module would run another party's code."""
-        if self._has_foreign_code or any(self._hooks):
-            return True
-        for module in self.modules:
-            state = module.__dict__
-            for name in state.keys() & _METHODS:
-                if not (runs_only_ours(state[name]) or is_own_method(module, name)):
-                    return True
-        return False
+        return self._has_foreign_code or is_hooked(self.modules)
 
 
 class Watches:

@@ -20,6 +20,7 @@ from ...quant.formats import AS_SAVED
 from ...units import duration
 from ..accelerate import has_kernels
 from ..accelerate.filters import Filters, int8_convolutions, room_for_filters
+from ..accelerate.watch import is_hooked
 from ..protocols import Vae
 from ..targets import VAE_DECODER, target_of
 from ..ui.screen import show_text
@@ -43,6 +44,8 @@ def _why_left(vae: Any) -> str | None:
         return "its file holds no VAE"
     if vars(vae).keys() & _METHODS or not all(is_own_method(model, name) for name in _METHODS):
         return _PATCHED
+    if vae.patcher.object_patches:  # ComfyUI applies them as it loads, and would take our method for the original
+        return "another node has patched its model"
     if vae.latent_dim not in (2, 3) or vae.extra_1d_channel is not None or vae.output_channels not in (3, 4):
         return "it does not make pictures"
     if type(model).__module__.startswith("comfy.taesd"):
@@ -59,7 +62,7 @@ def _replacing(model: nn.Module, name: str, method: Callable[..., Any]) -> Itera
     try:
         yield
     finally:
-        del state[name]
+        state.pop(name, None)
         if previous is not None:
             state[name] = previous
 
@@ -112,7 +115,7 @@ class _Decoding:
         self.stack = contextlib.ExitStack()
         work.verdict = None
         work.is_too_small = bool(work.convolutions) and not repays_a_trial(self._pixels(), work.device)
-        if work.is_too_small:
+        if work.is_too_small or (work.convolutions and is_hooked(work.model.decoder.modules())):
             self._candidates = []
 
     def _pixels(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...fusion.pixels.fuser import ConvFuser, Int8
 from ...kernels.hardware import gpu_of
+from ..accelerate.watch import is_hooked
 from ..compat.vae_strips import fuses_its_own_norms
 
 # The most frames, rows and columns of a check. A video decoder's first, middle and last chunks all differ.
@@ -29,6 +30,10 @@ def _why_left(part: nn.Module, x: Tensor, is_int8: bool) -> str | None:
         return "it has no convolutions"
     if any(module._compiled_call_impl or "_orig_mod" in module._modules for module in modules):
         return "another node has compiled it"
+    if is_hooked(modules):
+        return "another node's code runs inside it"
+    if not is_int8 and x.is_cuda and not torch.backends.cudnn.enabled:  # as ComfyUI has it on recent AMD cards
+        return "without cuDNN or MIOpen, torch's convolutions do not take channels last"
     if not is_int8 and fuses_its_own_norms(part, x):
         return "this ComfyUI fuses it too, and in less VRAM"
     return None

@@ -145,6 +145,29 @@ def test_a_later_node_may_replace_the_models_decode(monkeypatch):
     assert torch.equal(decode(vae, latent), torch.zeros(2, 8, 8, 3))
 
 
+def test_an_object_patch_leaves_nothing_of_ours_on_the_shared_model():
+    parent, latent = small_vaes.load("sd"), small_vaes.latent("sd")
+    vae = accelerated(parent)
+    vae.patcher = vae.patcher.clone()
+    vae.patcher.add_object_patch("decode", lambda z: torch.zeros(len(z), 3, 8, 8))
+    assert torch.equal(decode(vae, latent), torch.zeros(2, 8, 8, 3))
+    decode(parent, latent)
+    assert accelerated(parent) is not parent
+
+
+@pytest.mark.parametrize("precision", ["as_saved", "int8"])
+def test_a_hook_that_comes_after_the_first_decode_may_write_in_place(precision):
+    def double(module, args, result):
+        result.contiguous().mul_(2)
+
+    parent, latent = loaded("sd"), small_vaes.latent("sd")
+    vae = accelerated(parent, precision)
+    decode(vae, latent)
+    with parent.first_stage_model.decoder.mid.block_1.register_forward_hook(double):
+        assert snr(decode(vae, latent), decode(parent, latent)) > EXACT
+    assert "another node's code" in line(vae, "The decoder") and vae.octavo_work.verdict is None
+
+
 def test_a_later_node_may_give_a_copy_another_model():
     """As Select VAE Device does."""
     vae, other, latent = accelerated(loaded("sd")), small_vaes.load("sd"), small_vaes.latent("sd")
