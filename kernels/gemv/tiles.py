@@ -15,8 +15,8 @@ from ..operands import StoredWeight
 _SLOWDOWN = {16: 1.0, 12: 1.1, 8: 1.45}  # by the warps on an SM
 _ENOUGH_BYTES = 32 << 10  # in flight on an SM
 _TYPICAL_ROWS = 32  # of the weight, for each SM
-_GGUF_WORDS = {"Q2_K": 7, "Q3_K": 15, "Q4_K": 12, "Q5_K": 20, "Q6_K": 14, "Q5_0": 8, "IQ4_XS": 7}
-"""What a run loads, for the types where that is more than its codes and two words."""
+_GGUF_WORDS = {"Q2_K": 7, "Q3_K": 15, "Q4_K": 12, "Q5_K": 20, "Q6_K": 14, "Q5_0": 8}
+"""What a run loads, for the types where that is well over its codes and two words."""
 
 
 class Tile(NamedTuple):
@@ -62,8 +62,9 @@ class _Problem(NamedTuple):
         step = tile.rows * (spans * _GGUF_WORDS.get(self.layout, -(-tile.run * self.bits // 32) + scales) + ranks)
         activations = spans * (tile.run if self.is_float else tile.run // 2 + 1 + tile.run // 16)
         addresses = (30 if self.layout == "plain" else 36) + (2 if self.width % (tile.threads * tile.run) else 0)
-        operand = activations // 2 if self.is_float else 0  # of the prologue, before there is a second step
-        return addresses + tile.rows + 2 * ranks + activations + step + max(step, operand)
+        # Before there is a second step, the prologue holds an operand beside floats, or floats in place of mantissas.
+        extra = activations // 2 if self.is_float else spans * tile.run - activations if self.is_rotated else 0
+        return addresses + tile.rows + 2 * ranks + activations + step + max(step, extra)
 
     def cost(self, tile: Tile) -> float:
         """Roughly the instructions of one SM. Each of its programs prepares the whole input."""
@@ -71,7 +72,8 @@ class _Problem(NamedTuple):
         for_each_row = tile.threads * (spans * (2 * tile.run + 6) + 11 + 25 / tile.rows)
         preparing = threads * (spans * tile.run * (14 if self.is_rotated else 8) + 100)
         in_flight = tile.resident * tile.rows * self.width * self.bits // 8
-        waiting = _SLOWDOWN[threads // 32] * max(1.0, _ENOUGH_BYTES / in_flight) ** 0.5
+        exposed = 0.25 if self.layout in ("w4a8", "w6a8") else 1.0  # their long arithmetic hides most of the waits
+        waiting = _SLOWDOWN[threads // 32] ** exposed * max(1.0, _ENOUGH_BYTES / in_flight) ** 0.5
         waiting *= 1.1 if tile.resident == 1 else 1.0  # its warps all wait at the same time
         return (_TYPICAL_ROWS * for_each_row + preparing) * waiting
 
