@@ -130,10 +130,10 @@ class _Accelerator:
         first, *others = (found.status() for found in self._latest or [self._own])
         second = [f"Second model: {line}" for lines in others if lines != first for line in lines]
         attention = self.attention.status() if self.attention else ["Attention: unchanged"]
-        return [*attention, *first, *second, *self._unets.status()]
+        return [*attention, *first, *second]
 
     def layer_status(self, patcher: Patcher) -> list[str]:
-        lines = [*precision_lines(patcher, self._is_as_saved), *self._trials.status()]
+        lines = [*precision_lines(patcher, self._is_as_saved), *self._trials.status(), *self._unets.status()]
         if self._companions:
             lines.append(f"Other nodes' models, neither quantized nor fused: {', '.join(self._companions)}")
         return lines

@@ -23,6 +23,7 @@ _KEY = "octavo_graph"
 _OPTIONS_ARGUMENT = 5  # of the UNet's forward
 _MOST_PIXELS = 512  # of the latent, for each multiprocessor. With more, the GPU is slower than Python.
 _FEWEST_STEPS = 6  # that repay a capture
+_INT8_CONVOLUTIONS = (86, 89, 90, 120)  # RTX 30 and 40, Hopper, RTX 50
 _BLOCK_PATCHES = ("block_patch", "block_patch_after_skip", "block_after_patch", "timestep_embed_patch")
 
 conv_fuser = ConvFuser()
@@ -32,6 +33,11 @@ conv_fuser = ConvFuser()
 def is_unet(network: nn.Module) -> bool:
     """SD1.5's, SDXL's and their kin's. Its forward does the same at every step, which other families' need not."""
     return type(network) is UNetModel and not network.use_temporal_resblocks
+
+
+def _gains_from_int8(device: torch.device) -> bool:
+    """Hopper has a convolution of its own. The portable one needs int8 at well over bf16's rate, as on a GeForce."""
+    return device.type == "cpu" or gpu_of(device).sm in _INT8_CONVOLUTIONS
 
 
 def _is_paced_by_python(x: Tensor) -> bool:
@@ -108,7 +114,7 @@ class UnetRun:
         self, network: nn.Module, patcher: Any, x: Tensor, options: dict[str, Any]
     ) -> list[tuple[Runner, nn.Module]]:
         """Fused convolutions cost Python more than ComfyUI's do, so a fast GPU gains from them only in a graph."""
-        if not self._in_int8:
+        if not self._in_int8 or not _gains_from_int8(x.device):
             return []
         is_patched = self._graphs.watches.of(network).is_patched()
         if _is_paced_by_python(x) and (is_patched or _why_no_graph(x, options, patcher)):

@@ -11,13 +11,18 @@ import comfy.model_management
 
 from comfyui_octavo.fusion.fuser import Fuser
 from comfyui_octavo.fusion.run import launch_group
-from comfyui_octavo.host.accelerate import accelerate, blocks
+from comfyui_octavo.host.accelerate import accelerate, blocks, unet
 from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
 from comfyui_octavo.system.device import device_state
 
 STEPS = 10  # enough for launches to be recorded, replayed, and then run as graphs
+
+
+@pytest.fixture(autouse=True)
+def _without_a_graph_of_the_whole_unet(monkeypatch):
+    monkeypatch.setattr(unet, "can_capture", lambda device: False)
 
 
 class OneBufferHost(ComfyHost):

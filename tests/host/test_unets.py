@@ -11,9 +11,10 @@ from support import child_environment, families, models, snr  # isort: skip  (st
 
 from comfy.ldm.modules.diffusionmodules import openaimodel
 
-from comfyui_octavo.host.accelerate import accelerate, graphs, status, unet
+from comfyui_octavo.host.accelerate import accelerate, graphs, layer_status, unet
 from comfyui_octavo.host.accelerate.blocks import Block, fusing
 from comfyui_octavo.host.accelerate.watch import Watches
+from comfyui_octavo.kernels.hardware import Gpu
 
 STEPS = 8
 
@@ -23,7 +24,7 @@ def sample(patcher, **options):
 
 
 def line(patcher, start):
-    [found] = (text for text in status(patcher) if text.startswith(start))
+    [found] = (text for text in layer_status(patcher) if text.startswith(start))
     return found
 
 
@@ -64,6 +65,7 @@ def _sdxl():
 def sdxl(_sdxl, monkeypatch):
     """As on a GPU that the picture keeps busy."""
     monkeypatch.setattr(unet, "_MOST_PIXELS", 0)
+    monkeypatch.setattr(unet, "_gains_from_int8", lambda device: True)
     return _sdxl
 
 
@@ -72,7 +74,15 @@ def test_convolutions_run_in_int8_only_when_asked(sdxl):
     assert snr(one_step(fast), one_step(parent)) > 25
     assert line(fast, "Convolutions") == "Convolutions: 15 in int8"  # of seven ResBlocks and an Upsample
     as_saved = accelerate(parent)
-    assert snr(one_step(as_saved), one_step(parent)) > 60 and not any("Convolutions" in x for x in status(as_saved))
+    assert snr(one_step(as_saved), one_step(parent)) > 60 and not any(
+        "Convolutions" in x for x in layer_status(as_saved)
+    )
+
+
+@pytest.mark.parametrize(("arch", "gains"), [("sm_89", True), ("sm_90", True), ("sm_100", False), ("gfx1100", False)])
+def test_only_some_gpus_get_int8_convolutions(arch, gains, monkeypatch):
+    monkeypatch.setattr(unet, "gpu_of", lambda device: Gpu(arch))
+    assert unet._gains_from_int8(torch.device("cuda", 0)) == gains
 
 
 @pytest.mark.parametrize("seed", [0, 1])
