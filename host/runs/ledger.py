@@ -5,7 +5,8 @@ them the same nodes; and if each came straight after a run like itself, so that 
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,6 +61,11 @@ def _lasting_inputs(graph: Graph, node: Node) -> dict[str, Any]:
     return {name: value for name, value in lasting.items() if not _is_noise_seed(graph, Use(node.id, name))}
 
 
+def _numbered(signatures: Iterable[str]) -> set[str]:
+    """Two samplers that differ only in their seeds have one signature, but are twice the work."""
+    return {f"{signature} {number}" for signature, count in Counter(signatures).items() for number in range(count)}
+
+
 def _run(entry: dict[str, Any], clock: Clock) -> Run:
     """From an entry of the history."""
     _, _, prompt, extra, outputs, *_ = entry["prompt"]
@@ -70,7 +76,8 @@ def _run(entry: dict[str, Any], clock: Clock) -> Run:
     stock = stock_prompt(ours)
     signature, stock_signature = signatures(ours.get), signatures(stock.get)
     ran = clock.seconds.keys() & graph.nodes.keys()
-    work = {stock_signature(key) for key in ran if key in stock} | ({_RELOADING} if clock.began_unloaded else set())
+    work = _numbered(stock_signature(key) for key in ran if key in stock)
+    work |= {_RELOADING} if clock.began_unloaded else set()
     start, end = (messages.get(event, {}).get("timestamp") for event in ("execution_start", "execution_success"))
     needed = (graph.nodes[key] for key in graph.ancestors(outputs))
     seconds = (end - start) / 1000 if start and end else None

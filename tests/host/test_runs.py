@@ -37,17 +37,35 @@ def test_each_node_counts_in_its_stage():
     }
 
 
+def ledger_after(*runs):
+    """Each run is a prompt, and the nodes that did not come from the cache. Their ids are their indices."""
+    clocks, history, ledger = {}, {}, Ledger()
+    for name, (prompt, ran) in enumerate(runs):
+        clocks[name] = Clock(None)
+        clocks[name].seconds = dict.fromkeys(ran, 1.0)
+        messages = [("execution_start", {"timestamp": 1}), ("execution_success", {"timestamp": 20_001})]
+        outputs = [key for key in prompt if key.startswith("SaveImage")]
+        history[name] = {"prompt": (0, name, prompt, {}, outputs), "status": {"messages": messages}}
+    ledger.read(clocks, len(runs) - 1, history.get)
+    return ledger
+
+
 def is_warm_after(first, second):
     """Whether the second of two runs counts as warm, if each is of `WHOLE` with these values, and every node runs."""
-    clocks, history, ledger = {}, {}, Ledger()
-    for name, values in (("first", first), ("second", second)):
-        prompt = chained(*WHOLE, **values)
-        clocks[name] = Clock(None)
-        clocks[name].seconds = dict.fromkeys(prompt, 1.0)
-        messages = [("execution_start", {"timestamp": 1}), ("execution_success", {"timestamp": 20_001})]
-        history[name] = {"prompt": (0, name, prompt, {}, ["SaveImage"]), "status": {"messages": messages}}
-    ledger.read(clocks, "second", history.get)
-    return ledger.runs["second"].is_warm
+    prompts = (chained(*WHOLE, **values) for values in (first, second))
+    return ledger_after(*((prompt, prompt) for prompt in prompts)).runs[1].is_warm
+
+
+def test_one_of_two_samplers_that_differ_only_in_seed_is_not_compared_with_both():
+    branches = [[f"{kind}#{number}" for kind in ("KSampler", "VAEDecode", "SaveImage")] for number in (1, 2)]
+    stock, ours = (
+        chained(model, *(" > ".join([model.split()[-1], *branch]) for branch in branches))
+        for model in ("UNETLoader", "UNETLoader > OctavoAccelerate")
+    )
+    both, one = branches[0] + branches[1], branches[0]
+    ledger = ledger_after((stock, both), (stock, both), (ours, both), (ours, both), (ours, one))
+    assert ledger.baseline(ledger.runs[3]) == ledger.runs[1]
+    assert ledger.runs[4].is_warm and ledger.baseline(ledger.runs[4]) is None
 
 
 @pytest.mark.parametrize(
