@@ -3,10 +3,10 @@ import { api } from "../../scripts/api.js";
 import { nodeOf } from "./graphs.js";
 
 const KEPT = 64; // runs
-const ADDED = /:octavo_/; // in the id of a node that the setting added
+const ADDED = /octavo_added_/; // in the id of a node that the setting added
 
-/** By prompt id: { texts, succeeded }. `texts` are those of our Accelerate nodes, which may be out of sight.
- * `succeeded` is undefined until the end. */
+/** By prompt id: { texts, succeeded, usedAdded }. `texts` are those of our Accelerate nodes, which may be out of sight.
+ * `succeeded` is undefined until the end. `usedAdded` says that a node which the setting added has given its result. */
 export const runs = new Map();
 export const whenRunEnds = new Set(); // each is called with the prompt's id
 
@@ -19,6 +19,13 @@ api.addEventListener("executed", ({ detail: { prompt_id, node: id, output } }) =
   const isOurs = ADDED.test(id) || nodeOf(id)?.comfyClass?.startsWith("OctavoAccelerate");
   if (isOurs && output?.text?.length) runs.get(prompt_id)?.texts.set(id, output.text.join("\n"));
 });
+
+for (const [event, list] of Object.entries({ execution_cached: "nodes", execution_error: "executed" })) {
+  api.addEventListener(event, ({ detail }) => {
+    const run = runs.get(detail.prompt_id);
+    if (run) run.usedAdded ||= detail[list]?.some((id) => ADDED.test(id));
+  });
+}
 
 for (const event of ["execution_success", "execution_error", "execution_interrupted"]) {
   api.addEventListener(event, ({ detail: { prompt_id } }) => {

@@ -4,6 +4,7 @@ import { app } from "../../scripts/app.js";
 import { asOneStep } from "./editing.js";
 import { toast, warnIfNoGain } from "./notices.js";
 import { post } from "./requests.js";
+import { runs } from "./runs.js";
 
 const [SETTING, NAME] = ["Octavo.AccelerateEveryWorkflow", "Accelerate every workflow"];
 
@@ -25,6 +26,12 @@ export function toggleExemption() {
   if (isExempt()) toast("info", "This workflow is exempt", `"${NAME}" leaves it alone. Choose this again to end that.`);
   else toast("info", "This workflow is no longer exempt", `It is accelerated while "${NAME}" is on.`);
 }
+
+// Nothing on the canvas shows that the node that failed may have had our model.
+api.addEventListener("execution_error", ({ detail: { prompt_id } }) => {
+  const advice = 'To see whether it is the cause, choose "Exempt this workflow from Octavo" and run again.';
+  if (isOn() && runs.get(prompt_id)?.usedAdded) toast("info", "Octavo took part in this run", advice);
+});
 
 /** Tell the server whose settings go with this page's prompts. A server that has restarted is told again. */
 function introduce() {

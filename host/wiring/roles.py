@@ -52,7 +52,7 @@ def generates_text(node: Node) -> bool:
 
 
 def _needs_the_original(node: Node, input: str, part: str) -> bool:
-    is_direct = node.schema.inputs.get(input) == part
+    is_direct = node.schema.inputs.get(input, part) == part  # an input that grew on the node is not declared
     is_unknown = node.schema.definition is None and not is_broadcaster(node)
     return is_unknown or node.kind in QUANTIZERS or (is_direct and bool(_READS_WEIGHTS.search(node.kind)))
 

@@ -1,5 +1,6 @@
 """The setting "Accelerate every workflow": adding our nodes to each prompt as it is queued."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -7,16 +8,19 @@ from typing import Any
 import folder_paths
 
 from ... import __version__
-from ..workflow import Prompt
+from ..workflow import Prompt, signatures
 from .graph import OURS, Graph
 from .placement import Insertion, place
+from .removal import stock_prompt
 
 SETTING = "Octavo.AccelerateEveryWorkflow"
 KEY = "octavo"
-"""Ours in a request's `extra_data`, in a workflow's `extra`, and in a picture's metadata."""
+"""Ours in a request's `extra_data` and in a workflow's `extra`."""
+RUN = "octavo_run"
+"""Ours in a picture's metadata. ComfyUI writes it into saved models too, where "octavo" marks a file in our format."""
 
 _SETTINGS_FILE = "comfy.settings.json"
-_ID_MARK = ":octavo"
+_ID_MARK = "octavo_added_"
 _folders: dict[str, Path] = {}  # by client id
 
 
@@ -51,10 +55,13 @@ def _has_our_nodes(workflow: Any) -> bool:
     return any(str(_entry(node, "type")).startswith(OURS) for graph in graphs for node in _entry(graph, "nodes") or [])
 
 
+def _wish(request: dict[str, Any]) -> Any:
+    return _entry(request, "extra_data", KEY, "accelerate")
+
+
 def _is_wanted(request: dict[str, Any]) -> bool:
     """A request's own wish comes first, then its workflow's, then the setting."""
-    wish = _entry(request, "extra_data", KEY, "accelerate")
-    if isinstance(wish, bool):
+    if isinstance(wish := _wish(request), bool):
         return wish
     workflow = _entry(request, "extra_data", "extra_pnginfo", "workflow")
     is_exempt = _entry(workflow, "extra", KEY, "exempt")
@@ -62,12 +69,13 @@ def _is_wanted(request: dict[str, Any]) -> bool:
 
 
 def _with_nodes(prompt: Prompt, insertions: list[Insertion]) -> Prompt:
-    """A new node's id follows from its source's, so it is cached from one prompt to the next. The front end takes it
-    for a node inside that source, and shows its progress there.
+    """ComfyUI caches our nodes by their ids as well. So an id follows from the source's inputs, never from the user's
+    ids, which some clients change with every prompt.
     """
-    result = dict(prompt)
+    result, signature = dict(prompt), signatures(prompt.get)
     for part, choice, source, readers, followers in insertions:
-        key = f"{source.node}{_ID_MARK}_{part.input}_{source.slot}"
+        keys = (f"{_ID_MARK}{part.input}_{signature(source.node)[:8]}_{number}" for number in itertools.count())
+        key = next(key for key in keys if key not in result)
         inputs = {part.input: list(source), **choice.values}
         result[key] = {"class_type": part.kind, "inputs": inputs, "_meta": {"title": f"{part.name} (Octavo)"}}
         for node, input in (*readers, *followers):
@@ -85,18 +93,32 @@ def _reads_metadata_in_its_own_way(prompt: Prompt) -> bool:
 def _metadata(before: Prompt, after: Prompt) -> dict[str, Any]:
     """For saved files. ComfyUI writes the prompt that ran into a PNG, and then these, so readers find the user's."""
     added = {key: {name: after[key][name] for name in ("class_type", "inputs")} for key in after if key not in before}
-    return {"prompt": before, KEY: {"version": __version__, "setting": "Accelerate every workflow", "nodes": added}}
+    return {"prompt": before, RUN: {"version": __version__, "setting": "Accelerate every workflow", "nodes": added}}
+
+
+def _with_prompt(request: dict[str, Any], before: Prompt, after: Prompt) -> dict[str, Any]:
+    """The request to run `after`, which is `before` with the nodes that the setting adds, if any."""
+    extra = dict(request.get("extra_data") or {})
+    metadata = extra.pop("extra_pnginfo", None) or {}
+    if RUN in metadata:  # of an earlier run
+        metadata = {name: value for name, value in metadata.items() if name not in ("prompt", RUN)}
+    if after is not before and (metadata or not _reads_metadata_in_its_own_way(before)):
+        metadata = metadata | _metadata(before, after)
+    return {**request, "prompt": after, "extra_data": extra | ({"extra_pnginfo": metadata} if metadata else {})}
 
 
 def accelerated(request: dict[str, Any]) -> dict[str, Any]:
-    """The body of a POST to /prompt, with our nodes if they are wanted. The one that came is never changed."""
+    """The body of a POST to /prompt, with our nodes if they are wanted. The one that came is never changed.
+
+    A prompt from the history has them already. It keeps them unless the request says otherwise.
+    """
     prompt, metadata = request.get("prompt"), _entry(request, "extra_data", "extra_pnginfo")
-    if not isinstance(prompt, dict) or not _is_wanted(request):
+    if not isinstance(prompt, dict):
         return request
-    has_our_nodes = any(str(_entry(node, "class_type")).startswith(OURS) for node in prompt.values())
-    if has_our_nodes or not (insertions := place(prompt).insertions):
-        return request
-    result, extra = _with_nodes(prompt, insertions), dict(request.get("extra_data") or {})
-    if metadata or not _reads_metadata_in_its_own_way(prompt):
-        extra["extra_pnginfo"] = {**(metadata or {}), **_metadata(prompt, result)}
-    return {**request, "prompt": result, "extra_data": extra}
+    ours = [key for key, node in prompt.items() if str(_entry(node, "class_type")).startswith(OURS)]
+    if ours and all(map(is_automatic, ours)) and not _has_our_nodes(_entry(metadata, "workflow")):
+        before = stock_prompt(prompt)
+        return _with_prompt(request, before, before if _wish(request) is False else prompt)
+    if not ours and _is_wanted(request) and (insertions := place(prompt).insertions):
+        return _with_prompt(request, prompt, _with_nodes(prompt, insertions))
+    return _with_prompt(request, prompt, prompt) if _entry(metadata, RUN) else request

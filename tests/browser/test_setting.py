@@ -20,6 +20,7 @@ from support.browser import (
     run,
     set_widget,
     use_node_style,
+    wait_for_toasts,
 )
 from support.click import ACTIVE_TAB, command, into_subgraph, open_prompt, undo
 from support.server import pixels, serve, shared_server
@@ -80,7 +81,7 @@ def test_a_stock_workflow_runs_accelerated_shows_the_seconds_and_keeps_no_trace(
 
     metadata = Image.open(io.BytesIO(saved_png(page))).info
     assert "octavo_demo" in metadata["workflow"] and "Octavo" not in metadata["workflow"] + metadata["prompt"]
-    assert json.loads(metadata["prompt"]) == prompt and '"precision": "int8"' in metadata["octavo"]
+    assert json.loads(metadata["prompt"]) == prompt and '"precision": "int8"' in metadata["octavo_run"]
     assert "Octavo" not in page.evaluate("JSON.stringify(app.rootGraph.serialize())")
 
 
@@ -131,6 +132,7 @@ def test_an_error_while_sampling_is_on_the_users_sampler(page):
     page.evaluate("app.queuePrompt(0)")
     page.wait_for_function("app.extensionManager.lastExecutionError")
     assert page.evaluate("app.extensionManager.lastExecutionError.node_id") == node_id(api_format(page), "KSampler")
+    assert "Exempt this workflow" in wait_for_toasts(page, "Octavo took part in this run")[0]
 
 
 @pytest.mark.parametrize("how", ["AccelerateWorkflow", "ToggleEveryWorkflow"])
@@ -146,7 +148,7 @@ def test_a_run_with_nothing_to_compare_offers_the_comparison_which_shows_both_ti
     assert VERDICT.search(said) and re.search(f"ComfyUI alone: {TIME}.*With Octavo: {TIME}", said, re.DOTALL)
     sources = page.locator(".octavo-sides img").evaluate_all("all => all.map(image => image.getAttribute('src'))")
     stock, accelerated = (Image.open(io.BytesIO(shared_server().read(source))) for source in sources)
-    assert 20 < snr(pixels(accelerated), pixels(stock)) < 80 and "octavo" not in stock.info
+    assert 20 < snr(pixels(accelerated), pixels(stock)) < 80 and "octavo_run" not in stock.info
     assert api_format(page) == before
 
 

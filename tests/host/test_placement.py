@@ -98,6 +98,12 @@ def test_one_node_goes_after_a_merge_or_a_switch_that_is_worked_by_muting(first)
     assert placed(prompt) == {first: ["KSampler"]} and len(values(prompt)) == 1
 
 
+def test_a_merge_whose_inputs_are_not_declared_gets_the_loaders_models_too():
+    prompt = chained("UNETLoader", "ModelMergeSimple > KSampler")
+    prompt["ModelMergeSimple"]["inputs"]["models.model0"] = ["UNETLoader", 0]
+    assert placed(prompt) == {"ModelMergeSimple": ["KSampler"]}
+
+
 def test_a_switchs_models_that_differ_in_settings_get_a_node_each():
     chains = ("UNETLoader > FirstModel > KSampler", "OctavoLoadDiffusionModel > FirstModel")
     assert values(chained(*chains, OctavoLoadDiffusionModel=INT8)) == [("int8", "8-bit"), ("as_saved", "8-bit")]
@@ -197,6 +203,12 @@ def test_the_setting_adds_every_kind_of_node_leaves_the_request_alone_and_can_be
     assert request == before
     assert [prompt[key]["class_type"] for key in prompt if key not in before["prompt"]] == [ACCELERATE, ENCODER, VAE]
     assert not place(prompt).insertions and stock_prompt(prompt) == before["prompt"]
+
+
+def test_two_loaders_of_one_file_get_a_node_each():
+    prompt = accelerated(request_for(chained("UNETLoader#1 > KSampler#1", "UNETLoader#2 > KSampler#2")))["prompt"]
+    sources = [prompt[prompt[f"KSampler#{number}"]["inputs"]["model"][0]]["inputs"]["model"] for number in (1, 2)]
+    assert sources == [["UNETLoader#1", 0], ["UNETLoader#2", 0]]
 
 
 @pytest.mark.parametrize(

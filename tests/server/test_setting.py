@@ -6,6 +6,7 @@ import json
 import pytest
 
 from comfyui_octavo import __version__
+from comfyui_octavo.checkpoint.model import ModelFile
 from comfyui_octavo.cli.support.demo_run import demo_prompt, node_id
 from comfyui_octavo.errors import OctavoError
 from support import snr
@@ -70,16 +71,25 @@ def test_it_is_off_until_it_is_turned_on_and_one_request_can_ask_for_either():
 def test_a_png_has_the_users_prompt_and_says_how_to_make_it_again(server):
     prompt = quick_prompt()
     made = picture(server, send(server, prompt))
-    stamp = json.loads(made.info["octavo"])
+    stamp = json.loads(made.info["octavo_run"])
     assert json.loads(made.info["prompt"]) == prompt and stamp["version"] == __version__
     [added] = stamp["nodes"].values()
     settings = {"fuse_blocks": True, "attention": "8-bit", "precision": "int8"}
     assert added == {"class_type": ACCELERATE, "inputs": {"model": [node_id(prompt, "UNETLoader"), 0], **settings}}
 
     stock = picture(server, send(server, prompt, accelerate=False))
-    assert "octavo" not in stock.info and 20 < snr(pixels(made), pixels(stock)) < 80
+    assert "octavo_run" not in stock.info and 20 < snr(pixels(made), pixels(stock)) < 80
     prompt[node_id(prompt, "KSampler")]["inputs"]["model"] = ["by hand", 0]
     assert pixels(picture(server, send(server, prompt | {"by hand": added}))).equal(pixels(made))
+
+
+def test_a_model_that_comfyui_saves_beside_the_picture_is_the_loaders_and_can_be_read(server):
+    prompt = quick_prompt()
+    inputs = {"model": [node_id(prompt, "UNETLoader"), 0], "filename_prefix": "beside"}
+    assert ours(ran(send(server, prompt | {"save": {"class_type": "ModelSave", "inputs": inputs}}))) == [ACCELERATE]
+    [path] = (server.base / "output").glob("beside*.safetensors")
+    saved = ModelFile(path)
+    assert not saved.stamp and not any(layer.format for layer in saved.layers.values())
 
 
 def test_caching_and_partial_execution_work_as_before(server):
@@ -91,6 +101,30 @@ def test_caching_and_partial_execution_work_as_before(server):
     }
     partial = send(server, other, partial_execution_targets=["preview"])
     assert node_id(ran(partial), ACCELERATE) in cached(partial) and list(partial["outputs"]) == ["preview"]
+
+
+def test_the_cache_ignores_the_users_ids_as_comfyui_does(server):
+    def renamed(node):
+        links = {name: [f"7:{value[0]}", value[1]] for name, value in node["inputs"].items() if isinstance(value, list)}
+        return node | {"inputs": node["inputs"] | links}
+
+    prompt = quick_prompt()
+    send(server, prompt)
+    second = send(server, {f"7:{key}": renamed(node) for key, node in prompt.items()})
+    assert {node_id(ran(second), kind) for kind in (ACCELERATE, "KSampler")} <= cached(second)
+
+
+def test_a_prompt_from_the_history_gets_metadata_of_its_own(server):
+    _, _, prompt, extra, *_ = send(server, quick_prompt())["prompt"]
+    sampler, seed = node_id(prompt, "KSampler"), next(_seeds)
+    prompt[sampler]["inputs"]["seed"] = seed
+    again = picture(server, send(server, prompt, extra_data=extra)).info
+    users = json.loads(again["prompt"])
+    assert users[sampler]["inputs"]["seed"] == seed and not ours(users) and ACCELERATE in again["octavo_run"]
+
+    for refused in (prompt, users):
+        entry = send(server, refused, extra_data=extra | {"octavo": {"accelerate": False}})
+        assert ran(entry) == users and "extra_pnginfo" not in entry["prompt"][3]
 
 
 def test_a_workflow_with_our_nodes_or_an_exemption_is_left_as_it_is(server):
@@ -105,7 +139,7 @@ def test_a_refusal_names_only_the_users_nodes(server):
     prompt[node_id(prompt, "UNETLoader")]["inputs"]["unet_name"] = "missing.safetensors"
     with pytest.raises(OctavoError, match=r"missing\.safetensors") as refusal:
         server.queue(prompt)
-    assert "Octavo" not in str(refusal.value) and ":octavo" not in str(refusal.value)
+    assert "Octavo" not in str(refusal.value) and "octavo_added" not in str(refusal.value)
 
 
 def test_a_model_that_our_node_fails_on_reaches_its_sampler_unchanged(server):
