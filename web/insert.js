@@ -20,12 +20,14 @@ function centreOf({ pos, size, flags }) {
   return [pos[0] + width / 2, pos[1] + (height - title) / 2];
 }
 
+let offsets; // the shortest first
+
 /** Positions around the right of `source`, the nearest first. */
-function positionsNear(source) {
-  const offsets = [];
-  for (let x = -REACH; x <= REACH; x++) for (let y = -REACH; y <= REACH; y++) offsets.push([x * STEP, y * STEP]);
-  offsets.sort((a, b) => Math.hypot(...a) - Math.hypot(...b));
-  return offsets.map(([x, y]) => [source.pos[0] + source.size[0] + STEP + x, source.pos[1] + y]);
+function* positionsNear({ pos, size }) {
+  const steps = Array.from({ length: 2 * REACH + 1 }, (_, index) => (index - REACH) * STEP);
+  const length = ([x, y]) => x * x + y * y;
+  offsets ??= steps.flatMap((x) => steps.map((y) => [x, y])).sort((a, b) => length(a) - length(b));
+  for (const [x, y] of offsets) yield [pos[0] + size[0] + STEP + x, pos[1] + y];
 }
 
 /** A free position near `source`. Groups are muted and moved whole, so it is in no group but those of `source`, and
@@ -36,10 +38,15 @@ function freePosition(graph, source, size) {
   const nodes = [...graph.nodes, graph.inputNode, graph.outputNode].filter(Boolean).map(boxOf);
   const taken = [...nodes, ...groups.filter((group) => !own.includes(group))];
   const isFree = (box) => taken.every((other) => areApart(box, other));
-  const groupsAt = (pos) => own.filter((group) => holds(group, centreOf({ pos, size }))).length;
-  const positions = positionsNear(source);
-  const free = positions.filter((pos) => isFree(boxOf({ pos, size })));
-  return free.reduce((best, pos) => (groupsAt(pos) > groupsAt(best) ? pos : best), free[0] ?? positions[0]);
+  const [offsetX, offsetY] = centreOf({ pos: [0, 0], size });
+  const groupsAt = ([x, y]) => own.filter((group) => holds(group, [x + offsetX, y + offsetY])).length;
+  let [[best], most] = [positionsNear(source), -1];
+  for (const pos of positionsNear(source)) {
+    const count = groupsAt(pos);
+    if (count > most && isFree(boxOf({ pos, size }))) [best, most] = [pos, count];
+    if (most === own.length) break;
+  }
+  return best;
 }
 
 /** Add a node of this type, which takes over these links. They all leave one output or subgraph input. Returns it. */

@@ -45,6 +45,7 @@ function replace(node, { type, renames, values }) {
   const [{ graph }, stock] = [node, LiteGraph.createNode(type)];
   const title = node.title === node.constructor.title ? stock.title : node.title;
   Object.assign(stock, { title, pos: [...node.pos], mode: node.mode, color: node.color, bgcolor: node.bgcolor });
+  stock.flags = { ...node.flags }; // collapsed, pinned
   if (node.properties.models) stock.properties.models = node.properties.models; // from which ComfyUI offers downloads
   graph.add(stock);
   for (const [name, value] of Object.entries(values)) widgetNamed(stock, name).value = value;
@@ -91,6 +92,11 @@ function stepsByNode(steps) {
   return byNode;
 }
 
+function lossOf({ graph, title }, link) {
+  if (!link.targetIsIoNode) return `${targetOf(graph, link).node.title} has lost its input from ${title}.`;
+  return `${graph.name} has lost its output from ${title}.`;
+}
+
 function removeNodes({ steps }) {
   const [removed, lines, restore] = [[], [], rememberSubgraphWidgets()];
   for (const [node, step] of stepsByNode(steps)) {
@@ -100,9 +106,7 @@ function removeNodes({ steps }) {
     }
     if (step.action === "bridge") bridge(node, step);
     if (step.action === "replace") replace(node, step);
-    for (const link of allLinksFrom(node).filter((each) => !each.targetIsIoNode)) {
-      lines.push(`${targetOf(node.graph, link).node.title} has lost its input from ${node.title}.`);
-    }
+    for (const link of allLinksFrom(node)) lines.push(lossOf(node, link));
     removed.push(step.action === "replace" ? `${node.title}, for ComfyUI's loader` : node.title);
     takeOut(node);
   }

@@ -1,12 +1,13 @@
 """The command "Remove Octavo from this workflow", in a real browser."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
 from comfyui_octavo.cli.support.demo_run import node_id
 from comfyui_octavo.cli.support.server import api_workflow
-from support.browser import api_format, clear_toasts, run, set_widget, use_node_style
+from support.browser import api_format, run, set_widget, use_node_style
 from support.click import ACTIVE_TAB, build, command, into_subgraph, open_prompt, promote, set_mode, undo
 from support.server import official_template, official_templates, shared_server
 from support.wiring import ACCELERATE, ours, readers, without_accelerate
@@ -16,17 +17,18 @@ SAVED = "JSON.stringify(app.rootGraph.serialize())"
 CLICK_AND_REMOVE = """async text => {
   const {allNodes, isOurs} = await import("/extensions/comfyui-octavo/graphs.js");
   // A 3D view and a painted mask are uploaded under a new name for each prompt.
-  const lasting = (name, value) => name === "viewport_state" || value?.startsWith?.("painter-") ? undefined : value;
+  const lasting = (name, value) => name === "viewport_state" || value?.match?.(/^painter[-/]/) ? undefined : value;
   const prompt = async () => JSON.stringify((await app.graphToPrompt()).output, lasting);
   const groupsOf = node => node.graph.groups.filter(group => {
-    node.graph.nodes.forEach(each => each.updateArea());
+    node.updateArea();
     group.recomputeInsideNodes();
     return group.nodes.includes(node);
   });
   const sourceOf = node => node.graph.getNodeById(node.getInputLink(0).origin_id);
   const isStray = node => groupsOf(node).some(group => sourceOf(node) && !groupsOf(sourceOf(node)).includes(group));
   const run = name => app.extensionManager.command.execute(`Octavo.${name}`);
-  await app.loadGraphData(JSON.parse(text), true, false, app.extensionManager.workflow.activeWorkflow);
+  const options = {skipAssetScans: true, deferWarnings: true}; // of missing models
+  await app.loadGraphData(JSON.parse(text), true, false, app.extensionManager.workflow.activeWorkflow, options);
   const before = await prompt();
   await run("AccelerateWorkflow");
   const [added, accelerated] = [allNodes().filter(isOurs), await prompt()];
@@ -43,6 +45,38 @@ def has_a_model(name):
     return any(output.get("type") in ("MODEL", "VAE", "CLIP") for output in outputs)
 
 
+@contextmanager
+def undrawn(page):
+    """Nodes are laid out but not painted, which is most of the work. Toasts go to `unshownToasts`."""
+    size, style = page.viewport_size, page.add_style_tag(content="body * { visibility: hidden !important }")
+    page.set_viewport_size({"width": 320, "height": 200})
+    page.evaluate("""() => {
+      const {toast} = app.extensionManager;
+      [window.addToast, window.unshownToasts, app.canvas.pause_rendering] = [toast.add, [], true];
+      toast.add = each => unshownToasts.push(each);
+    }""")
+    try:
+        yield
+    finally:
+        page.evaluate("() => { [app.extensionManager.toast.add, app.canvas.pause_rendering] = [addToast, false]; }")
+        style.evaluate("style => style.remove()")
+        page.set_viewport_size(size)
+
+
+def faults_of_click_and_remove(page, name, must_add):
+    found = page.evaluate(CLICK_AND_REMOVE, json.dumps(official_template(name)))
+    before, accelerated, after = (json.loads(found[key]) for key in ("before", "accelerated", "after"))
+    faults = {
+        "nothing is added": must_add and ACCELERATE not in ours(accelerated),
+        "the click changes more": without_accelerate(accelerated) != before,
+        "a node is in another group": found["strays"],
+        "a node is lacking": shared_server().json("/octavo/placement", {"prompt": accelerated})["insertions"],
+        "Remove leaves another prompt": after != before or found["left"],
+        "a command failed": page.evaluate("unshownToasts.splice(0).some(({summary}) => summary === 'Octavo')"),
+    }
+    return [f"{name}: {fault}" for fault, is_so in faults.items() if is_so]
+
+
 def remove(page):
     page.evaluate(f"{ACTIVE_TAB}.changeTracker.captureCanvasState()")
     return command(page, REMOVE)
@@ -54,14 +88,8 @@ def test_the_click_and_then_remove_give_back_an_official_templates_prompt(page, 
     names = ["video_ltx2_3_t2v", "image_sdxl_simple"] if which == "some" else filter(has_a_model, official_templates())
     use_node_style(page, modern)
     try:
-        for name in names:
-            found = page.evaluate(CLICK_AND_REMOVE, json.dumps(official_template(name)))
-            before, accelerated, after = (json.loads(found[key]) for key in ("before", "accelerated", "after"))
-            assert after == before and not found["left"] and not found["strays"], name
-            assert without_accelerate(accelerated) == before, name
-            assert not shared_server().json("/octavo/placement", {"prompt": accelerated})["insertions"], name
-            assert which == "all" or ACCELERATE in ours(accelerated)
-            clear_toasts(page)
+        with undrawn(page):
+            assert not [fault for name in names for fault in faults_of_click_and_remove(page, name, which == "some")]
     finally:
         use_node_style(page, False)
 
@@ -129,3 +157,11 @@ def test_a_loader_whose_file_comfyui_cannot_open_stays_and_is_named(page):
     assert "(Octavo) stays: no other loader here opens 'model.gguf'" in said and ours(api_format(page)) == [LOADER]
     assert "Preview Image has lost its input from Compare Images (Octavo)" in said
     assert "Octavo changed nothing" in remove(page)
+
+
+def test_a_subgraphs_lost_output_is_named_and_a_loader_stays_collapsed(page):
+    build(page, f"{LOADER} > OctavoReport > PreviewAny")
+    page.evaluate("kind => app.graph.findNodesByType(kind)[0].collapse()", LOADER)
+    into_subgraph(page, "OctavoReport")
+    assert "New Subgraph has lost its output from Report (Octavo)" in remove(page)
+    assert page.evaluate("app.graph.findNodesByType('UNETLoader')[0].collapsed")
