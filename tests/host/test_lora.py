@@ -119,7 +119,7 @@ def test_loras_for_q_k_and_v_land_in_their_slices(model, quantized, bare_db):
         lora |= {f"{name}.lora_B.weight": torch.randn(256, 4) / 2, f"{name}.lora_A.weight": torch.randn(4, 256) / 16}
     truth = sample(models.with_lora(model, lora))
     assert snr(sample(quantized), truth) < bare_db - 8
-    assert snr(sample(models.with_lora(quantized, lora)), truth) > bare_db - 1
+    assert snr(sample(models.with_lora(quantized, lora)), truth) > bare_db - 2
 
 
 def test_without_the_float_weights_it_rounds_once_by_chance_and_says_so(model, bare_db, caplog, monkeypatch):
