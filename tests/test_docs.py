@@ -1,6 +1,8 @@
 """Every link in the manual, the help pages and the templates' notes leads to a file and a heading that exist."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,6 +58,11 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     links = "[1](#octavo-bench) [2](a.md#comment) [3](b.md) [4](https://example.org/c.md)"
     page.write_text(f"## `octavo bench`\n```sh\n# comment\n```\n{links}\n", encoding="utf-8")
     assert broken_links(page) == ["a.md#comment", "b.md"]
+
+
+def test_the_readmes_table_has_the_benchmarks_results():
+    done = subprocess.run([sys.executable, ROOT / "scripts" / "build_readme_table.py", "--check"], capture_output=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_readme_links_to_every_page_of_the_manual():

@@ -1,0 +1,34 @@
+"""Rewrite the README's table of times from benchmarks/results/workflows.json. With --check, nothing is written."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from generated import refreshed, write_or_check
+
+ROOT = Path(__file__).resolve().parents[1]
+BEGIN = "<!-- From benchmarks/results/workflows.json, by scripts/build_readme_table.py. -->"
+COLUMNS = {"whole GPU": "The whole GPU", "12 GB free": "12 GB of VRAM free", "stand-in": "The stand-in"}
+
+
+def cell(times: dict[str, Any] | None) -> str:
+    if times is None:
+        return "not timed"
+    return f"{times['stock']:.3g} s to {times['octavo']:.3g} s: **{times['stock'] / times['octavo']:.2f}x**"
+
+
+def table(results: dict[str, Any]) -> str:
+    rows = [["Official template", "Files", *COLUMNS.values()], ["---"] * 2 + ["---:"] * len(COLUMNS)]
+    rows += [[row["title"], row["files"], *(cell(row.get(machine)) for machine in COLUMNS)] for row in results.values()]
+    gpus = sorted({row[machine]["gpu"] for row in results.values() for machine in COLUMNS if machine in row})
+    caption = f"From Run to the saved result, without Octavo and with it, on an {' and an '.join(gpus)}:"
+    return "\n".join([caption, "", *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def pages() -> dict[Path, str]:
+    results = json.loads((ROOT / "benchmarks" / "results" / "workflows.json").read_bytes())
+    return {ROOT / "README.md": refreshed(ROOT / "README.md", BEGIN, table(results))}
+
+
+if __name__ == "__main__":
+    write_or_check(__doc__, pages)
