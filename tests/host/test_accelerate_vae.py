@@ -16,6 +16,7 @@ from comfyui_octavo.errors import OctavoError, collect_warnings
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.host.vae import trial
 from comfyui_octavo.host.vae.accelerated import accelerate_vae, status
+from comfyui_octavo.host.vae.fused import FusedVAE
 from comfyui_octavo.nodes.accelerate_vae import OctavoAccelerateVAE
 
 EXACT = 60 if torch.cuda.is_available() else 80
@@ -156,10 +157,11 @@ def test_an_object_patch_leaves_nothing_of_ours_on_the_shared_model():
 
 
 @pytest.mark.parametrize("precision", ["as_saved", "int8"])
-def test_a_hook_that_comes_after_the_first_decode_may_write_in_place(precision):
+def test_a_hook_that_comes_after_the_first_decode_may_write_in_place(precision, monkeypatch):
     def double(module, args, result):
         result.contiguous().mul_(2)
 
+    monkeypatch.setattr(FusedVAE, "_is_too_small", lambda *_: False)  # as this latent is on a GPU
     parent, latent = loaded("sd"), small_vaes.latent("sd")
     vae = accelerated(parent, precision)
     decode(vae, latent)
