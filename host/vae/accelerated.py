@@ -114,6 +114,7 @@ class _Decoding:
         self._decode: Callable[..., Any] | None = None
         self.stack = contextlib.ExitStack()
         work.verdict = None
+        work.fused.forget("decode")
         work.is_too_small = bool(work.convolutions) and not repays_a_trial(self._pixels(), work.device)
         if work.is_too_small or (work.convolutions and is_hooked(work.model.decoder.modules())):
             self._candidates = []
@@ -182,6 +183,7 @@ class AcceleratedVAE(_Stock):
     def _encoded(self, method: Callable[..., Tensor], pixels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (work := self._work()) is None:
             return method(self, pixels, *args, **kwargs)
+        work.fused.forget("encode")
         with work.reported("Encoded", list(pixels.shape)), _replacing(work.model, "encode", work.fused.encode):
             return method(self, pixels, *args, **kwargs)
 

@@ -55,6 +55,10 @@ class FusedVAE:
         latent = self._call("encode", (pixels, *args), kwargs, int8)
         return latent.contiguous() if isinstance(latent, Tensor) else latent
 
+    def forget(self, method: str) -> None:
+        """Before a new picture, so that `summary` does not speak of the last one."""
+        self._outcomes.pop(_PARTS[method], None)
+
     def summary(self) -> list[str]:
         """How the latest call of each went."""
         return [f"The {part} {outcome}." for part, outcome in self._outcomes.items()]

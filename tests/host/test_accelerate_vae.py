@@ -102,6 +102,14 @@ def test_each_node_shows_its_own_decodes(monkeypatch):
     assert node == "8" and text.startswith("Decoded 2 x 40 x 48 in ") and "The decoder " in text
 
 
+def test_the_text_is_about_the_latest_picture(monkeypatch):
+    vae, latent = accelerated(loaded("sd")), small_vaes.latent("sd")
+    for is_small, words in ((False, "is fused"), (True, "so small a picture")):
+        monkeypatch.setattr(FusedVAE, "_is_too_small", lambda *_, answer=is_small: answer)
+        decode(vae, latent)
+        assert words in line(vae, "The decoder")
+
+
 def test_a_batch_that_is_decoded_in_parts():
     parent, latent = copy.copy(loaded("sd")), small_vaes.latent("sd")
     parent.memory_used_decode = lambda *_: parent.patcher.get_free_memory(parent.device) * 0.6
