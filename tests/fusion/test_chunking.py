@@ -1,6 +1,7 @@
 """A plan in chunks gives the same bits as the whole plan, in less memory."""
 
 import dataclasses
+import sys
 from collections import Counter
 
 import pytest
@@ -203,7 +204,9 @@ def test_any_block(program, batch):
     assert has_the_same_bits_in_chunks(program, batch)
 
 
-@pytest.mark.xfail(reason="a known fault: the last bit differs", strict=DEVICE.type == "cpu")
+@pytest.mark.xfail(
+    reason="a known fault: the last bit differs", strict=DEVICE.type == "cpu" and sys.platform == "linux"
+)
 def test_a_norm_that_two_linears_read_on_either_side_of_a_cut():
     program = [("norm", 0, 0, 1), ("residual of a segment", -1, 0, 1), ("join tokens", 0, 1, 82)]
     assert has_the_same_bits_in_chunks(program, 2)
