@@ -13,6 +13,7 @@ from support.server import official_template, official_templates, shared_server
 from support.wiring import ACCELERATE, ours, readers, without_accelerate
 
 LOADER, REMOVE = "OctavoLoadDiffusionModel", "RemoveFromWorkflow"
+ABSENT = "absent.safetensors"  # other tests leave empty files on the server, whose loaders Remove would keep
 SAVED = "JSON.stringify(app.rootGraph.serialize())"
 CLICK_AND_REMOVE = """async text => {
   const {allNodes, isOurs} = await import("/extensions/comfyui-octavo/graphs.js");
@@ -137,6 +138,7 @@ def test_links_are_mended_through_a_subgraph_that_held_only_our_nodes(page, mode
 
 def test_every_output_of_a_loader_is_mended_and_two_encoders_get_the_dual_loader(page):
     prompt = api_workflow("octavo_sdxl")
+    prompt[node_id(prompt, "OctavoLoadCheckpoint")]["inputs"]["ckpt_name"] = ABSENT
     files = {"clip_name": "l.safetensors", "clip_name2": "g.safetensors"}
     prompt["98"] = {"class_type": "OctavoLoadCLIP", "inputs": {"type": "sdxl", **files}}
     prompt["99"] = {"class_type": "CLIPTextEncode", "inputs": {"clip": ["98", 0], "text": "a"}}
@@ -161,6 +163,7 @@ def test_a_loader_whose_file_comfyui_cannot_open_stays_and_is_named(page):
 
 def test_a_subgraphs_lost_output_is_named_and_a_loader_stays_collapsed(page):
     build(page, f"{LOADER} > OctavoReport > PreviewAny")
+    set_widget(page, LOADER, "unet_name", ABSENT)
     page.evaluate("kind => app.graph.findNodesByType(kind)[0].collapse()", LOADER)
     into_subgraph(page, "OctavoReport")
     assert "New Subgraph has lost its output from Report (Octavo)" in remove(page)
