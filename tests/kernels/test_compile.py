@@ -47,6 +47,8 @@ KNOWN_SPILLS = {
     ("gfx1100", "int8 pointer 64x64x64 split, bare"): (564, 0),
     ("gfx1100", "weight-only"): (256, 112),
     ("gfx1100", "project_down"): (656, 0),
+    ("gfx1100", "GEMV, int8"): (0, 68),
+    ("gfx1100", "a token's attention, 128"): (476, 64),
     # A convolution holds a tap's sums beside the total. These tiles are quick all the same, or must win a race.
     ("sm_89", "convolution, portable 128x96x128, 4 warps, 3 stages"): (8, 64),
     ("sm_89", "convolution, portable 128x128x64, 4 warps, 4 stages"): (40, 40),
