@@ -1,7 +1,6 @@
 """The ComfyUI extension with which generate_text.py runs Generate Text and CLIP Text Encode inside its servers."""
 
 import json
-import re
 import statistics
 import time
 from itertools import pairwise
@@ -14,13 +13,9 @@ import nodes
 import torch
 from comfy_extras.nodes_textgen import TextGenerate
 from language_models import generator_of, recording_logits
+from ram import resident_gb
 
 _DEFAULT_SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05}
-
-
-def _ram() -> dict[str, float]:
-    kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text(encoding="utf-8")))
-    return {"RAM GB": int(kilobytes["VmRSS"]) * 1024 / 1e9, "peak RAM GB": int(kilobytes["VmHWM"]) * 1024 / 1e9}
 
 
 def generate(clip: Any, prompt: str, tokens: int, evict: float = 0) -> dict[str, Any]:
@@ -53,7 +48,7 @@ def encode(clip: Any, prompts: list[str]) -> dict[str, Any]:
         "encode ms": 1e3 * statistics.median(times),
         "quickest": 1e3 * min(times),
         "last rows": conditioning.shape[-2],
-        **_ram(),
+        **resident_gb(),
     }
 
 

@@ -1,4 +1,4 @@
-"""The RAM that a block of code adds to this process, on Linux."""
+"""The RAM that this process holds, and that a block of code adds to it, on Linux."""
 
 import re
 import threading
@@ -20,9 +20,20 @@ class Usage:
     resident: int = 0  # VmRSS: that, and the pages of mapped files that were touched
 
 
-def _held() -> tuple[int, int]:
-    kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
-    return int(kilobytes["RssAnon"]) << 10, int(kilobytes["VmRSS"]) << 10
+def _sizes(*fields: str) -> list[int]:
+    """In bytes."""
+    kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text(encoding="utf-8")))
+    return [int(kilobytes[field]) << 10 for field in fields]
+
+
+def _held() -> list[int]:
+    return _sizes("RssAnon", "VmRSS")
+
+
+def resident_gb() -> dict[str, float]:
+    """What the process holds now, and the most that it has held."""
+    now, peak = _sizes("VmRSS", "VmHWM")
+    return {"RAM GB": now / 1e9, "peak RAM GB": peak / 1e9}
 
 
 @contextmanager

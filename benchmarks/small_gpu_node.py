@@ -1,7 +1,6 @@
 """The ComfyUI extension with which small_gpu.py samples inside its server."""
 
 import json
-import re
 import statistics
 import time
 from functools import partial
@@ -12,14 +11,10 @@ import folder_paths
 import random_models
 import torch
 from families import FAMILIES
+from ram import resident_gb
 from step_loop import WARM_STEPS, time_steps
 
 _models: set[Any] = set()
-
-
-def _ram() -> dict[str, float]:
-    kilobytes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
-    return {"RAM GB": int(kilobytes["VmRSS"]) * 1024 / 1e9, "peak RAM GB": int(kilobytes["VmHWM"]) * 1024 / 1e9}
 
 
 def _fused_share(model: Any) -> dict[str, float]:
@@ -45,7 +40,7 @@ class TimedSampler:
         facts = {
             "times": [start, time.time()],
             "step ms": step_ms,
-            **_ram(),
+            **resident_gb(),
             "model GB": model.model_size() / 1e9,
             "in VRAM": model.loaded_size() / model.model_size(),
             "models so far": len(_models),
