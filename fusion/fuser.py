@@ -24,7 +24,7 @@ from .shortening import Cut, cuts
 from .trace.arguments import Arguments, Outcome, Vocabulary
 from .trace.definitions import Definitions
 from .trace.leaves import Recorder, Recording, VocabularyGrew, next_guesses
-from .trace.shadow import Start, Tree
+from .trace.shadow import Start, Tree, is_every_module_hooked
 from .verdicts import SHARES_MEMORY, Verdicts
 
 _MOST_CALLS = 4096
@@ -106,7 +106,7 @@ class Fuser:
         """
         if not torch.is_inference_mode_enabled() or torch.compiler.is_compiling():
             raise Unsupported("the model is being trained or compiled")
-        if torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks:
+        if is_every_module_hooked():
             raise Unsupported("another node has hooked every module")
         if not self._definitions.unchanged() or len(self._calls) >= _MOST_CALLS:
             self._forget_recordings()

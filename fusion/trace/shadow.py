@@ -35,6 +35,10 @@ class EntryPoint(functools.partial):
     """What the host puts in place of a block's method, such as `forward_gen`, to fuse it. It is no patch."""
 
 
+def is_every_module_hooked() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
 def is_own_method(module: nn.Module, name: str) -> bool:
     """Whether an attribute is absent or the class's method, which is what removing a patch leaves behind."""
     value = vars(module).get(name)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ...fusion.trace.shadow import is_own_method
+from ...fusion.trace.shadow import is_every_module_hooked, is_own_method
 from .. import compat
 from .blocks import runs_only_ours
 
@@ -36,7 +36,7 @@ def _is_trusted(value: Any) -> bool:
 
 def is_hooked(modules: Iterable[nn.Module]) -> bool:
     """Whether another party has hooked any of these modules, or replaced a method of one that computes."""
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if is_every_module_hooked():
         return True
     for module in modules:
         state = module.__dict__

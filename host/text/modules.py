@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from comfy.text_encoders import llama
 from torch import Tensor, nn
 
+from ...fusion.trace.shadow import is_every_module_hooked
 from ...kernels.operands import StoredWeight
 from .. import compat
 from ..model.layouts import is_weight_only, unwrap
@@ -80,7 +81,7 @@ def _has_other_code(module: Any) -> bool:
 
 def why_not_fused(root: nn.Module, takes_floats: bool) -> str | None:
     """What in some blocks, or a norm, only ComfyUI's own code can run."""
-    if _is_patched(llama, "apply_rope") or _is_patched(comfy.ldm.common_dit, "rms_norm"):
+    if is_every_module_hooked() or _is_patched(llama, "apply_rope") or _is_patched(comfy.ldm.common_dit, "rms_norm"):
         return HOOKED
     for module in _modules(root):
         state = vars(module)

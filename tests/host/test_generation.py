@@ -209,6 +209,14 @@ def test_a_hook_of_another_node_is_still_called(passes, caplog):
     assert len(calls) == TOKENS + 1 and not passes and "another node has hooked" in caplog.text
 
 
+def test_a_hook_on_every_module_is_still_called(passes):
+    ours, calls = accelerated(stock()), []
+    mlp = generator_of(ours).model.layers[1].mlp
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module)):
+        logits(ours), ours.encode_from_tokens(SHORT)
+    assert calls.count(mlp) == TOKENS + 1 and not passes
+
+
 class Steered(llama.MLP):
     def forward(self, x):
         return super().forward(x) * 3
