@@ -11,10 +11,11 @@ from comfy.patcher_extension import PatcherInjection
 from comfy.text_encoders.llama import BaseGenerate
 from torch import nn
 
+from ...fusion.trace.shadow import is_own_method
 from ...system.availability import runs_triton
 from ..protocols import Patcher
 from .generation import generate
-from .modules import is_known_decoder, is_replaced, why_no_token_pass
+from .modules import is_known_decoder, why_no_token_pass
 from .prompt import encode
 
 _KEY = "octavo_text"
@@ -39,7 +40,7 @@ def _replacements(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
 
 def _inject(patcher: Patcher) -> None:
     for module, name, function in _replacements(patcher.model):
-        if not is_replaced(module, name):  # another node's stays
+        if is_own_method(module, name):  # another node's stays
             vars(module)[name] = functools.partial(function, module)
 
 

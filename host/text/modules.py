@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from comfy.text_encoders import llama
 from torch import Tensor, nn
 
-from ...fusion.trace.shadow import is_every_module_hooked
 from ...kernels.operands import StoredWeight
 from .. import compat
+from ..accelerate.watch import is_hooked
 from ..model.layouts import is_weight_only, unwrap
 from ..model.linear import COMPUTE_DTYPES, OctavoLinear, is_quantized, is_stock_linear
 from .block import Block, FloatLinear, Linear, Norm, QuantizedLinear
@@ -22,6 +22,7 @@ _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _HEAD_DIMS = (32, 64, 128, 256)
 _BLOCKS = (llama.TransformerBlock, llama.TransformerBlockGemma2)
 _WRITTEN_OUT = {*_BLOCKS, llama.Attention, llama.MLP, llama.RMSNorm, nn.ModuleList, OctavoLinear}
+_FORWARDS = ("forward", "_forward", "forward_comfy_cast_weights")
 
 HOOKED = "another node has hooked into the model"
 
@@ -65,28 +66,23 @@ def _is_patched(owner: Any, name: str) -> bool:
     return hasattr(owner, name) and not _is_comfyuis(getattr(owner, name))
 
 
-def is_replaced(module: nn.Module, method: str) -> bool:
-    """On this one module. When ComfyUI undoes such a patch, it leaves the class's own method there."""
-    found = vars(module).get(method)
-    return found is not None and found != getattr(type(module), method).__get__(module)
-
-
-def _has_other_code(module: Any) -> bool:
-    if is_replaced(module, "forward") or module._forward_hooks or module._forward_pre_hooks:
+def _runs_other_code(modules: list[Any]) -> bool:
+    """Our kernels stand in for ComfyUI's functions, so even one of torch's in their place is another party's."""
+    if is_hooked(modules) or _is_patched(llama, "apply_rope") or _is_patched(comfy.ldm.common_dit, "rms_norm"):
         return True
-    if type(module) is llama.MLP and module.activation is not F.silu and not _is_comfyuis(module.activation):
-        return True
-    return type(module) not in (OctavoLinear, nn.ModuleList) and _is_patched(type(module), "forward")
+    activations = (module.activation for module in modules if type(module) is llama.MLP)
+    classes = set(map(type, modules)) - {OctavoLinear, nn.ModuleList}
+    has_patched_class = any(_is_patched(kind, name) for kind in classes for name in _FORWARDS)
+    return has_patched_class or not all(each is F.silu or _is_comfyuis(each) for each in activations)
 
 
 def why_not_fused(root: nn.Module, takes_floats: bool) -> str | None:
     """What in some blocks, or a norm, only ComfyUI's own code can run."""
-    if is_every_module_hooked() or _is_patched(llama, "apply_rope") or _is_patched(comfy.ldm.common_dit, "rms_norm"):
+    modules = _modules(root)
+    if _runs_other_code(modules):
         return HOOKED
-    for module in _modules(root):
+    for module in modules:
         state = vars(module)
-        if _has_other_code(module):
-            return HOOKED
         if state.get("weight_function") or state.get("bias_function"):
             return "a patch is applied to the weights at each use"
         if type(module) not in _WRITTEN_OUT and not (takes_floats and _is_float_linear(module)):
