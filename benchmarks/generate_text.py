@@ -14,11 +14,9 @@ import argparse
 import contextlib
 import itertools
 import json
-import os
-import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,20 +30,16 @@ start_comfyui()
 
 from generate_text_files import MODELS, write_model  # noqa: E402
 from language_models import Agreement, summary  # noqa: E402
+from servers import server_with  # noqa: E402
 
-from comfyui_octavo.cli.support.server import Server, serve  # noqa: E402
+from comfyui_octavo.cli.support.server import Server  # noqa: E402
 from comfyui_octavo.errors import OctavoError  # noqa: E402
 from comfyui_octavo.runtime.accuracy import relative_error  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 
-HERE = Path(__file__).absolute().parent
-EXTENSIONS = [HERE / "generate_text_node.py"]
 FORMATS = ("nvfp4", "int8", "fp8", "bf16")
 WORDS = "a red fox runs through deep snow at dusk".split()  # noqa: SIM905
 _numbers = itertools.count()
-
-timed: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-"""Around each measurement, for a caller that shares the machine."""
 
 
 def prompt_of(model: str, tokens: int) -> str:
@@ -85,16 +79,11 @@ def two_sides(folder: Path) -> Iterator[list[Side]]:
     """Stock's and Octavo's, which read the files in `folder / "files"`."""
     (folder / "files").mkdir(exist_ok=True)
     (folder / "paths.yaml").write_text(json.dumps({"files": {"text_encoders": str(folder / "files")}}), "utf-8")
-    env = {"PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])}
+    flags = ["--extra-model-paths-config", str(folder / "paths.yaml")]
 
     def start(name: str, nodes: list[str]) -> Side:
-        (folder / name / "custom_nodes").mkdir(parents=True)
-        for extension in EXTENSIONS:
-            shutil.copy(extension, folder / name / "custom_nodes")
-        flags = ["--extra-model-paths-config", str(folder / "paths.yaml")]
-        if not nodes:
-            flags += ["--disable-all-custom-nodes", "--whitelist-custom-nodes", *(each.name for each in EXTENSIONS)]
-        return Side(servers.enter_context(serve(folder / name, flags, env)), nodes)
+        server = server_with("generate_text_node.py", folder / name, has_octavo=bool(nodes), flags=flags)
+        return Side(servers.enter_context(server), nodes)
 
     with contextlib.ExitStack() as servers, ThreadPoolExecutor() as pool:
         yield list(pool.map(start, ("stock", "octavo"), ([], ["OctavoAccelerateCLIP"])))
@@ -104,12 +93,11 @@ def copy_bandwidth() -> float:
     """Bytes a second that a plain copy reads and writes."""
     source = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
     target, (start, end) = source.clone(), (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with timed():
-        start.record()
-        for _ in range(10):
-            target.copy_(source)
-        end.record()
-        end.synchronize()
+    start.record()
+    for _ in range(10):
+        target.copy_(source)
+    end.record()
+    end.synchronize()
     return 20 * source.nbytes / (start.elapsed_time(end) / 1e3)
 
 
@@ -130,15 +118,13 @@ def measure(side: Side, args: argparse.Namespace) -> dict[str, Any]:
     if args.encode:
         lengths = [prompt_of(args.model, count) for count in range(187, 196)]  # a user's prompts differ too
         side.run("encode", prompts=lengths[:2])
-        with timed():
-            figures |= side.run("encode", prompts=lengths[2:])
+        figures |= side.run("encode", prompts=lengths[2:])
     figures["first run s"] = side.run("generate", prompt=prompt, tokens=8)["s"]
-    with timed():
-        figures |= side.run("generate", prompt=prompt, tokens=args.tokens, evict=args.evict)
-        if "OctavoAccelerateCLIP" in side.nodes and not args.evict:
-            figures["cancel s"] = seconds_to_cancel(side, others[0])
-    if "cancel s" in figures and side.run("generate", prompt=prompt, tokens=args.tokens)["text"] != figures["text"]:
-        raise SystemExit("The text after a cancelled run differs.")
+    figures |= side.run("generate", prompt=prompt, tokens=args.tokens, evict=args.evict)
+    if "OctavoAccelerateCLIP" in side.nodes and not args.evict:
+        figures["cancel s"] = seconds_to_cancel(side, others[0])
+        if side.run("generate", prompt=prompt, tokens=args.tokens)["text"] != figures["text"]:
+            raise SystemExit("The text after a cancelled run differs.")
     side.logits = []
     for other in others:
         side.run("greedy", prompt=other, tokens=12)
@@ -163,7 +149,7 @@ def compare(sides: list[Side], path: Path, size: int, bandwidth: float, args: ar
         print(f"  CLIP Text Encode {stock['encode ms'] / ours['encode ms']:.2f}x: {snr:.1f} dB", flush=True)
 
 
-def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
@@ -172,7 +158,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--no-encode", dest="encode", action="store_false", help="leave out CLIP Text Encode")
     parser.add_argument("--evict", type=float, default=0, help="the share of the weights to stream (default: none)")
     parser.add_argument("--comfy-graphs", action="store_true", help="switch on ComfyUI's CUDA graphs, on both sides")
-    return parser.parse_args(words)
+    return parser.parse_args()
 
 
 def main() -> None:

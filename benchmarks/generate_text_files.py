@@ -12,12 +12,10 @@ import sentencepiece
 import torch
 from comfy.text_encoders import llama
 from language_models import in_format
+from published_files import write_entries
 from torch import Tensor
 
-from comfyui_octavo.checkpoint.writer import write_file
-
 MODELS = {"qwen3_4b": llama.Qwen3_4B, "gemma3_12b": llama.Gemma3_12B}
-_MOST_PARTS = 5  # tensors that a quantized weight becomes
 
 
 def letter_tokenizer(size: int) -> Tensor:
@@ -58,5 +56,5 @@ def write_model(path: Path, model: str, kind: str) -> int:
         if model.startswith("gemma"):
             yield "spiece_model", letter_tokenizer(config.vocab_size)
 
-    write_file(path, list(shapes) * _MOST_PARTS, entries(), {})
+    write_entries(path, outline, entries())
     return sum(sizes)

@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from comfyui_octavo.checkpoint.layer_metadata import metadata_tensor
+from comfyui_octavo.checkpoint.writer import write_file
 from comfyui_octavo.cli.benchmarks.contenders import stock_entries
 from comfyui_octavo.quant.formats import Format
 from comfyui_octavo.quant.plan import Options, plan_layers
 
 Entries = Iterator[tuple[str, Tensor]]
 
+_MOST_PARTS = 6  # tensors that a quantized weight becomes
 _MARKED_SHARES = {"marked fp8": 1.0, "part-marked fp8": 0.41}  # the second is reported of Krea 2's official file
 KINDS = ("bf16", "int8", "fp8", *_MARKED_SHARES, "plain fp8", "e5m2", "mxfp8", "nvfp4", "w4a8")
 """fp8 has a scale for each layer, and marked layers ask for full precision. Plain fp8 is a cast of every tensor."""
@@ -44,3 +47,8 @@ def as_published(model: nn.Module, weights: Iterable[tuple[str, Tensor]], kind: 
             entries = stock_entries(weight, "fp8" if kind in _MARKED_SHARES else kind)
             entries = _marked(entries) if key in marked else entries
             yield from ((key.removesuffix("weight") + part, tensor) for part, tensor in entries.items())
+
+
+def write_entries(path: Path, model: nn.Module, entries: Entries) -> None:
+    """Write a model's file as its entries come, with room in the header for any kind."""
+    write_file(path, list(model.state_dict()) * _MOST_PARTS, entries, {})

@@ -13,12 +13,9 @@ differs from that one's.
 import argparse
 import gc
 import json
-import os
-import shutil
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,13 +28,13 @@ start_comfyui()
 
 import comfy.model_management  # noqa: E402
 from families import FAMILIES  # noqa: E402
+from servers import leaving_free, server_with  # noqa: E402
 from small_gpu_files import STEPS, file_name, true_latent, write_files  # noqa: E402
 
-from comfyui_octavo.cli.support.server import Server, serve  # noqa: E402
+from comfyui_octavo.cli.support.server import Server  # noqa: E402
 from comfyui_octavo.runtime.accuracy import relative_error  # noqa: E402
 from comfyui_octavo.units import decibels  # noqa: E402
 
-HERE = Path(__file__).absolute().parent
 Node = tuple[str, dict[str, Any]]
 
 
@@ -86,29 +83,9 @@ class Result(NamedTuple):
     latent: torch.Tensor
 
 
-@contextmanager
-def new_server(folder: Path, case: Case) -> Iterator[Server]:
-    """Every server has the same folder, because the path of Octavo is part of some kernels' keys in Triton's cache."""
-    (folder / "custom_nodes").mkdir(exist_ok=True)
-    shutil.copy(HERE / "small_gpu_node.py", folder / "custom_nodes")
-    env = {"PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])}
-    if case.empty_cache:
-        env["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
-    flags = [] if case.installed else ["--disable-all-custom-nodes", "--whitelist-custom-nodes", "small_gpu_node.py"]
-    with serve(folder, flags, env) as server:
-        yield server
-
-
-@contextmanager
-def leaving_free(gibibytes: float) -> Iterator[None]:
-    """Hold the rest of the GPU's memory."""
-    torch.cuda.empty_cache()
-    taken = torch.empty(torch.cuda.mem_get_info()[0] - int(gibibytes * 2**30), dtype=torch.uint8, device="cuda")
-    try:
-        yield
-    finally:
-        del taken
-        torch.cuda.empty_cache()
+def new_server(folder: Path, case: Case) -> AbstractContextManager[Server]:
+    env = {"TRITON_CACHE_DIR": tempfile.mkdtemp(dir=folder)} if case.empty_cache else {}
+    return server_with("small_gpu_node.py", folder, case.installed, env=env)
 
 
 def run(server: Server, family: str, nodes: list[Node], workflow: int) -> Result:

@@ -11,7 +11,7 @@ import random_models
 import torch
 from families import Family
 from gguf_models import random_blocks
-from published_files import Entries, as_published, chosen_formats
+from published_files import Entries, as_published, chosen_formats, write_entries
 from torch import Tensor, nn
 
 from comfyui_octavo.checkpoint.layer import Layer
@@ -19,7 +19,6 @@ from comfyui_octavo.checkpoint.writer import write_file
 from comfyui_octavo.kernels.gguf_types import BLOCK_TYPES
 
 STEPS = 7
-_MOST_PARTS = 6  # tensors that a quantized weight becomes
 
 
 def file_name(precision: str) -> str:
@@ -56,14 +55,13 @@ def _quantized(outline: nn.Module, weights: Entries, precision: str) -> Entries:
 def write_files(family: Family, blocks: int | None, precisions: Collection[str], rank: int, models: Path) -> None:
     """Write a file for each precision, and with a `rank` a LoRA on every Linear of the blocks."""
     outline = family.outline(family.published, blocks)
-    room = list(outline.state_dict()) * _MOST_PARTS  # for the header
     for precision in precisions:
         weights = random_models.random_tensors(outline, torch.bfloat16, comfy.model_management.get_torch_device())
         path = models / "diffusion_models" / file_name(precision)
         if precision in BLOCK_TYPES:
             _write_gguf(path, outline, weights, precision)
         else:
-            write_file(path, room, _quantized(outline, weights, precision), {})
+            write_entries(path, outline, _quantized(outline, weights, precision))
     if rank:
         lora = random_models.lora_for(outline.named_modules(prefix="diffusion_model"), share=0.05, rank=rank)
         write_file(models / "loras" / "lora.safetensors", lora, lora.items(), {})

@@ -10,13 +10,10 @@ for scripts/build_readme_table.py. Wan needs 25 GB of disk, and 64 GB of RAM.
 import argparse
 import contextlib
 import json
-import os
-import shutil
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -26,28 +23,20 @@ start_comfyui()
 
 from official_files import write_files  # noqa: E402
 from official_graphs import TEMPLATES, Run  # noqa: E402
-from small_gpu import leaving_free  # noqa: E402
+from servers import leaving_free, server_with  # noqa: E402
 
-from comfyui_octavo.cli.support.server import Prompt, Server, serve  # noqa: E402
+from comfyui_octavo.cli.support.server import Prompt, Server  # noqa: E402
 
-HERE = Path(__file__).absolute().parent
-RESULTS = HERE / "results" / "workflows.json"
+RESULTS = Path(__file__).absolute().parent / "results" / "workflows.json"
 WHOLE, SMALL, STAND_IN = MACHINES = ("whole GPU", "12 GB free", "stand-in")
 
 _TEXT = "A lighthouse on a rocky shore at dusk, with warm light in its windows, a calm sea and a low bank of cloud"
 _PAUSE = 4  # seconds, in which a user would look at the picture
 
 
-@contextlib.contextmanager
-def new_server(folder: Path, is_ours: bool, machine: str) -> Iterator[Server]:
-    """Stock's has no Octavo."""
-    (folder / "custom_nodes").mkdir(parents=True, exist_ok=True)
-    shutil.copy(HERE / "workflows_node.py", folder / "custom_nodes")
-    env = {"PYTHONPATH": os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])}
-    env |= {"STAND_IN": "1"} if machine == STAND_IN else {}
-    flags = [] if is_ours else ["--disable-all-custom-nodes", "--whitelist-custom-nodes", "workflows_node.py"]
-    with serve(folder, flags, env) as server:
-        yield server
+class Timing(NamedTuple):
+    seconds: float  # from queueing a prompt until its result is saved
+    stages: dict[str, float]  # as the card after a run has them. Stock's server has no Octavo to time its own.
 
 
 def on_cudnn(prompt: Prompt) -> Prompt:
@@ -59,8 +48,8 @@ def on_cudnn(prompt: Prompt) -> Prompt:
     return prompt
 
 
-def seconds(server: Server, template: str, is_ours: bool, number: int, is_short: bool = False) -> float:
-    """From queueing a prompt until its result is saved. Each `number` has a text of another length."""
+def run(server: Server, template: str, is_ours: bool, number: int, is_short: bool = False) -> Timing:
+    """Each `number` has a text of another length."""
     prompt = TEMPLATES[template].prompt(Run(_TEXT + ", in fine detail" * number, number, is_short))
     request = {"prompt": prompt if is_ours else on_cudnn(prompt), "extra_data": {"octavo": {"accelerate": is_ours}}}
     start, prompt_id = time.time(), server.json("/prompt", request)["prompt_id"]
@@ -70,27 +59,45 @@ def seconds(server: Server, template: str, is_ours: bool, number: int, is_short:
         raise SystemExit("The setting did not add its nodes where it should.")
     if "runs without Octavo" in server.log():
         raise SystemExit(f"One of Octavo's nodes failed.\n{server.log()}")
-    return dict(entry["status"]["messages"])["execution_success"]["timestamp"] / 1000 - start
+    end = dict(entry["status"]["messages"])["execution_success"]["timestamp"] / 1000
+    stages = server.json("/octavo/summary", {"prompt_id": prompt_id})["stages"] if is_ours else []
+    return Timing(round(end - start, 2), {stage["name"]: round(stage["seconds"], 2) for stage in stages})
 
 
-def measure(folder: Path, template: str, is_ours: bool, machine: str, runs: int) -> float:
-    with new_server(folder, is_ours, machine) as server, contextlib.ExitStack() as held:
-        if machine == SMALL:
-            held.enter_context(leaving_free(12))
-        seconds(server, template, is_ours, 0, is_short=True)
-        times = []
+def measure(folder: Path, template: str, is_ours: bool, machine: str, runs: int) -> Timing:
+    """The median run of a new server."""
+    env = {"STAND_IN": "1"} if machine == STAND_IN else {}
+    room = leaving_free(12) if machine == SMALL else contextlib.nullcontext()
+    with server_with("workflows_node.py", folder, is_ours, env=env) as server, room:
+        run(server, template, is_ours, 0, is_short=True)
+        timings = []
         for number in range(1, runs + 1):
             time.sleep(_PAUSE)
-            times.append(seconds(server, template, is_ours, number))
-    return round(statistics.median(times), 2)
+            timings.append(run(server, template, is_ours, number))
+    return sorted(timings, key=lambda timing: timing.seconds)[runs // 2]
 
 
-def record(template: str, machine: str, stock: float, ours: float) -> None:
-    results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
+def record(template: str, machine: str, stock: Timing, ours: Timing, runs: int) -> None:
+    results = json.loads(RESULTS.read_bytes())
     row = results.setdefault(template, {"title": TEMPLATES[template].title, "files": TEMPLATES[template].files})
-    row[machine] = {"gpu": torch.cuda.get_device_name(), "stock": stock, "octavo": ours}
-    RESULTS.parent.mkdir(exist_ok=True)
+    times = {"stock": stock.seconds, "octavo": ours.seconds, "stages": ours.stages}
+    row[machine] = {"gpu": torch.cuda.get_device_name(), "runs": runs} | times
     RESULTS.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+
+
+def compare(template: str, machines: list[str], runs: int) -> None:
+    """One server runs at a time, and each pair of times is saved as soon as it is known."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, stock_timings = Path(scratch), {}
+        write_files(template, folder / "models")
+        for machine in machines:
+            stock_machine = WHOLE if machine == STAND_IN else machine
+            if stock_machine not in stock_timings:
+                stock_timings[stock_machine] = measure(folder, template, False, stock_machine, runs)
+            stock, ours = stock_timings[stock_machine], measure(folder, template, True, machine, runs)
+            record(template, machine, stock, ours, runs)
+            times = f"ComfyUI {stock.seconds} s, Octavo {ours.seconds} s, {stock.seconds / ours.seconds:.2f}x"
+            print(f"{template}, {machine}: {times} {ours.stages}", flush=True)
 
 
 def main() -> None:
@@ -101,15 +108,12 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.templates) - TEMPLATES.keys():
         parser.error(f"no such template: {', '.join(unknown)}")
+    if args.runs < 1:
+        parser.error("--runs must be 1 or more")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a GPU")
     for template in args.templates or TEMPLATES:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            write_files(template, folder / "models")
-            for machine in args.machines:
-                stock = measure(folder, template, False, WHOLE if machine == STAND_IN else machine, args.runs)
-                ours = measure(folder, template, True, machine, args.runs)
-                print(f"{template}, {machine}: ComfyUI {stock} s, Octavo {ours} s, {stock / ours:.2f}x", flush=True)
-                record(template, machine, stock, ours)
+        compare(template, args.machines, args.runs)
 
 
 if __name__ == "__main__":
