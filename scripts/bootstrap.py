@@ -83,7 +83,7 @@ def install(comfyui: Path, extras: str) -> None:
     stamp, listing = VENV / "installed.txt", VENV / "comfyui-requirements.txt"
     if stamp.exists() and stamp.read_text() == digest:
         return
-    print("Installing into .venv. The first time this takes about 6 GB and a few minutes.", flush=True)
+    print("Installing into .venv. The first time this takes about 7 GB and a few minutes.", flush=True)
     listing.write_text(wanted, encoding="utf-8")
     run(*PIP, "install", "--quiet", "-r", listing, "--editable", f"{ROOT}{extras}")
     run(PYTHON, ROOT / "install.py")

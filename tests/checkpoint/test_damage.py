@@ -15,6 +15,7 @@ from comfyui_octavo.cli import main
 from comfyui_octavo.errors import OctavoError, collect_warnings
 from support import narrow
 from support.dialects import Dialect, tiny_state, write
+from support.holes import append_hole
 
 SHARDS = [f"modèle-{number:05}-of-00002.safetensors" for number in range(3)]
 INDEX = "modèle.safetensors.index.json"
@@ -128,7 +129,7 @@ def test_a_gguf_header_past_a_limit_is_refused_at_once(tmp_path, what):
     tensors, fields, rest = PAST_A_LIMIT[what]
     with open(tmp_path / "model.gguf", "wb") as file:
         file.write(b"GGUF" + struct.pack("<IQQ", 3, tensors, fields) + rest)
-        file.truncate(HUGE + 4096)
+        append_hole(file, HUGE + 4096)
     start = time.process_time()
     with pytest.raises(OctavoError, match=r"model\.gguf' is past a limit"):
         ModelFile(tmp_path / "model.gguf")

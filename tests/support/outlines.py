@@ -6,6 +6,7 @@ import math
 import torch
 
 from . import comfy as _started  # noqa: F401  (starts ComfyUI)
+from .holes import append_hole
 
 import comfy.model_detection  # isort: skip
 import comfy.ops  # isort: skip
@@ -63,5 +64,5 @@ def write_zeros(path, tensor_shapes):
     text = json.dumps(header).encode()
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
+        append_hole(file, end)
     return path
