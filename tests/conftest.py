@@ -83,6 +83,8 @@ def _fresh_start(monkeypatch, tmp_path_factory):
 
     races = tmp_path_factory.getbasetemp() / uuid.uuid4().hex / "winners.json"  # and not the user's own
     monkeypatch.setattr(autotune, "path", lambda: races)
+    if folder_paths := sys.modules.get("folder_paths"):
+        folder_paths.filename_list_cache.clear()  # it may list an earlier test's folder, which has gone
     torch.manual_seed(0)
     forget_warnings()
 

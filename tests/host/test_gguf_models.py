@@ -192,7 +192,6 @@ def test_our_loader_lists_it_and_comfyuis_does_not(tmp_path, monkeypatch):
     (tmp_path / "folder").mkdir()
     exact_model(tmp_path / "folder" / "Model.GGUF")
     monkeypatch.setitem(folder_paths.folder_names_and_paths, "diffusion_models", ([str(tmp_path)], {".safetensors"}))
-    monkeypatch.setattr(folder_paths, "filename_list_cache", {})
     (name,) = OctavoLoadDiffusionModel.INPUT_TYPES()["required"]["unet_name"][1]["options"]
     assert precisions(OctavoLoadDiffusionModel.execute(name, "int8")[0]) == {"Q4_K"}
     assert not folder_paths.get_filename_list("diffusion_models")
