@@ -22,7 +22,7 @@ def browser_page():
 
 @pytest.fixture
 def page(browser_page, tmp_path):
-    """An empty workflow. A screenshot of how the test leaves it goes to pytest's temporary folder."""
+    """An empty workflow. If the test fails, a screenshot of how it left it stays in pytest's temporary folder."""
     new_workflow(browser_page)
     clear_toasts(browser_page)
     browser_page.evaluate("document.querySelector('.octavo-card')?.remove()")

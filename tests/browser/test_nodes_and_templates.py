@@ -1,4 +1,7 @@
-"""What a user does, in headless Chromium with ComfyUI's own front end. Screenshots go to pytest's temporary folder."""
+"""What a user does, in headless Chromium with ComfyUI's own front end.
+
+With `-o tmp_path_retention_policy=all`, the screenshots stay in pytest's temporary folder.
+"""
 
 import itertools
 import re
