@@ -12,7 +12,9 @@ import contextlib
 import json
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -25,6 +27,7 @@ from official_files import write_files  # noqa: E402
 from official_graphs import TEMPLATES, Run  # noqa: E402
 from servers import leaving_free, server_with  # noqa: E402
 
+from comfyui_octavo.cli.benchmarks.stand_in import is_hopper  # noqa: E402
 from comfyui_octavo.cli.support.server import Prompt, Server  # noqa: E402
 
 RESULTS = Path(__file__).absolute().parent / "results" / "workflows.json"
@@ -61,11 +64,11 @@ def run(server: Server, template: str, is_ours: bool, number: int, is_short: boo
         raise SystemExit(f"One of Octavo's nodes failed.\n{server.log()}")
     end = dict(entry["status"]["messages"])["execution_success"]["timestamp"] / 1000
     stages = server.json("/octavo/summary", {"prompt_id": prompt_id})["stages"] if is_ours else []
-    return Timing(round(end - start, 2), {stage["name"]: round(stage["seconds"], 2) for stage in stages})
+    return Timing(end - start, {stage["name"]: stage["seconds"] for stage in stages})
 
 
 def measure(folder: Path, template: str, is_ours: bool, machine: str, runs: int) -> Timing:
-    """The median run of a new server."""
+    """The medians of some runs in a new server."""
     env = {"STAND_IN": "1"} if machine == STAND_IN else {}
     room = leaving_free(12) if machine == SMALL else contextlib.nullcontext()
     with server_with("workflows_node.py", folder, is_ours, env=env) as server, room:
@@ -74,7 +77,10 @@ def measure(folder: Path, template: str, is_ours: bool, machine: str, runs: int)
         for number in range(1, runs + 1):
             time.sleep(_PAUSE)
             timings.append(run(server, template, is_ours, number))
-    return sorted(timings, key=lambda timing: timing.seconds)[runs // 2]
+    return Timing(
+        round(median(timing.seconds for timing in timings), 2),
+        {name: round(median(timing.stages.get(name, 0) for timing in timings), 2) for name in timings[-1].stages},
+    )
 
 
 def record(template: str, machine: str, stock: Timing, ours: Timing, runs: int) -> None:
@@ -85,7 +91,7 @@ def record(template: str, machine: str, stock: Timing, ours: Timing, runs: int) 
     RESULTS.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
 
 
-def compare(template: str, machines: list[str], runs: int) -> None:
+def compare(template: str, machines: Sequence[str], runs: int) -> None:
     """One server runs at a time, and each pair of times is saved as soon as it is known."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, stock_timings = Path(scratch), {}
@@ -103,7 +109,7 @@ def compare(template: str, machines: list[str], runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("templates", nargs="*", metavar="TEMPLATE", help=f"{', '.join(TEMPLATES)} (default: all)")
-    parser.add_argument("--machines", nargs="+", choices=MACHINES, default=MACHINES)
+    parser.add_argument("--machines", nargs="+", choices=MACHINES, help="default: all that this GPU can be")
     parser.add_argument("--runs", type=int, default=3, help="timed runs, of which the median counts (default: 3)")
     args = parser.parse_args()
     if unknown := set(args.templates) - TEMPLATES.keys():
@@ -112,8 +118,11 @@ def main() -> None:
         parser.error("--runs must be 1 or more")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU")
+    possible = MACHINES if is_hopper() else (WHOLE, SMALL)
+    if not set(args.machines or ()) <= set(possible):
+        parser.error("the stand-in needs a Hopper GPU, such as an H100")
     for template in args.templates or TEMPLATES:
-        compare(template, args.machines, args.runs)
+        compare(template, args.machines or possible, args.runs)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,12 @@ import sys
 from ...errors import OctavoError
 
 
+def is_hopper() -> bool:
+    import torch
+
+    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+
 def stand_in_for_rtx() -> None:
     """Give Octavo an RTX 40's instructions and shared memory. Call it before any kernel runs.
 
@@ -17,7 +23,7 @@ def stand_in_for_rtx() -> None:
 
     from ...kernels import hardware
 
-    if not torch.cuda.is_available() or torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+    if not is_hopper():
         raise OctavoError("--stand-in needs a Hopper GPU, such as an H100. On any other GPU, leave it out.")
     os.environ["DISABLE_MMA_V3"] = "1"  # part of the key of Triton's cache
     real = torch.cuda.get_device_properties()
