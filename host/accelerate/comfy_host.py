@@ -19,8 +19,6 @@ from ..model.layouts import is_weight_only, unwrap
 from ..model.linear import OctavoLinear
 from .attention import OVERRIDE, FastestAttention, Override, attention_options, hand_over
 
-_OUR_FORWARD = OctavoLinear.forward
-
 default_override: ContextVar[Override | None] = ContextVar("default_override", default=None)
 """For the fused blocks of a model that passes no options to its attention, as a VAE does."""
 
@@ -42,7 +40,7 @@ class ComfyHost:
 
     def is_quantized(self, module: nn.Module) -> bool:
         """A `weight_function` is another node's patch, under which ComfyUI hands over the weight as floats."""
-        ours = type(module) is OctavoLinear and OctavoLinear.forward is _OUR_FORWARD
+        ours = type(module) is OctavoLinear and OctavoLinear.has_its_own_forward()
         return ours and not module.weight_function
 
     def stored_weight(self, module: nn.Module) -> Weight | None:

@@ -87,6 +87,10 @@ _LOAD_STATE_PREFIXES = (
 _FUNCTION_LISTS = ("weight_function", "bias_function")  # 0.30; a layer's class has empty ones
 
 
+INNER_FORWARDS = ("_forward", "forward_comfy_cast_weights")
+"""The methods that the `forward` of one of ComfyUI's layers calls (0.30)."""
+
+
 def is_load_state(module: nn.Module, name: str) -> bool:
     """Whether a module's attribute belongs to one loading of it, so that a copy of the module must not have it.
 
@@ -174,14 +178,18 @@ def quantization_of(weight: Any) -> dict[str, Any]:
     return vars(weight._params)
 
 
+DECLARED_DTYPE = "_comfy_model_dtype"
+"""Ends the names of the attributes that `declared_dtype` reads."""
+
+
 def declared_dtype(module: nn.Module, parameter: str) -> torch.dtype | None:
     """The dtype that a parameter was built with. Under dynamic VRAM the parameter itself has the file's (0.30)."""
-    return getattr(module, f"{parameter}_comfy_model_dtype", None)
+    return getattr(module, parameter + DECLARED_DTYPE, None)
 
 
 def declare_dtype(module: nn.Module, parameter: str, dtype: torch.dtype) -> None:
     """Set what `declared_dtype` gives."""
-    setattr(module, f"{parameter}_comfy_model_dtype", dtype)
+    setattr(module, parameter + DECLARED_DTYPE, dtype)
 
 
 def cast_at_each_call(module: nn.Module) -> None:

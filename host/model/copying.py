@@ -12,7 +12,8 @@ from comfy.patcher_extension import WrappersMP
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ...errors import quoted, warn_once
+from ...errors import OctavoError, quoted, warn_once
+from ...fusion.trace.shadow import is_own_method
 from .. import compat
 from ..protocols import Patcher
 from . import gguf_extension
@@ -64,11 +65,31 @@ def _class_of_copy(module: nn.Module) -> type:
     return comfy.ops.manual_cast.Linear if mixed_float else gguf_extension.stock_class(module) or type(module)
 
 
+def _hooks_of(name: str, old: nn.Module, new: nn.Module) -> dict[str, Any]:
+    """What the layer that replaces a Linear must take from it, if another node has hooked it or replaced its `forward`.
+
+    That includes any attribute that the new layer lacks, since the other node may keep its settings there.
+    """
+    for method in compat.INNER_FORWARDS:
+        if not is_own_method(old, method):
+            raise OctavoError(
+                f"Another node has replaced {quoted(method)} of layer {quoted(name)}, which a quantized layer never "
+                "calls. Take out that node, or Octavo's."
+            )
+    replaced = {} if is_own_method(old, "forward") else {"forward": old.forward}
+    if not (replaced or old._forward_hooks or old._forward_pre_hooks):
+        return {}
+    state = {key: value for key, value in vars(old).items() if not compat.is_load_state(old, key)}
+    hooks = {key: value for key, value in state.items() if key.startswith(("_forward_hooks", "_forward_pre_hooks"))}
+    settings = {key: state[key] for key in state if not (hasattr(new, key) or key.endswith(compat.DECLARED_DTYPE))}
+    return replaced | hooks | settings
+
+
 def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int, Any]:
     """The copy of each module, by the id of the original."""
     modules: dict[int, Any] = {}
     parameters: dict[int, Any] = {}
-    plain = []
+    attributes: dict[int, dict[str, Any]] = {}  # that each copy takes from its original
     for name, module in root.named_modules():
         if name in replacements:
             modules[id(module)] = replacements[name]
@@ -79,16 +100,17 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
             for part in module.parameters(recurse=False):
                 values = gguf_extension.readable(part, compute_dtype(root, module))
                 parameters[id(part)] = nn.Parameter(values, False)
-            plain.append(module)
+            kept = {key: value for key, value in vars(module).items() if not compat.is_load_state(module, key)}
+            kept.pop("octavo_adapters", None)  # they hold the original's layers
+            attributes[id(module)] = kept
             continue
+        attributes[id(module)] = _hooks_of(name, module, modules[id(module)])
         if (dtype := compat.declared_dtype(module, "bias")) in COMPUTE_DTYPES:
             compat.declare_dtype(modules[id(module)], "bias", dtype)
     groups = compat.unjoined_groups(root.modules(), Rebinder(modules))
     rebind = Rebinder(modules | parameters | groups)
-    for module in plain:
-        kept = {name: value for name, value in vars(module).items() if not compat.is_load_state(module, name)}
-        kept.pop("octavo_adapters", None)  # they hold the original's layers
-        vars(modules[id(module)]).update(_own_containers(kept, rebind))
+    for original, kept in attributes.items():
+        vars(modules[original]).update(_own_containers(kept, rebind))
     return modules
 
 

@@ -101,6 +101,14 @@ class OctavoLinear(_StockLinear):
         finally:
             self.release(weight, bias, token)
 
+    @classmethod
+    def has_its_own_forward(cls) -> bool:
+        """False while another node has patched this class."""
+        return cls.forward is _OUR_FORWARD
+
+
+_OUR_FORWARD = OctavoLinear.forward
+
 
 def compute_dtype(model: nn.Module, layer: Any) -> torch.dtype:
     """The dtype of the inputs that one of a model's layers will get."""

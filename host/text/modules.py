@@ -8,6 +8,8 @@ import comfy.ldm.common_dit
 import comfy.ops
 import torch
 import torch.nn.functional as F
+from comfy.ldm.modules.attention import optimized_attention_for_device
+from comfy.model_management import get_torch_device
 from comfy.text_encoders import llama
 from torch import Tensor, nn
 
@@ -22,7 +24,6 @@ _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _HEAD_DIMS = (32, 64, 128, 256)
 _BLOCKS = (llama.TransformerBlock, llama.TransformerBlockGemma2)
 _WRITTEN_OUT = {*_BLOCKS, llama.Attention, llama.MLP, llama.RMSNorm, nn.ModuleList, OctavoLinear}
-_FORWARDS = ("forward", "_forward", "forward_comfy_cast_weights")
 
 HOOKED = "another node has hooked into the model"
 
@@ -66,14 +67,21 @@ def _is_patched(owner: Any, name: str) -> bool:
     return hasattr(owner, name) and not _is_comfyuis(getattr(owner, name))
 
 
+def _is_patched_class(kind: type[nn.Module]) -> bool:
+    if kind is OctavoLinear:
+        return not OctavoLinear.has_its_own_forward()
+    methods = () if kind is nn.ModuleList else ("forward", *compat.INNER_FORWARDS)
+    return kind.__call__ is not nn.Module.__call__ or any(_is_patched(kind, name) for name in methods)
+
+
 def _runs_other_code(modules: list[Any]) -> bool:
     """Our kernels stand in for ComfyUI's functions, so even one of torch's in their place is another party's."""
     if is_hooked(modules) or _is_patched(llama, "apply_rope") or _is_patched(comfy.ldm.common_dit, "rms_norm"):
         return True
+    if any(map(_is_patched_class, set(map(type, modules)))):
+        return True
     activations = (module.activation for module in modules if type(module) is llama.MLP)
-    classes = set(map(type, modules)) - {OctavoLinear, nn.ModuleList}
-    has_patched_class = any(_is_patched(kind, name) for kind in classes for name in _FORWARDS)
-    return has_patched_class or not all(each is F.silu or _is_comfyuis(each) for each in activations)
+    return not all(each is F.silu or _is_comfyuis(each) for each in activations)
 
 
 def why_not_fused(root: nn.Module, takes_floats: bool) -> str | None:
@@ -93,6 +101,8 @@ def why_not_fused(root: nn.Module, takes_floats: bool) -> str | None:
 def why_no_token_pass(decoder: Any) -> str | None:
     """A token's pass stands in for the decoder's `forward`, its last norm and its attention too."""
     if _is_patched(type(decoder), "forward") or _is_patched(llama, "optimized_attention_for_device"):
+        return HOOKED
+    if not _is_comfyuis(optimized_attention_for_device(get_torch_device(), small_input=True)):
         return HOOKED
     return why_not_fused(decoder.layers, takes_floats=True) or (decoder.norm and why_not_fused(decoder.norm, False))
 

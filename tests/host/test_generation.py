@@ -11,6 +11,7 @@ import torch
 
 from support import models  # isort: skip  (starts ComfyUI)
 
+import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.sd
 import comfy.text_encoders.llama as llama
@@ -209,6 +210,25 @@ def test_a_hook_of_another_node_is_still_called(passes, caplog):
     assert len(calls) == TOKENS + 1 and not passes and "another node has hooked" in caplog.text
 
 
+def test_a_hook_on_a_quantized_layer_from_before_our_node_is_obeyed(passes):
+    parent = stock()
+    plain = parent.encode_from_tokens(LONG)
+    generator_of(parent).model.layers[1].mlp.down_proj.register_forward_hook(lambda _, __, y: y * 3)
+    ours, truth = accelerated(parent), parent.encode_from_tokens(LONG)
+    assert snr(ours.encode_from_tokens(LONG), truth) > 30 > snr(plain, truth)
+    assert torch.equal(logits(ours), logits(unfused(ours))) and not passes
+
+
+@pytest.mark.parametrize("kind", ["int8", "bf16"])
+def test_a_replaced_attention_function_is_obeyed(kind, passes, monkeypatch):
+    ours = accelerated(stock("qwen3", kind))
+    plain, attend = logits(ours), llama.optimized_attention_for_device(DEVICE, small_input=True)
+    tripled = functools.wraps(attend)(lambda *args, **kwargs: attend(*args, **kwargs) * 3)
+    monkeypatch.setattr(comfy.ldm.modules.attention, attend.__name__, tripled)
+    truth = logits(unfused(ours))
+    assert torch.equal(logits(ours), truth) and not torch.equal(truth, plain) and len(passes) == TOKENS - 1
+
+
 def test_a_hook_on_every_module_is_still_called(passes):
     ours, calls = accelerated(stock()), []
     mlp = generator_of(ours).model.layers[1].mlp
@@ -222,14 +242,16 @@ class Steered(llama.MLP):
         return super().forward(x) * 3
 
 
-def patch_class(monkeypatch, decoder):
-    forward = llama.MLP.forward
-    monkeypatch.setattr(llama.MLP, "forward", functools.wraps(forward)(lambda self, x: forward(self, x) * 3))
+def triple(monkeypatch, kind, name):
+    method = getattr(kind, name)
+    monkeypatch.setattr(kind, name, functools.wraps(method)(lambda self, x: method(self, x) * 3))
 
 
 PATCHES = {
     "a subclass": lambda monkeypatch, decoder: monkeypatch.setattr(decoder.layers[1].mlp, "__class__", Steered),
-    "the class": patch_class,
+    "the class": lambda monkeypatch, decoder: triple(monkeypatch, llama.MLP, "forward"),
+    "the class's call": lambda monkeypatch, decoder: triple(monkeypatch, llama.MLP, "__call__"),
+    "our class": lambda monkeypatch, decoder: triple(monkeypatch, type(decoder.layers[1].mlp.down_proj), "forward"),
     "RoPE": lambda monkeypatch, decoder: monkeypatch.setattr(llama, "apply_rope", lambda q, k, freqs_cis: (-q, k)),
     "an activation": lambda monkeypatch, decoder: monkeypatch.setattr(decoder.layers[1].mlp, "activation", torch.tanh),
     "the last norm": lambda monkeypatch, decoder: monkeypatch.setattr(decoder.norm, "forward", torch.neg),

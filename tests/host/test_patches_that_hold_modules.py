@@ -16,6 +16,7 @@ from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.accelerate import accelerate, status
+from comfyui_octavo.host.model.linear import OctavoLinear
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
 
@@ -162,6 +163,50 @@ def test_it_runs_the_new_models_modules(patch, node):
     truth = models.sample(model)
     assert snr(models.sample(NODES[node](model)), truth) > 33
     assert torch.equal(models.sample(model), truth)
+
+
+def replace_forward(linear):
+    forward = linear.forward
+    linear.forward = lambda x: -3 * forward(x)
+
+
+def hook_with_a_setting(linear):
+    linear.strength = -3
+    linear.register_forward_hook(lambda module, inputs, output: getattr(module, "strength", 1) * output)
+
+
+ON_A_LINEAR = {
+    "hook": lambda linear: linear.register_forward_hook(lambda module, inputs, output: -3 * output),
+    "pre-hook": lambda linear: linear.register_forward_pre_hook(
+        lambda module, inputs, keywords: ((-3 * inputs[0],), keywords), with_kwargs=True
+    ),
+    "forward": replace_forward,
+    "hook with a setting": hook_with_a_setting,
+}
+
+
+def a_linear(model):
+    return model.model.diffusion_model.double_blocks[0].img_attn.proj
+
+
+@pytest.mark.parametrize("patch", ON_A_LINEAR)
+@pytest.mark.parametrize("node", NODES)
+def test_a_patch_on_a_linear_itself_moves_to_the_layer_that_replaces_it(patch, node):
+    model = patched(lambda _: None)
+    plain = models.sample(model)
+    ON_A_LINEAR[patch](a_linear(model))
+    truth, ours = models.sample(model), NODES[node](model)
+    assert type(a_linear(ours)) is OctavoLinear and snr(models.sample(ours), truth) > snr(plain, truth) + 10
+    assert torch.equal(models.sample(model), truth)
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_a_patch_inside_a_linears_forward_is_refused(node):
+    model = models.load()
+    inner = a_linear(model).forward_comfy_cast_weights
+    a_linear(model).forward_comfy_cast_weights = lambda x: -3 * inner(x)
+    with pytest.raises(OctavoError, match=r"'forward_comfy_cast_weights' of layer '.*img_attn\.proj'"):
+        NODES[node](model)
 
 
 def test_through_two_of_our_nodes_and_fused():
