@@ -1,6 +1,7 @@
 """Accelerate Text Encoder, after the real ComfyUI's loader, on a small Gemma 2 that can generate text."""
 
 import inspect
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -60,9 +61,12 @@ FORMATS = {
 
 @pytest.fixture
 def stock(tmp_path):
+    names = itertools.chain([NAME], (f"{number}_{NAME}" for number in itertools.count()))
+
     def load(*dialects, state=None, extra=None):
-        write(str(tmp_path / NAME), state or talkative(), *dialects, extra=extra)
-        return nodes.CLIPLoader().load_clip(NAME, "lumina2")[0]
+        name = next(names)  # Windows cannot replace a file that an earlier model still maps
+        write(str(tmp_path / name), state or talkative(), *dialects, extra=extra)
+        return nodes.CLIPLoader().load_clip(name, "lumina2")[0]
 
     return load
 
