@@ -80,7 +80,7 @@ class Fuser:
         self._forget_recordings()
 
     def _forget_recordings(self) -> None:
-        self._definitions = Definitions()
+        self._definitions = Definitions(self._host.forwards)
         self._trees: weakref.WeakKeyDictionary[nn.Module, tuple[Tree, int]] = weakref.WeakKeyDictionary()
         self._signatures: dict[Hashable, int] = {}
         self._calls: dict[Hashable, Plan | Piece | _Refusal] = {}

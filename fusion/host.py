@@ -35,6 +35,8 @@ class Host(Protocol):
     """The top-level package of the models' code."""
     libraries: frozenset[str]
     """The other packages that a block may call, besides torch and the standard library."""
+    forwards: tuple[str, ...]
+    """The methods that a call of a layer goes through."""
     patch_lists: tuple[str, ...]
     """The attributes of a Linear on which `is_quantized` depends. Each is a list."""
 

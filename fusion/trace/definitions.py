@@ -10,7 +10,9 @@ from typing import Any
 class Definitions:
     """The functions, methods and settings that recorded code names. If one is replaced, the recordings are void."""
 
-    def __init__(self) -> None:
+    def __init__(self, forwards: Iterable[str]) -> None:
+        """`forwards` are watched on every class, since a quantized Linear's code is not run for a recording."""
+        self._forwards = frozenset(forwards)
         self._found: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._seen: set[Hashable] = set()
         self._owners: tuple[Any, ...] = ()
@@ -29,7 +31,7 @@ class Definitions:
     def add(self, code: dict[CodeType, str], classes: Iterable[type]) -> None:
         for function in code.keys() - self._seen:
             self._look_up(sys.modules[code[function]], function.co_names, set())
-        names = frozenset(name for function in code for name in function.co_names) | {"forward"}
+        names = frozenset(name for function in code for name in function.co_names) | self._forwards
         kinds = {(kind, names) for kind in classes}
         for kind, _ in kinds - self._seen:
             self._look_up(kind, names, set())

@@ -32,6 +32,7 @@ class ComfyHost:
 
     package = "comfy"
     libraries = frozenset({"comfy_kitchen", "einops", "numpy"})
+    forwards: tuple[str, ...] = compat.FORWARDS
     patch_lists: tuple[str, ...] = ("weight_function",)
 
     def is_linear(self, module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ from .blocks import runs_only_ours
 _TRUSTED = {"comfy", "comfy_kitchen", "comfy_aimdo", "torch", "einops", "typing_extensions", *sys.stdlib_module_names}
 _TRUSTED |= {"xformers", "sageattention", "sageattn3", "flash_attn"}  # ComfyUI imports them, used or not
 _OURS = __name__.rpartition(".host.")[0] + "."
-_METHODS = {"forward", *compat.INNER_FORWARDS, "_conv_forward", "_call_impl", "_compiled_call_impl"}
+_METHODS = {*compat.FORWARDS, "_conv_forward", "_call_impl", "_compiled_call_impl"}
 _SETTINGS = {bool, int, float, str, tuple, type(None)}
 
 

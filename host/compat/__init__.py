@@ -87,8 +87,8 @@ _LOAD_STATE_PREFIXES = (
 _FUNCTION_LISTS = ("weight_function", "bias_function")  # 0.30; a layer's class has empty ones
 
 
-INNER_FORWARDS = ("_forward", "forward_comfy_cast_weights")
-"""The methods that the `forward` of one of ComfyUI's layers calls (0.30)."""
+FORWARDS = ("forward", "forward_comfy_cast_weights", "_forward")
+"""The methods that a call of one of ComfyUI's layers goes through (0.30)."""
 
 
 def is_load_state(module: nn.Module, name: str) -> bool:

@@ -12,7 +12,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor, nn
 
-from ...errors import OctavoError, quoted, warn_once
+from ...errors import quoted, warn_once
 from ...fusion.trace.shadow import is_own_method
 from .. import compat
 from ..protocols import Patcher
@@ -65,18 +65,12 @@ def _class_of_copy(module: nn.Module) -> type:
     return comfy.ops.manual_cast.Linear if mixed_float else gguf_extension.stock_class(module) or type(module)
 
 
-def _hooks_of(name: str, old: nn.Module, new: nn.Module) -> dict[str, Any]:
-    """What the layer that replaces a Linear must take from it, if another node has hooked it or replaced its `forward`.
+def _hooks_of(old: nn.Module, new: nn.Module) -> dict[str, Any]:
+    """What the layer that replaces a Linear must take from it, if another node has hooked it or replaced a method.
 
     That includes any attribute that the new layer lacks, since the other node may keep its settings there.
     """
-    for method in compat.INNER_FORWARDS:
-        if not is_own_method(old, method):
-            raise OctavoError(
-                f"Another node has replaced {quoted(method)} of layer {quoted(name)}, which a quantized layer never "
-                "calls. Take out that node, or Octavo's."
-            )
-    replaced = {} if is_own_method(old, "forward") else {"forward": old.forward}
+    replaced = {name: vars(old)[name] for name in compat.FORWARDS if not is_own_method(old, name)}
     if not (replaced or old._forward_hooks or old._forward_pre_hooks):
         return {}
     state = {key: value for key, value in vars(old).items() if not compat.is_load_state(old, key)}
@@ -104,7 +98,7 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
             kept.pop("octavo_adapters", None)  # they hold the original's layers
             attributes[id(module)] = kept
             continue
-        attributes[id(module)] = _hooks_of(name, module, modules[id(module)])
+        attributes[id(module)] = _hooks_of(module, modules[id(module)])
         if (dtype := compat.declared_dtype(module, "bias")) in COMPUTE_DTYPES:
             compat.declare_dtype(modules[id(module)], "bias", dtype)
     groups = compat.unjoined_groups(root.modules(), Rebinder(modules))

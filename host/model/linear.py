@@ -1,5 +1,6 @@
 """The Linear that takes the place of ComfyUI's."""
 
+import operator
 from typing import Any
 
 import comfy.ops
@@ -92,22 +93,30 @@ class OctavoLinear(_StockLinear):
             comfy.ops.uncast_bias_weight(self, weight, bias, token)
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """It goes through the same two methods as ComfyUI's, because other nodes patch those."""
         comfy.ops.run_every_op()
+        return self.forward_comfy_cast_weights(input)
+
+    def forward_comfy_cast_weights(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         weight, bias, token = self.acquire(input)
         try:
-            if is_ours(weight):
-                return apply_linear(input, weight, bias, self.slot.on(input.device))
-            return nn.functional.linear(input, weight.to(input.dtype), bias)
+            return self._forward(input, weight, bias)
         finally:
             self.release(weight, bias, token)
+
+    def _forward(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        if is_ours(weight):
+            return apply_linear(input, weight, bias, self.slot.on(input.device))
+        return nn.functional.linear(input, weight.to(input.dtype), bias)
 
     @classmethod
     def has_its_own_forward(cls) -> bool:
         """False while another node has patched this class."""
-        return cls.forward is _OUR_FORWARD
+        return _forwards(cls) == _OUR_FORWARDS
 
 
-_OUR_FORWARD = OctavoLinear.forward
+_forwards = operator.attrgetter(*compat.FORWARDS)
+_OUR_FORWARDS = _forwards(OctavoLinear)
 
 
 def compute_dtype(model: nn.Module, layer: Any) -> torch.dtype:

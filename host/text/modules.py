@@ -70,7 +70,7 @@ def _is_patched(owner: Any, name: str) -> bool:
 def _is_patched_class(kind: type[nn.Module]) -> bool:
     if kind is OctavoLinear:
         return not OctavoLinear.has_its_own_forward()
-    methods = () if kind is nn.ModuleList else ("forward", *compat.INNER_FORWARDS)
+    methods = () if kind is nn.ModuleList else compat.FORWARDS
     return kind.__call__ is not nn.Module.__call__ or any(_is_patched(kind, name) for name in methods)
 
 

@@ -226,7 +226,7 @@ def test_a_replaced_attention_function_is_obeyed(kind, passes, monkeypatch):
     tripled = functools.wraps(attend)(lambda *args, **kwargs: attend(*args, **kwargs) * 3)
     monkeypatch.setattr(comfy.ldm.modules.attention, attend.__name__, tripled)
     truth = logits(unfused(ours))
-    assert torch.equal(logits(ours), truth) and not torch.equal(truth, plain) and len(passes) == TOKENS - 1
+    assert torch.equal(logits(ours), truth) and snr(plain, truth) < 30 and len(passes) == TOKENS - 1
 
 
 def test_a_hook_on_every_module_is_still_called(passes):
@@ -270,15 +270,16 @@ def test_a_patch_that_comes_after_the_check_is_obeyed_and_costs_nothing_once_und
     assert torch.equal(logits(ours), plain) and len(passes) == 2 * (TOKENS - 1)
 
 
+@pytest.mark.parametrize("kind", ["int8", "bf16"])
 @pytest.mark.parametrize("of_the_class", [False, True])
-def test_a_patch_under_a_float_layers_forward_is_obeyed(of_the_class, passes, monkeypatch):
-    ours = accelerated(stock("qwen3", "bf16"))
+def test_a_patch_under_a_layers_forward_is_obeyed(kind, of_the_class, passes, monkeypatch):
+    ours = accelerated(stock("qwen3", kind))
     plain, layer = logits(ours), generator_of(ours).model.layers[1].mlp.down_proj
     owner = type(layer) if of_the_class else layer
     inner = owner.forward_comfy_cast_weights
     monkeypatch.setattr(owner, "forward_comfy_cast_weights", lambda *args: inner(*args) * 3)
     truth = logits(unfused(ours))
-    assert torch.equal(logits(ours), truth) and not torch.equal(truth, plain) and len(passes) == TOKENS - 1
+    assert torch.equal(logits(ours), truth) and snr(plain, truth) < 30 and len(passes) == TOKENS - 1
 
 
 def test_a_model_with_a_loop_of_its_own_keeps_it():

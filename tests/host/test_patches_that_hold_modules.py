@@ -200,13 +200,42 @@ def test_a_patch_on_a_linear_itself_moves_to_the_layer_that_replaces_it(patch, n
     assert torch.equal(models.sample(model), truth)
 
 
+def scaled_by_an_object_patch(model, method):
+    key, clone = f"diffusion_model.double_blocks.0.img_attn.proj.{method}", model.clone()
+    inner = clone.get_model_object(key)
+    clone.add_object_patch(key, lambda *args, **kwargs: -3 * inner(*args, **kwargs))
+    return clone
+
+
 @pytest.mark.parametrize("node", NODES)
-def test_a_patch_inside_a_linears_forward_is_refused(node):
-    model = models.load()
+def test_a_patch_inside_a_linears_forward_is_obeyed_on_either_side_of_our_node(node):
+    model = patched(lambda _: None)
+    truth, ours = models.sample(scaled_by_an_object_patch(model, "forward")), NODES[node](model)
+    plain = models.sample(ours)
+    before = NODES[node](scaled_by_an_object_patch(model, "forward_comfy_cast_weights"))
+    after = [scaled_by_an_object_patch(ours, method) for method in ("forward_comfy_cast_weights", "_forward")]
+    for each in (before, *after):
+        assert snr(models.sample(each), truth) > snr(plain, truth) + 10
+    assert torch.equal(models.sample(ours), plain)
+
+
+def test_a_patch_inside_a_linears_forward_moves_to_the_layer_that_replaces_it():
+    model = patched(lambda _: None)
+    plain, truth = models.sample(model), models.sample(scaled_by_an_object_patch(model, "forward"))
+    comfy.model_management.unload_all_models()
     inner = a_linear(model).forward_comfy_cast_weights
     a_linear(model).forward_comfy_cast_weights = lambda x: -3 * inner(x)
-    with pytest.raises(OctavoError, match=r"'forward_comfy_cast_weights' of layer '.*img_attn\.proj'"):
-        NODES[node](model)
+    assert snr(models.sample(NODES["both"](model)), truth) > snr(plain, truth) + 10
+
+
+@pytest.mark.parametrize("method", ["forward", "forward_comfy_cast_weights", "_forward"])
+def test_fused_blocks_obey_a_patch_on_the_class_of_our_layers(method, monkeypatch):
+    quantized = NODES["Quantize Model"](models.load())
+    ours = accelerate(quantized)
+    plain, inner = models.sample(ours), getattr(OctavoLinear, method)
+    monkeypatch.setattr(OctavoLinear, method, lambda *args, **kwargs: 0.5 * inner(*args, **kwargs))
+    truth = models.sample(quantized)
+    assert snr(models.sample(ours), truth) > snr(plain, truth) + 10
 
 
 def test_through_two_of_our_nodes_and_fused():
