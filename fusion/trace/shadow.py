@@ -52,8 +52,8 @@ def is_own_method(module: nn.Module, name: str) -> bool:
     )
 
 
-def _replaced_methods(module: nn.Module) -> list[str]:
-    return [name for name in vars(module) if name in _methods(module) and not is_own_method(module, name)]
+def replaced_methods(module: nn.Module) -> list[str]:
+    return sorted(name for name in vars(module).keys() & _methods(module) if not is_own_method(module, name))
 
 
 def _is_patched(module: nn.Module) -> bool:
@@ -63,7 +63,7 @@ def _is_patched(module: nn.Module) -> bool:
 def _leaf_methods(module: nn.Module) -> tuple[str, ...]:
     """The methods whose calls run another party's code. Hooks run in `_call_impl`."""
     hooked = ["_call_impl"] if module._forward_hooks or module._forward_pre_hooks else []
-    return (*hooked, *_replaced_methods(module))
+    return (*hooked, *replaced_methods(module))
 
 
 def named_tensors(module: nn.Module) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class Tree:
         others = (index for index in range(1, len(modules)) if index not in self.quantized)
         self.leaves = tuple((self.paths[index], name) for index in others for name in _leaf_methods(modules[index]))
         """By the part's path, each method of a part, other than a Linear, that another party has hooked or replaced."""
-        self.patched = next((name for name in _replaced_methods(block) if name != "forward"), None)
+        self.patched = next((name for name in replaced_methods(block) if name != "forward"), None)
         """One of the block's own methods that another party has replaced."""
         self.constants: list[list[str]] = []  # for each module, the attributes that its shadow copies
         self.variables: list[tuple[int, str]] = []  # attributes that are described afresh at each call

@@ -149,7 +149,7 @@ class ComfyHost:
                 hidden.append((options, OVERRIDE))
         for linear in filter(self.is_linear, modules):
             hidden += [(hooks, key) for hooks in (linear._forward_hooks, linear._forward_pre_hooks) for key in hooks]
-            hidden += [(vars(linear), "forward")] if "forward" in vars(linear) else []
+            hidden += [(vars(linear), name) for name in self.forwards if name in vars(linear)]
         hidden += [(vars(module), name) for module in modules for name in compat.repeated_patches(module)]
         kept = [entries.pop(key) for entries, key in hidden]
         trials = (module.slot.trial for module in modules if isinstance(module, OctavoLinear))

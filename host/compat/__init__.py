@@ -178,18 +178,14 @@ def quantization_of(weight: Any) -> dict[str, Any]:
     return vars(weight._params)
 
 
-DECLARED_DTYPE = "_comfy_model_dtype"
-"""Ends the names of the attributes that `declared_dtype` reads."""
-
-
 def declared_dtype(module: nn.Module, parameter: str) -> torch.dtype | None:
     """The dtype that a parameter was built with. Under dynamic VRAM the parameter itself has the file's (0.30)."""
-    return getattr(module, parameter + DECLARED_DTYPE, None)
+    return getattr(module, f"{parameter}_comfy_model_dtype", None)
 
 
 def declare_dtype(module: nn.Module, parameter: str, dtype: torch.dtype) -> None:
     """Set what `declared_dtype` gives."""
-    setattr(module, parameter + DECLARED_DTYPE, dtype)
+    setattr(module, f"{parameter}_comfy_model_dtype", dtype)
 
 
 def cast_at_each_call(module: nn.Module) -> None:

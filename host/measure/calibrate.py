@@ -16,7 +16,7 @@ from ...errors import OctavoError, collect_warnings, log, quoted, warn_once
 from ...quant.plan import Choice, Options
 from ...quant.recipe import FLOAT, LayerRecipe, Recipe
 from ...units import counted
-from ..model.copying import foreign_weights
+from ..model.copying import foreign_weights, hooks_in_the_way, unload
 from ..model.outline import linears
 from ..model.quantize import plan_modules, source_after
 from ..model.state import ModelState, source_metadata, state_of
@@ -80,7 +80,11 @@ def _plan(model: Patcher, options: Options) -> tuple[dict[str, Choice], dict[str
         raise OctavoError(
             "No layer of this model is left to quantize, so there is nothing to calibrate. See keep_float."
         )
-    return plan, {name: shape for name, shape in shapes.items() if plan[name].format}, rounded
+    planned = {name: shape for name, shape in shapes.items() if plan[name].format}
+    unload(model)
+    if why := hooks_in_the_way(model, planned):
+        raise OctavoError(f"The model cannot be calibrated, because {why}.")
+    return plan, planned, rounded
 
 
 def _recipe(

@@ -2,7 +2,7 @@
 
 import copy
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import comfy.model_management
@@ -18,7 +18,7 @@ from .. import compat
 from ..protocols import Patcher
 from . import gguf_extension
 from .linear import COMPUTE_DTYPES, OctavoLinear, compute_dtype, is_quantized, is_stock_linear
-from .parent_guard import guard_against
+from .parent_guard import guard_against, hooks_on
 from .rebinding import Rebinder
 
 _PATCHES = (
@@ -65,25 +65,36 @@ def _class_of_copy(module: nn.Module) -> type:
     return comfy.ops.manual_cast.Linear if mixed_float else gguf_extension.stock_class(module) or type(module)
 
 
-def _hooks_of(old: nn.Module, new: nn.Module) -> dict[str, Any]:
-    """What the layer that replaces a Linear must take from it, if another node has hooked it or replaced a method.
+def hooks_in_the_way(parent: Patcher, replaced: Collection[str]) -> str | None:
+    """Why an unloaded parent cannot have these layers replaced, if a node has hooked the model and not its patcher.
 
-    That includes any attribute that the new layer lacks, since the other node may keep its settings there.
+    A hook on a Linear may rely on that layer's class and tensors. `parent_guard` does not watch a text encoder, so
+    there a hook on any module counts.
     """
-    replaced = {name: vars(old)[name] for name in compat.FORWARDS if not is_own_method(old, name)}
-    if not (replaced or old._forward_hooks or old._forward_pre_hooks):
-        return {}
-    state = {key: value for key, value in vars(old).items() if not compat.is_load_state(old, key)}
-    hooks = {key: value for key, value in state.items() if key.startswith(("_forward_hooks", "_forward_pre_hooks"))}
-    settings = {key: state[key] for key in state if not (hasattr(new, key) or key.endswith(compat.DECLARED_DTYPE))}
-    return replaced | hooks | settings
+    for name in sorted({name for name, _ in hooks_on(parent.model)}):
+        module = parent.model.get_submodule(name)
+        is_remade = name in replaced or isinstance(module, OctavoLinear) or _class_of_copy(module) is not type(module)
+        if is_remade or parent.is_clip:
+            return f"another node has hooked {quoted(name)} in the loaded model. Put Octavo's node before that one"
+    return None
+
+
+def _state_of_copy(module: nn.Module) -> dict[str, Any]:
+    """The attributes that a module's copy takes. An object patch that was taken off leaves the class's own method."""
+    left = {name for name in compat.FORWARDS if is_own_method(module, name)}
+    left.add("octavo_adapters")  # they hold the original's layers
+    kept = (name for name in vars(module) if name not in left and not compat.is_load_state(module, name))
+    return {name: vars(module)[name] for name in kept}
 
 
 def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int, Any]:
-    """The copy of each module, by the id of the original."""
+    """The copy of each module, by the id of the original.
+
+    The copies of any hooks' objects are there too, because their nodes' other patches may share those.
+    """
     modules: dict[int, Any] = {}
     parameters: dict[int, Any] = {}
-    attributes: dict[int, dict[str, Any]] = {}  # that each copy takes from its original
+    plain = []
     for name, module in root.named_modules():
         if name in replacements:
             modules[id(module)] = replacements[name]
@@ -94,18 +105,15 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
             for part in module.parameters(recurse=False):
                 values = gguf_extension.readable(part, compute_dtype(root, module))
                 parameters[id(part)] = nn.Parameter(values, False)
-            kept = {key: value for key, value in vars(module).items() if not compat.is_load_state(module, key)}
-            kept.pop("octavo_adapters", None)  # they hold the original's layers
-            attributes[id(module)] = kept
+            plain.append(module)
             continue
-        attributes[id(module)] = _hooks_of(module, modules[id(module)])
         if (dtype := compat.declared_dtype(module, "bias")) in COMPUTE_DTYPES:
             compat.declare_dtype(modules[id(module)], "bias", dtype)
     groups = compat.unjoined_groups(root.modules(), Rebinder(modules))
     rebind = Rebinder(modules | parameters | groups)
-    for original, kept in attributes.items():
-        vars(modules[original]).update(_own_containers(kept, rebind))
-    return modules
+    for module in plain:
+        vars(modules[id(module)]).update(_own_containers(_state_of_copy(module), rebind))
+    return rebind.copies() if hooks_on(root) else modules
 
 
 def _make_writable(model: nn.Module) -> None:
@@ -180,6 +188,6 @@ def with_patches_of(parent: Patcher, bare: Patcher, copies: dict[int, Any]) -> P
     _carry_compilation(child)
     for name in _PATCHES:
         setattr(child, name, rebind(getattr(child, name)))
-    if rebind.met_other_code:
+    if rebind.met_other_code or hooks_on(parent.model):
         guard_against(parent.model, child)
     return child

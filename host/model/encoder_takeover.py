@@ -17,7 +17,7 @@ from .int8_layers import as_stored
 from .linear import Layer, OctavoLinear
 from .outline import linears
 from .state import ModelState, layers_of, state_of
-from .swap import Base, new_base
+from .swap import Base, base_if_any
 from .takeover import may_be_stored, on_shared_base
 
 
@@ -43,7 +43,7 @@ def _new_base(parent: Patcher, weight_only: bool) -> Base | None:
             layers[name] = Layer(layer.weight, weight_only or layer.weight_only)  # the file may ask for it too
         else:
             reasons[name] = "already in a format that ComfyUI runs itself"
-    return new_base(parent, layers, replace(before, reasons=reasons)) if layers else None
+    return base_if_any(parent, layers, replace(before, reasons=reasons))
 
 
 @collect_warnings()

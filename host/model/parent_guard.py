@@ -14,7 +14,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import nn
 
 from ...errors import OctavoError, quoted
-from ...fusion.trace.shadow import is_own_method
+from ...fusion.trace.shadow import replaced_methods
 from ..protocols import Executor, Patcher
 
 _KEY = "octavo_parent"
@@ -27,11 +27,11 @@ def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _hooks(model: nn.Module) -> set[tuple[str, int]]:
-    """Each hook, and each `forward` that replaces a class's, with the name of its module."""
+def hooks_on(model: nn.Module) -> set[tuple[str, int]]:
+    """Each hook, and each replacement for a method such as `forward` or `forward_orig`, with the name of its module."""
     found: set[tuple[str, int]] = set()
     for name, module in model.named_modules():
-        replaced = () if is_own_method(module, "forward") else (module.forward,)
+        replaced = (vars(module)[method] for method in replaced_methods(module) if "forward" in method)
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *replaced)
         found.update((name, id(hook)) for hook in hooks)
     return found
@@ -47,22 +47,28 @@ class _Guard:
     def sample(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `outer_sample` wrapper, outside all others."""
         parent = self._parent()
-        self._hooks_before = None if parent is None else _hooks(parent)
+        self._hooks_before = None if parent is None else hooks_on(parent)
         return executor(*args, **kwargs)
 
     @contextlib.contextmanager
     def _refusing_calls(self) -> Iterator[None]:
-        states: dict[str, Any] = {name: vars(linear) for name, linear in self._linears.items()}
-        replaced = [(name, state, state.get("forward")) for name, state in states.items()]
-        for name, state, _ in replaced:
-            state["forward"] = functools.partial(_refuse, name)
+        """A patch may have saved a Linear's `forward`, but even that fetches the weight through `weight_function`."""
+        traps = [(vars(linear), functools.partial(_refuse, name)) for name, linear in self._linears.items()]
+        before = [(state.get("forward"), "weight_function" in state) for state, _ in traps]
+        for state, trap in traps:
+            state["forward"] = trap
+            state.setdefault("weight_function", []).append(trap)
         try:
             yield
         finally:
-            for _, state, forward in replaced:
+            for (state, trap), (forward, had_functions) in zip(traps, before, strict=True):
                 del state["forward"]
                 if forward is not None:
                     state["forward"] = forward
+                if trap in state["weight_function"]:  # ComfyUI may have offloaded the parent meanwhile
+                    state["weight_function"].remove(trap)
+                if not (had_functions or state["weight_function"]):
+                    del state["weight_function"]
 
     def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `apply_model` wrapper, inside those that came before our node."""
@@ -70,7 +76,7 @@ class _Guard:
         self._hooks_before = None
         if parent is None or getattr(parent, "current_patcher", None) is not None:  # a guider's second model may be it
             return executor(*args, **kwargs)
-        if before is not None and (added := _hooks(parent) - before):
+        if before is not None and (added := hooks_on(parent) - before):
             _refuse(min(added)[0])
         with self._refusing_calls():
             return executor(*args, **kwargs)

@@ -108,6 +108,16 @@ class _OctavoPatcher(KeepsLoadList):
             adapters.weight_pins.hold(buffer for buffer in buffers if buffer is not None)
         return result
 
+    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
+        """The float layers of a quantized file have another class here, which lacks one of their methods."""
+        for owner, _, method in (key.rpartition(".") for key in self.object_patches):
+            if method in compat.FORWARDS and not hasattr(comfy.utils.get_attr(self.model, owner), method):
+                raise OctavoError(
+                    f"Another node replaces {quoted(method)} of layer {quoted(owner)}, which that layer never calls "
+                    "in Octavo's model. Take out that node, or Octavo's."
+                )
+        return super().patch_model(*args, **kwargs)
+
     def partially_load(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_clip:
             _unhook_other_encoders(self.model)

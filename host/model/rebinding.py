@@ -72,6 +72,11 @@ class Rebinder:
             self._copy_atoms(self._explore(value))
         return self._copy(value)
 
+    def copies(self) -> dict[int, Any]:
+        """All that has been copied, by the originals' ids. Those hold only while the originals are as they are now."""
+        copied = {key: self._memo[key] for key, value in self._seen.items() if self._memo.get(key, value) is not value}
+        return self._copies | copied
+
     def _copy_atoms(self, leading: list[Any]) -> None:
         """Copy what `copy.deepcopy` would share. Each is made before it is filled, since it may refer to itself."""
 

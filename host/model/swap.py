@@ -10,7 +10,7 @@ from ...errors import log, warn_once
 from ...units import byte_size, counted
 from ..protocols import Patcher
 from . import gguf_extension
-from .copying import copy_model, foreign_weights, unload, with_patches_of
+from .copying import copy_model, foreign_weights, hooks_in_the_way, unload, with_patches_of
 from .folded import is_patched, warn_if_folded
 from .linear import Layer, OctavoLinear, compute_dtype
 from .patcher import adopt, adopt_model
@@ -23,7 +23,7 @@ class Base(NamedTuple):
     """A new model, with none of its parent's patches. It does not keep the parent in memory."""
 
     patcher: Patcher
-    copies: dict[int, Any]  # its modules, by the ids of the parent's
+    copies: dict[int, Any]  # its modules, and its hooks' objects, by the ids of the parent's
 
 
 def _replacement(model: nn.Module, name: str, layer: Layer) -> OctavoLinear:
@@ -54,23 +54,37 @@ def _summary(patcher: Patcher) -> str:
     return f"{layers}, {byte_size(before)} as loaded -> {byte_size(after)}, on {'; '.join(paths)}"
 
 
+def _say_unchanged(why: str) -> None:
+    warn_once(f"no layer was quantized and the model runs as before, because {why}.")
+
+
 def unchanged(parent: Patcher, why: str) -> Patcher:
     """What a node returns for a model that it cannot quantize: a plain clone, which keeps the warning."""
-    warn_once(f"no layer was quantized and the model runs as before, because {why}.")
+    _say_unchanged(why)
     return keep_warnings(parent.clone())
 
 
 def swap_layers(parent: Patcher, layers: dict[str, Layer], state: ModelState, merged: Collection[str] = ()) -> Patcher:
     """A new model with these layers. The parent's weight patches for the `merged` names are already in them.
 
-    A model with `foreign_weights` comes back as a plain clone.
+    A model with `foreign_weights` or `hooks_in_the_way` comes back as a plain clone.
     """
     if why := foreign_weights(parent):
         return unchanged(parent, why)
     if is_patched(parent):
         warn_if_folded(parent)
     unload(parent)
+    if why := hooks_in_the_way(parent, layers):
+        return unchanged(parent, why)
     return derive(parent, new_base(parent, layers, state), merged)
+
+
+def base_if_any(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Base | None:
+    """`new_base`, unless there are no layers, or they cannot be put in."""
+    if layers and (why := hooks_in_the_way(parent, layers)):
+        _say_unchanged(why)
+        return None
+    return new_base(parent, layers, state) if layers else None
 
 
 def new_base(parent: Patcher, layers: dict[str, Layer], state: ModelState) -> Base:

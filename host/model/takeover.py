@@ -19,8 +19,9 @@ from .copying import foreign_weights, unload
 from .int8_layers import int8_layers, runs_natively, stock_weight
 from .linear import Layer, OctavoLinear, is_quantized, stored_layer
 from .outline import linears
+from .parent_guard import hooks_on
 from .state import ModelState, state_of
-from .swap import Base, derive, new_base, unchanged
+from .swap import Base, base_if_any, derive, unchanged
 
 _ATOMS = (type(None), bool, int, float, str)
 _SAMPLED_ROWS = 16
@@ -113,7 +114,7 @@ def in_int8(parent: Patcher) -> tuple[dict[str, Layer], ModelState]:
 
 def _new_base(parent: Patcher, precision: str) -> Base | None:
     layers, state = _as_saved(parent) if precision == AS_SAVED else in_int8(parent)
-    return new_base(parent, layers, state) if layers else None
+    return base_if_any(parent, layers, state)
 
 
 def on_shared_base(parent: Patcher, way: Hashable, make: Callable[[], Base | None]) -> Patcher:
@@ -123,7 +124,8 @@ def on_shared_base(parent: Patcher, way: Hashable, make: Callable[[], Base | Non
     unload(parent)  # which takes ComfyUI's merged LoRAs off again
     known, key = _shared.setdefault(parent.model, {}), (way, parent.load_device, parent.offload_device)
     fingerprint = _fingerprint(parent.model)
-    if key not in known or known[key].fingerprint != fingerprint:
+    # The copy of a hook has its node's settings as they were, and no fingerprint would show that those have changed.
+    if key not in known or known[key].fingerprint != fingerprint or hooks_on(parent.model):
         known.pop(key, None)  # first, so that its memory is free for the new one
         with collect_warnings() as warnings:
             known[key] = _Shared(fingerprint, make(), warnings)

@@ -21,7 +21,7 @@ from ..accelerate.comfy_host import default_override
 from ..accelerate.graphs import Graphs, can_capture
 from ..accelerate.model_blocks import ModelBlocks, submodules
 from ..model.outline import linears
-from ..model.swap import Base, new_base
+from ..model.swap import Base, base_if_any
 from ..model.takeover import in_int8, may_be_stored, on_shared_base, take_over
 from ..protocols import Patcher
 from ..targets import VAE_DECODER
@@ -41,7 +41,7 @@ def _rounded(parent: Patcher) -> Base | None:
     layers, state = in_int8(parent)
     rounded = {name for name, module in linears(parent).items() if name in layers and not may_be_stored(module)}
     layers |= {name: layers[name]._replace(weight_only=True) for name in rounded}
-    return new_base(parent, layers, replace(state, on_trial=state.on_trial | rounded)) if layers else None
+    return base_if_any(parent, layers, replace(state, on_trial=state.on_trial | rounded))
 
 
 def with_our_linears(parent: Patcher, precision: str) -> Patcher:

@@ -72,6 +72,13 @@ def test_it_beats_plain_quantization_on_new_noise_and_leaves_the_parent_alone(fa
     assert not layers_of(model)
 
 
+def test_a_model_with_a_hooked_linear_is_refused():
+    model = models.load()
+    model.get_model_object("diffusion_model.double_blocks.0.img_attn.proj").register_forward_hook(lambda *_: None)
+    with pytest.raises(OctavoError, match=r"cannot be calibrated, because another node has hooked '.*img_attn\.proj'"):
+        calibrated(model)
+
+
 def test_the_budget_holds_and_the_report_tells_what_was_done(flux):
     report = report_of(flux[1])
     promoted = sum(row.weights for row in report.rows if row.promoted)

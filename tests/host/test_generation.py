@@ -210,13 +210,14 @@ def test_a_hook_of_another_node_is_still_called(passes, caplog):
     assert len(calls) == TOKENS + 1 and not passes and "another node has hooked" in caplog.text
 
 
-def test_a_hook_on_a_quantized_layer_from_before_our_node_is_obeyed(passes):
+@pytest.mark.parametrize("path", ["mlp", "mlp.down_proj"])
+def test_an_encoder_that_was_hooked_before_our_node_runs_as_before(path, passes, caplog):
     parent = stock()
     plain = parent.encode_from_tokens(LONG)
-    generator_of(parent).model.layers[1].mlp.down_proj.register_forward_hook(lambda _, __, y: y * 3)
+    generator_of(parent).model.layers[1].get_submodule(path).register_forward_hook(lambda _, __, y: y * 3)
     ours, truth = accelerated(parent), parent.encode_from_tokens(LONG)
-    assert snr(ours.encode_from_tokens(LONG), truth) > 30 > snr(plain, truth)
-    assert torch.equal(logits(ours), logits(unfused(ours))) and not passes
+    assert torch.equal(ours.encode_from_tokens(LONG), truth) and snr(plain, truth) < 30
+    assert torch.equal(logits(ours), logits(parent)) and not passes and f"layers.1.{path}' in the loaded" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["int8", "bf16"])

@@ -16,7 +16,6 @@ from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
 
 from comfyui_octavo.errors import OctavoError
 from comfyui_octavo.host.accelerate import accelerate, status
-from comfyui_octavo.host.model.linear import OctavoLinear
 from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
 
@@ -165,79 +164,6 @@ def test_it_runs_the_new_models_modules(patch, node):
     assert torch.equal(models.sample(model), truth)
 
 
-def replace_forward(linear):
-    forward = linear.forward
-    linear.forward = lambda x: -3 * forward(x)
-
-
-def hook_with_a_setting(linear):
-    linear.strength = -3
-    linear.register_forward_hook(lambda module, inputs, output: getattr(module, "strength", 1) * output)
-
-
-ON_A_LINEAR = {
-    "hook": lambda linear: linear.register_forward_hook(lambda module, inputs, output: -3 * output),
-    "pre-hook": lambda linear: linear.register_forward_pre_hook(
-        lambda module, inputs, keywords: ((-3 * inputs[0],), keywords), with_kwargs=True
-    ),
-    "forward": replace_forward,
-    "hook with a setting": hook_with_a_setting,
-}
-
-
-def a_linear(model):
-    return model.model.diffusion_model.double_blocks[0].img_attn.proj
-
-
-@pytest.mark.parametrize("patch", ON_A_LINEAR)
-@pytest.mark.parametrize("node", NODES)
-def test_a_patch_on_a_linear_itself_moves_to_the_layer_that_replaces_it(patch, node):
-    model = patched(lambda _: None)
-    plain = models.sample(model)
-    ON_A_LINEAR[patch](a_linear(model))
-    truth, ours = models.sample(model), NODES[node](model)
-    assert type(a_linear(ours)) is OctavoLinear and snr(models.sample(ours), truth) > snr(plain, truth) + 10
-    assert torch.equal(models.sample(model), truth)
-
-
-def scaled_by_an_object_patch(model, method):
-    key, clone = f"diffusion_model.double_blocks.0.img_attn.proj.{method}", model.clone()
-    inner = clone.get_model_object(key)
-    clone.add_object_patch(key, lambda *args, **kwargs: -3 * inner(*args, **kwargs))
-    return clone
-
-
-@pytest.mark.parametrize("node", NODES)
-def test_a_patch_inside_a_linears_forward_is_obeyed_on_either_side_of_our_node(node):
-    model = patched(lambda _: None)
-    truth, ours = models.sample(scaled_by_an_object_patch(model, "forward")), NODES[node](model)
-    plain = models.sample(ours)
-    before = NODES[node](scaled_by_an_object_patch(model, "forward_comfy_cast_weights"))
-    after = [scaled_by_an_object_patch(ours, method) for method in ("forward_comfy_cast_weights", "_forward")]
-    for each in (before, *after):
-        assert snr(models.sample(each), truth) > snr(plain, truth) + 10
-    assert torch.equal(models.sample(ours), plain)
-
-
-def test_a_patch_inside_a_linears_forward_moves_to_the_layer_that_replaces_it():
-    model = patched(lambda _: None)
-    plain, truth = models.sample(model), models.sample(scaled_by_an_object_patch(model, "forward"))
-    comfy.model_management.unload_all_models()
-    inner = a_linear(model).forward_comfy_cast_weights
-    a_linear(model).forward_comfy_cast_weights = lambda x: -3 * inner(x)
-    assert snr(models.sample(NODES["both"](model)), truth) > snr(plain, truth) + 10
-
-
-@pytest.mark.parametrize("method", ["forward", "forward_comfy_cast_weights", "_forward"])
-def test_fused_blocks_obey_a_patch_on_the_class_of_our_layers(method, monkeypatch):
-    quantized = NODES["Quantize Model"](models.load())
-    ours = accelerate(quantized)
-    plain, inner = models.sample(ours), getattr(OctavoLinear, method)
-    monkeypatch.setattr(OctavoLinear, method, lambda *args, **kwargs: 0.5 * inner(*args, **kwargs))
-    truth = models.sample(quantized)
-    assert snr(models.sample(ours), truth) > snr(plain, truth) + 10
-
-
 def test_through_two_of_our_nodes_and_fused():
     model = patched(PATCHES["closure"])
     truth, ours = models.sample(model), NODES["both"](model)
@@ -252,7 +178,23 @@ def test_a_patchs_own_state_is_shared_with_its_node():
     assert len(calls) == 3
 
 
+def saved_in_a_global(method):
+    def patch(model):
+        key = f"diffusion_model.double_blocks.0.img_attn.proj.{method}"
+        IN_A_GLOBAL["method"] = model.get_model_object(key)
+        model.add_object_patch(key, lambda x: IN_A_GLOBAL["method"](x))
+
+    return patch
+
+
+def replace_in_the_model(model):
+    model.model.diffusion_model.double_blocks[0].img_mlp.forward = lambda x: global_blocks()[0].txt_mlp(x)
+
+
 OUT_OF_REACH = {
+    "saved a Linear's forward": saved_in_a_global("forward"),
+    "saved its inner method": saved_in_a_global("forward_comfy_cast_weights"),
+    "is in the model, not the patcher": replace_in_the_model,
     "runs a block": replacing(lambda *_: lambda *args: run_block(global_blocks()[0], *args)),
     "hooks a module": temporary_hook(lambda _: lambda: global_blocks()[0].img_mlp),
     "runs the model": lambda model: model.set_model_unet_function_wrapper(
@@ -268,6 +210,7 @@ def global_blocks():
 @pytest.mark.parametrize("patch", OUT_OF_REACH)
 @pytest.mark.parametrize("node", NODES)
 def test_a_module_out_of_reach_is_refused_with_the_remedy(patch, node, monkeypatch):
+    monkeypatch.setitem(IN_A_GLOBAL, "method", None)  # so that it is taken out afterwards
     model = patched(OUT_OF_REACH[patch])
     monkeypatch.setitem(IN_A_GLOBAL, "model", model.model)
     truth = models.sample(model)
