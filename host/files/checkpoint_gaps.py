@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...checkpoint.reader import TensorFile
 from ...errors import quoted, warn_once
-from .encoder_gaps import close_gaps, refuse_to_run
+from ..model.refusals import refuse_to_run
+from .encoder_gaps import close_gaps
 from .encoder_outline import parameter_names
 
 _OF_TRAINING = ("loss.", "model_ema.")

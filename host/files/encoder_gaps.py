@@ -5,7 +5,7 @@ only when a prompt reaches it.
 """
 
 import re
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from ...checkpoint.reader import TensorFile
 from ...errors import quoted, warn_once
 from ...quant.blocks import position
 from ..model.linear import is_stock_linear
+from ..model.refusals import refuse_to_run
 from .fit import modules_around
 
 _OPTIONAL = re.compile(r"(^|\.)(logit_scale|text_projection\.weight)$")  # ComfyUI expects files without these
@@ -47,16 +48,6 @@ def _fill_with_zeros(module: Any, part: str) -> None:
     else:
         zeros = torch.zeros_like(getattr(module, part), device="cpu")
     setattr(module, part, nn.Parameter(zeros, requires_grad=False))
-
-
-def refuse_to_run(module: nn.Module, error: Exception) -> None:
-    """Have a module raise this error whenever it is called."""
-    kind, message = type(error), str(error)  # a raised error would keep its frames, and their tensors, in memory
-
-    def refuse(*_: object) -> NoReturn:
-        raise kind(message)
-
-    module.register_forward_pre_hook(refuse)
 
 
 def _optional(encoder: nn.Module, missing: set[str]) -> set[str]:

@@ -20,6 +20,7 @@ from . import gguf_extension
 from .linear import COMPUTE_DTYPES, OctavoLinear, compute_dtype, is_quantized, is_stock_linear
 from .parent_guard import guard_against, hooks_on
 from .rebinding import Rebinder
+from .refusals import keep_refusals
 
 _PATCHES = (
     *("model_options", "object_patches", "weight_wrapper_patches"),
@@ -32,6 +33,10 @@ def unload(patcher: Patcher) -> None:
     """Bring a model's weights back to their unpatched, offloaded state."""
     compat.restore_buffers(patcher)
     comfy.model_management.unload_model_and_clones(patcher, unload_additional_models=False, all_devices=True)
+    if patcher.load_device.type == "cpu":  # beside a GPU, it is not among "all devices"
+        loaded, ours = comfy.model_management.current_loaded_models, patcher.clone_base_uuid
+        others = [each for each in loaded if each.model is None or each.model.clone_base_uuid != ours]
+        comfy.model_management.free_memory(1e30, patcher.load_device, others)
     patcher.detach()
 
 
@@ -107,6 +112,7 @@ def _copy_tree(root: nn.Module, replacements: dict[str, nn.Module]) -> dict[int,
                 parameters[id(part)] = nn.Parameter(values, False)
             plain.append(module)
             continue
+        keep_refusals(module, modules[id(module)])
         if (dtype := compat.declared_dtype(module, "bias")) in COMPUTE_DTYPES:
             compat.declare_dtype(modules[id(module)], "bias", dtype)
     groups = compat.unjoined_groups(root.modules(), Rebinder(modules))

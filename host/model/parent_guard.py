@@ -6,6 +6,7 @@ the parent's weights without their LoRAs, or lack a hook that was put on the par
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from torch import nn
 from ...errors import OctavoError, quoted
 from ...fusion.trace.shadow import replaced_methods
 from ..protocols import Executor, Patcher
+from .refusals import Refusal
 
 _KEY = "octavo_parent"
 
@@ -28,12 +30,12 @@ def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def hooks_on(model: nn.Module) -> set[tuple[str, int]]:
-    """Each hook, and each replacement for a method such as `forward` or `forward_orig`, with the name of its module."""
+    """Other nodes' hooks, and their replacements for methods such as `forward_orig`, each with its module's name."""
     found: set[tuple[str, int]] = set()
     for name, module in model.named_modules():
         replaced = (vars(module)[method] for method in replaced_methods(module) if "forward" in method)
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *replaced)
-        found.update((name, id(hook)) for hook in hooks)
+        found.update((name, id(hook)) for hook in hooks if not isinstance(hook, Refusal))
     return found
 
 
@@ -43,6 +45,11 @@ class _Guard:
         named = parent.named_modules()
         self._linears = weakref.WeakValueDictionary({name: m for name, m in named if hasattr(m, "in_features")})
         self._hooks_before: set[tuple[str, int]] | None = None  # until the run's first step
+        self._lock, self._callers, self._traps = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Guard":
+        """Some samplers copy their options, with the wrappers in them."""
+        return self
 
     def sample(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `outer_sample` wrapper, outside all others."""
@@ -51,9 +58,9 @@ class _Guard:
         return executor(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _refusing_calls(self) -> Iterator[None]:
+    def _trapped(self) -> Iterator[None]:
         """A patch may have saved a Linear's `forward`, but even that fetches the weight through `weight_function`."""
-        traps = [(vars(linear), functools.partial(_refuse, name)) for name, linear in self._linears.items()]
+        traps = [(linear.__dict__, functools.partial(_refuse, name)) for name, linear in self._linears.items()]
         before = [(state.get("forward"), "weight_function" in state) for state, _ in traps]
         for state, trap in traps:
             state["forward"] = trap
@@ -69,6 +76,21 @@ class _Guard:
                     state["weight_function"].remove(trap)
                 if not (had_functions or state["weight_function"]):
                     del state["weight_function"]
+
+    @contextlib.contextmanager
+    def _refusing_calls(self) -> Iterator[None]:
+        """Each of several GPUs calls from its own thread. The first sets the traps, and the last removes them."""
+        with self._lock:
+            if not self._callers:
+                self._traps.enter_context(self._trapped())
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers -= 1
+                if not self._callers:
+                    self._traps.close()
 
     def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         """An `apply_model` wrapper, inside those that came before our node."""

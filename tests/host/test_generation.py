@@ -20,6 +20,7 @@ from language_models import Agreement, as_clip, as_tokens, configured, generator
 
 from comfyui_octavo.host import compat
 from comfyui_octavo.host.compat import decoders
+from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.host.text import GENERATES, prompt, token_pass
 from comfyui_octavo.host.text.block import Block
 from comfyui_octavo.host.text.modules import NotInVram
@@ -218,6 +219,16 @@ def test_an_encoder_that_was_hooked_before_our_node_runs_as_before(path, passes,
     ours, truth = accelerated(parent), parent.encode_from_tokens(LONG)
     assert torch.equal(ours.encode_from_tokens(LONG), truth) and snr(plain, truth) < 30
     assert torch.equal(logits(ours), logits(parent)) and not passes and f"layers.1.{path}' in the loaded" in caplog.text
+
+
+def test_a_sibling_on_the_cpu_of_a_machine_with_a_gpu_is_unloaded_first(monkeypatch):
+    """Or what it has put into the model would be taken for another node's hook."""
+    parent = stock("qwen3", "bf16")
+    parent.patcher.load_device = torch.device("cpu")
+    sibling = accelerated(parent)
+    sibling.load_model()
+    monkeypatch.setattr(comfy.model_management, "get_all_torch_devices", list)
+    assert layers_of(OctavoQuantizeCLIP.execute(parent, "int8")[0].patcher)
 
 
 @pytest.mark.parametrize("kind", ["int8", "bf16"])

@@ -256,6 +256,14 @@ def test_a_missing_layer_is_an_error_when_a_prompt_needs_it(path, missing, preci
         encode(loaded)
 
 
+def test_an_encoder_that_lacks_a_layer_can_be_quantized_and_still_says_so(path):
+    save_file(gemma(without=LAYER), path)
+    quantized = OctavoQuantizeCLIP.execute(load("as_saved"), "int8")[0]
+    assert layers_of(quantized.patcher)
+    with pytest.raises(OctavoError, match=f"{LAYER}.* is missing"):
+        encode(quantized)
+
+
 SPOILED = {
     "no tokenizer": (lambda: gemma(without="spiece_model"), "cannot build a 'lumina2' text encoder.*invalid tokenizer"),
     "mis-shaped": (lambda: {**gemma(), f"{LAYER}.weight": torch.ones(512, 128)}, r"up_proj.*needs \[512, 256\]"),

@@ -18,6 +18,7 @@ from comfyui_octavo.host.accelerate.comfy_host import ComfyHost
 from comfyui_octavo.host.compat import FORWARDS
 from comfyui_octavo.host.model.linear import OctavoLinear
 from comfyui_octavo.host.model.quantize import quantize_model
+from comfyui_octavo.host.model.refusals import refuse_to_run
 from comfyui_octavo.host.model.state import layers_of
 from comfyui_octavo.host.model.warnings import warnings_of
 from comfyui_octavo.quant.plan import Options
@@ -151,6 +152,15 @@ def test_and_one_of_ours_that_a_second_node_would_quantize_again():
     model = quantize_model(models.load(), Options("mxfp8"))
     pre_hook(model.get_model_object(LINEAR))
     assert torch.equal(models.sample(model), models.sample(NODES["Quantize Model"](model)))
+
+
+def test_our_own_hook_on_a_layer_whose_tensor_is_missing_moves_to_the_new_layer():
+    model = models.load()
+    refuse_to_run(model.get_model_object(LINEAR), OctavoError("its bias is missing"))
+    ours = NODES["Quantize Model"](model)
+    assert LINEAR in layers_of(ours)
+    with pytest.raises(OctavoError, match="its bias is missing"):
+        models.sample(ours)
 
 
 class Steering:

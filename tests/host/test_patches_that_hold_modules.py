@@ -1,9 +1,11 @@
 """A patch from before Octavo's node that holds the parent's modules runs the new model's, with their LoRAs."""
 
+import copy
 import functools
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -233,3 +235,30 @@ def test_the_parent_may_be_unloaded_to_make_room():
 
     ours.add_wrapper(WrappersMP.PREPARE_SAMPLING, make_room)
     assert snr(models.sample(ours), truth) > 33
+
+
+def test_two_gpus_may_be_in_a_step_at_once():
+    """ComfyUI gives each a thread, and the same wrappers. The first to start may end first."""
+    model = patched(PATCHES["closure"])
+    ours, linear = NODES["Quantize Model"](model), model.get_model_object("diffusion_model.img_in")
+    (guard,), attributes = ours.get_all_wrappers(WrappersMP.APPLY_MODEL), dict(vars(linear))
+    entered, may_end = threading.Event(), threading.Event()
+
+    def second_step():
+        may_end.set()
+        first.result(timeout=60)
+        with pytest.raises(OctavoError, match="still uses"):
+            linear(torch.zeros(1, linear.in_features))
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(guard, lambda: (entered.set(), may_end.wait(60)))
+        assert entered.wait(60)
+        guard(second_step)
+    assert vars(linear).keys() == attributes.keys() and not linear.weight_function
+
+
+def test_a_sampler_may_copy_its_options():
+    ours = NODES["Quantize Model"](patched(PATCHES["closure"]))
+    truth = models.sample(ours)
+    ours.wrappers = copy.deepcopy(ours.wrappers)
+    assert torch.equal(models.sample(ours), truth)
