@@ -23,7 +23,7 @@ from ..protocols import Executor, Patcher
 from .adapters import Adapters, rounded_again
 from .folded import has_control_lora, is_patched, warn_if_folded
 from .layouts import wrap
-from .linear import Layer, is_quantized
+from .linear import Layer, is_quantized, is_stock_linear
 from .precompile import precompile_loras, precompile_next_prompt
 from .state import layers_of
 
@@ -110,11 +110,12 @@ class _OctavoPatcher(KeepsLoadList):
 
     def patch_model(self, *args: Any, **kwargs: Any) -> Any:
         """The float layers of a quantized file have another class here, which lacks one of their methods."""
-        for owner, _, method in (key.rpartition(".") for key in self.object_patches):
-            if method in compat.FORWARDS and not hasattr(comfy.utils.get_attr(self.model, owner), method):
+        patched = {key.removesuffix("._forward") for key in self.object_patches if key.endswith("._forward")}
+        for name, module in self.model.named_modules() if patched else ():
+            if name in patched and is_stock_linear(module) and not hasattr(type(module), "_forward"):
                 raise OctavoError(
-                    f"Another node replaces {quoted(method)} of layer {quoted(owner)}, which that layer never calls "
-                    "in Octavo's model. Take out that node, or Octavo's."
+                    f"Another node replaces '_forward' of layer {quoted(name)}, which that layer never calls in "
+                    "Octavo's model. Take out that node, or Octavo's."
                 )
         return super().patch_model(*args, **kwargs)
 

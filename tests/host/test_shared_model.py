@@ -48,7 +48,7 @@ def test_the_model_stays_loaded_when_a_nodes_result_is_dropped(kind, precision, 
     del first
     gc.collect()
     assert [each.model for each in comfy.model_management.loaded_models() if each].count(model()) == 1
-    monkeypatch.setattr(takeover, "new_base", None)
+    monkeypatch.setattr(takeover, "base_if_any", None)
     assert accelerate(models.with_lora(stock, models.lora(stock, seed=1)), precision=precision).model is model()
 
 
