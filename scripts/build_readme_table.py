@@ -14,7 +14,7 @@ COLUMNS = {"whole GPU": "The whole GPU", "12 GB free": "12 GB of VRAM free", "st
 def cell(times: dict[str, Any] | None) -> str:
     if times is None:
         return "not timed"
-    return f"{times['stock']:.3g} s to {times['octavo']:.3g} s: **{times['stock'] / times['octavo']:.2f}x**"
+    return f"{times['stock']:.2f} s to {times['octavo']:.2f} s: **{times['stock'] / times['octavo']:.2f}x**"
 
 
 def table(results: dict[str, Any]) -> str:
