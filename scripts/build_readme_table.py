@@ -9,12 +9,15 @@ from generated import refreshed, write_or_check
 ROOT = Path(__file__).resolve().parents[1]
 BEGIN = "<!-- From benchmarks/results/workflows.json, by scripts/build_readme_table.py. -->"
 COLUMNS = {"whole GPU": "The whole GPU", "12 GB free": "12 GB of VRAM free", "stand-in": "The stand-in"}
+NOISE = 0.03  # a smaller difference counts as none, as on the card after a run
 
 
 def cell(times: dict[str, Any] | None) -> str:
     if times is None:
         return "not timed"
-    return f"{times['stock']:.2f} s to {times['octavo']:.2f} s: **{times['stock'] / times['octavo']:.2f}x**"
+    stock, ours = times["stock"], times["octavo"]
+    gain = "level" if abs(stock - ours) < NOISE * stock else f"**{stock / ours:.2f}x**"
+    return f"{stock:.2f} s to {ours:.2f} s: {gain}"
 
 
 def table(results: dict[str, Any]) -> str:
