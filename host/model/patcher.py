@@ -6,7 +6,7 @@ Left to itself the host would dequantize, add and round again, at every step if 
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import comfy.model_management
 import comfy.utils
@@ -17,7 +17,7 @@ from ...errors import OctavoError, log, quoted
 from ...quant.formats import Fp8
 from ...runtime.dispatch import warn_of_fallback
 from .. import compat
-from ..compat.load_list import KeepsLoadList
+from ..compat.reloading import without_repeated_work
 from ..lora.merging import check_finite, merge
 from ..protocols import Executor, Patcher
 from .adapters import Adapters, rounded_again
@@ -27,11 +27,16 @@ from .linear import Layer, is_quantized, is_stock_linear
 from .precompile import precompile_loras, precompile_next_prompt
 from .state import layers_of
 
+if TYPE_CHECKING:
+    from comfy.model_patcher import ModelPatcher as _Base
+else:
+    _Base = object
+
 _SUFFIX = ".weight"
 _LORA_SHARE = 1 / 8  # of available VRAM: dynamic VRAM cannot evict LoRA factors, and LTX's distilling LoRA is 7 GB
 
 
-class _OctavoPatcher(KeepsLoadList):
+class _OctavoPatcher(_Base):
     """Mixed in ahead of the host's class, which depends on its memory mode."""
 
     patches: dict[str, Any]
@@ -100,7 +105,11 @@ class _OctavoPatcher(KeepsLoadList):
                 compat.drop_outgrown_vram(module)
         if lowvram_model_memory > 0:  # 0 means no limit
             lowvram_model_memory = max(0.1, lowvram_model_memory - self._patch_bytes())
-        with self._hiding_ours(), compat.staying_in_vram(staying):  # a change of LoRA leaves their weights as they are
+        with (
+            self._hiding_ours(),
+            compat.staying_in_vram(staying),  # a change of LoRA leaves their weights as they are
+            without_repeated_work(self),
+        ):
             result = super().load(device_to, lowvram_model_memory, *args, **kwargs)
         self._place_loras()
         if self.is_dynamic():

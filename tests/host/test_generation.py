@@ -15,7 +15,6 @@ import comfy.ldm.modules.attention
 import comfy.model_management
 import comfy.sd
 import comfy.text_encoders.llama as llama
-from comfy.model_patcher import ModelPatcher
 from language_models import Agreement, as_clip, as_tokens, configured, generator_of, greedy_logits, outline
 
 from comfyui_octavo.host import compat
@@ -307,20 +306,6 @@ def test_a_model_with_a_loop_of_its_own_keeps_it():
     output = OctavoAccelerateCLIP.execute(parent)
     output[0].load_model()
     assert owner.generate() == "a song" and "Generate Text" not in output.ui.as_dict()["text"][0]
-
-
-def test_the_layers_are_sized_up_again_only_after_a_change(monkeypatch):
-    """Dynamic VRAM needs a GPU and a server, so the patcher only says that it has it."""
-    ours = accelerated(stock())
-    patched, calls, listed = with_lora(ours), [], ModelPatcher._load_list
-    monkeypatch.setattr(ModelPatcher, "_load_list", lambda self: calls.append(None) or listed(self))
-    monkeypatch.setattr(type(ours.patcher), "is_dynamic", lambda self: True)
-    first = ours.patcher._load_list()
-    assert [entry[-3] for entry in ours.patcher._load_list()] == [entry[-3] for entry in first] and len(calls) == 1
-    patched.patcher._load_list()
-    patched.patcher.detach()
-    patched.patcher._load_list()
-    assert len(calls) == 3
 
 
 CHANGES = {

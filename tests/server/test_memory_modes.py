@@ -25,6 +25,8 @@ CLICKS = [
     ("fp8.safetensors", "dora"),
 ]
 FUSED = [*CLICKS, ("mxfp8", "lora"), ("w4a8", "lora")]
+DOUBLED = {"double_blocks.0.img_attn.norm.key_norm.weight": "diff", "double_blocks.0.img_attn.proj.bias": "diff_b"}
+"""By the wide LoRA. ComfyUI patches these itself, and exactly so in every dtype."""
 MEGABYTE = 1 << 20
 
 
@@ -37,6 +39,8 @@ def _write_models(folder):
     fp8 = dict(as_published(outline, weights.items(), "part-marked fp8"))
     save_file(fp8, folder / "diffusion_models" / "fp8.safetensors")
     wide = random_models.lora_for(outline.named_modules(prefix="diffusion_model"), 0.05, rank=64)
+    for key, suffix in DOUBLED.items():
+        wide[f"diffusion_model.{key.rpartition('.')[0]}.{suffix}"] = weights[key].cpu()
     save_file(wide, folder / "loras" / "wide.safetensors")
     lora = random_models.random_lora(random_models.load(weights, torch.bfloat16), 0.05)
     save_file(lora, folder / "loras" / "lora.safetensors")
