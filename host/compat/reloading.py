@@ -5,59 +5,60 @@ Most of that goes to sizing up the layers, and to copying each small weight to t
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
-from .dynamic_vram import is_streamed
-
 _LAST = "octavo_last_load"  # on the patcher, so that each clone's first load is a whole one
 
+_Entry = tuple[Any, ...]
+"""Of ComfyUI's list of layers to load. It ends in a layer's name, the layer, and the names of its parameters."""
 
-def _parts(model: nn.Module) -> list[tuple[object, torch.device | None]]:
-    """Each module, and each parameter with its device."""
-    found: list[tuple[object, torch.device | None]] = []
+
+def _contents(model: nn.Module) -> Iterator[tuple[object, Hashable]]:
+    """Each module, and each parameter with the memory that it is in."""
     for module in model.modules():
-        found.append((module, None))
-        found += [(part, part.device) for part in module._parameters.values() if part is not None]
-    return found
+        yield module, None
+        for weight in module._parameters.values():
+            if weight is not None:
+                yield weight, (weight.device, weight.dtype, type(weight) is nn.Parameter and weight.data_ptr())
 
 
 def _settings(patcher: Any) -> Hashable:
-    return patcher.patches_uuid, len(patcher.patches), patcher.load_device
+    return patcher.patches_uuid, frozenset(patcher.patches), patcher.load_device, torch.is_inference_mode_enabled()
 
 
 class _Load(NamedTuple):
-    """A finished load."""
+    """A finished load. It keeps no weight in memory."""
 
     settings: Hashable
-    layers: list[Any]  # ComfyUI's list. An entry ends in a layer's name, the layer, and its parameters by name.
-    parts: list[tuple[weakref.ref, torch.device | None]]  # as it left them. An unload must be able to free them.
+    layers: list[_Entry]
+    contents: list[tuple[weakref.ref, Hashable]]
 
     def is_current(self, patcher: Any) -> bool:
-        parts = _parts(patcher.model)
-        if self.settings != _settings(patcher) or len(parts) != len(self.parts):
+        """It cannot see a write to a weight in place, which lasts without dynamic VRAM too."""
+        contents = list(_contents(patcher.model))
+        if self.settings != _settings(patcher) or len(contents) != len(self.contents):
             return False
-        pairs = zip(self.parts, parts, strict=True)
-        return all(was() is part and was_on == device for (was, was_on), (part, device) in pairs)
+        pairs = zip(self.contents, contents, strict=True)
+        return all(then() is now and old_place == place for (then, old_place), (now, place) in pairs)
 
 
-def _keys(entry: Any) -> list[str]:
-    *_, name, _module, parameters = entry
-    return [f"{name}.{part}" for part in parameters]
+def _keys(entry: _Entry) -> list[str]:
+    *_, layer_name, _layer, names = entry
+    return [f"{layer_name}.{name}" for name in names]
 
 
-def _can_stay(patcher: Any, entry: Any) -> bool:
-    """Whether ComfyUI has put plain copies of all the layer's weights on the GPU. It keeps a backup of each."""
-    is_copied = all(key in patcher.backup and key not in patcher.patches for key in _keys(entry))
-    return is_copied and not is_streamed(entry[-2])
+def _can_stay(patcher: Any, entry: _Entry) -> bool:
+    """Whether ComfyUI has put plain copies of all the layer's weights on the GPU. A streamed weight has no backup."""
+    return all(key in patcher.backup and key not in patcher.patches for key in _keys(entry))
 
 
 @contextlib.contextmanager
-def _listing(patcher: Any, lister: Any) -> Iterator[None]:
+def _listing(patcher: Any, lister: Callable[..., list[_Entry]]) -> Iterator[None]:
     patcher._load_list = lister
     try:
         yield
@@ -65,33 +66,32 @@ def _listing(patcher: Any, lister: Any) -> Iterator[None]:
         del patcher._load_list
 
 
-@contextlib.contextmanager
-def _noting_layers(patcher: Any) -> Iterator[list[Any]]:
-    layers: list[Any] = []
+def _noting_layers(patcher: Any, layers: list[_Entry]) -> contextlib.AbstractContextManager[None]:
+    """Around a whole load. ComfyUI's own entries hold the parameters, which may be a whole model of merged weights."""
     host_lister = patcher._load_list
 
-    def lister(*args: Any, **kwargs: Any) -> list[Any]:
-        layers[:] = host_lister(*args, **kwargs)
-        return list(layers)
+    def lister(*args: Any, **kwargs: Any) -> list[_Entry]:
+        entries = host_lister(*args, **kwargs)
+        layers[:] = [(*start, tuple(parameters)) for *start, parameters in entries]
+        return entries
 
-    with _listing(patcher, lister):
-        yield layers
+    return _listing(patcher, lister)
 
 
 @contextlib.contextmanager
-def _leaving_small_weights(patcher: Any, layers: list[Any]) -> Iterator[list[Any]]:
-    """ComfyUI is shown neither those layers nor their backups, which it would put back first."""
-    staying: list[Any] = []
-    others: list[Any] = []
+def _leaving_small_weights(patcher: Any, layers: list[_Entry]) -> Iterator[None]:
+    """Around a repeated load. ComfyUI is shown neither those layers nor their backups, which it would put back."""
+    staying: list[_Entry] = []
+    others: list[_Entry] = []
     for entry in layers:
         (staying if _can_stay(patcher, entry) else others).append(entry)
     backups = {key: patcher.backup.pop(key) for entry in staying for key in _keys(entry)}
     try:
         with _listing(patcher, lambda *_, **__: list(others)):
-            yield layers
+            yield
     finally:
         patcher.backup.update(backups)
-    weights = (getattr(module, part) for *_, module, parameters in staying for part in parameters)
+    weights = (getattr(layer, name) for *_, layer, names in staying for name in names)
     patcher.model.model_loaded_weight_memory += sum(weight.numel() * weight.element_size() for weight in weights)
 
 
@@ -100,14 +100,16 @@ def without_repeated_work(patcher: Any) -> Iterator[None]:
     """Around a patcher's `load`. If the model is as that patcher's last load left it, ComfyUI prepares only the layers
     that are streamed or patched (0.30).
 
-    Another node's callback may rely on fresh weights, so with one every load is whole.
+    Another node's callback, or its own list of layers, may rely on fresh weights. With either, every load is whole.
     """
     last = vars(patcher).pop(_LAST, None)
-    if not patcher.is_dynamic() or patcher.get_all_callbacks(CallbacksMP.ON_LOAD):
+    if not patcher.is_dynamic() or patcher.get_all_callbacks(CallbacksMP.ON_LOAD) or "_load_list" in vars(patcher):
         yield
         return
     is_repeated = last is not None and last.is_current(patcher)
-    with _leaving_small_weights(patcher, last.layers) if is_repeated else _noting_layers(patcher) as layers:
+    layers = last.layers if is_repeated else []
+    around_load = _leaving_small_weights if is_repeated else _noting_layers
+    with around_load(patcher, layers):
         yield
-    parts = [(weakref.ref(part), device) for part, device in _parts(patcher.model)]
-    vars(patcher)[_LAST] = _Load(_settings(patcher), layers, parts)
+    contents = [(weakref.ref(each), place) for each, place in _contents(patcher.model)]
+    vars(patcher)[_LAST] = _Load(_settings(patcher), layers, contents)

@@ -3,6 +3,7 @@
 ComfyUI's own `load` runs here on the CPU, where it copies the same weights and streams none. tests/server has a GPU.
 """
 
+import copy
 import gc
 import weakref
 
@@ -20,6 +21,7 @@ from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
 
 PLAIN, PATCHED = (f"diffusion_model.blocks.{index}.self_attn.norm_q" for index in range(2))
+LARGE = "diffusion_model.blocks.0.self_attn.q"
 
 
 class DynamicOnTheCpu(ModelPatcherDynamic):
@@ -32,6 +34,9 @@ class DynamicOnTheCpu(ModelPatcherDynamic):
 
     def unpin_all_weights(self):
         pass
+
+    def partially_unload(self, *args, **kwargs):
+        return self.restore_loaded_backups()
 
 
 @pytest.fixture
@@ -78,10 +83,31 @@ def test_the_kept_weights_can_be_unloaded_and_are_then_freed(patcher):
     original = weight(patcher, PLAIN)
     load(patcher)
     load(patcher)
-    copy = weakref.ref(weight(patcher, PLAIN))
-    patcher.restore_loaded_backups()
+    on_the_device = weakref.ref(weight(patcher, PLAIN))
+    patcher.partially_unload(None, 1e32)
     gc.collect()
-    assert copy() is None and weight(patcher, PLAIN).data_ptr() == original.data_ptr()
+    assert on_the_device() is None and weight(patcher, PLAIN).data_ptr() == original.data_ptr()
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_repeated_load_still_prepares_the_layers_that_are_streamed(patcher, is_replaced):
+    load(patcher)
+    layer = patcher.model.get_submodule(LARGE)
+    if is_replaced:
+        patcher.add_object_patch(LARGE, layer := copy.copy(layer))
+    layer.weight_function = [torch.neg]  # ComfyUI clears these as it prepares a layer
+    load(patcher)
+    assert layer.weight_function == []
+
+
+def test_a_clone_that_has_loaded_does_not_keep_its_merged_weights(patcher):
+    clone = patcher.clone()
+    clone.add_patches({f"{LARGE}.weight": ("diff", (torch.ones(256, 256),))})
+    load(clone)
+    merged = weakref.ref(weight(clone, LARGE)._qdata.untyped_storage())
+    load(patcher)
+    gc.collect()
+    assert merged() is None
 
 
 def load_a_clone_with_a_patch(patcher):
@@ -94,11 +120,21 @@ def replace_a_weight(patcher):
     patcher.model.get_submodule(PLAIN).weight = nn.Parameter(torch.zeros(256), False)
 
 
+def replace_a_weights_memory(patcher):
+    weight(patcher, PLAIN).data = torch.zeros(256)
+
+
+def take_the_patch_off(patcher):
+    patcher.patches.clear()
+
+
 CHANGES = {
-    "an unload": lambda patcher: patcher.restore_loaded_backups(),
+    "an unload": lambda patcher: patcher.partially_unload(None, 1e32),
     "a clone's load": load_a_clone_with_a_patch,
     "a new patch": lambda patcher: add_to(patcher, PLAIN, 2),
     "a replaced weight": replace_a_weight,
+    "a weight in other memory": replace_a_weights_memory,
+    "a patch taken off": take_the_patch_off,
     "a new layer": lambda patcher: patcher.model.diffusion_model.add_module("adapter", nn.Linear(4, 4)),
     "an object patch": lambda patcher: patcher.add_object_patch("diffusion_model.head.head", nn.Linear(4, 4)),
 }
@@ -121,6 +157,13 @@ def test_another_nodes_callback_gets_fresh_weights_at_each_load(patcher):
     for _ in range(2):
         load(patcher)
         assert torch.equal(weight(patcher, PLAIN), doubled)
+
+
+def test_another_nodes_list_of_layers_is_used_and_left_in_place(patcher):
+    load(patcher)
+    patcher._load_list = theirs = lambda **_: []
+    load(patcher)
+    assert patcher._load_list is theirs and not patcher.backup
 
 
 def test_a_load_that_fails_loses_no_backup(patcher, monkeypatch):
