@@ -21,6 +21,7 @@ from comfyui_octavo.host.model.quantize import quantize_model
 from comfyui_octavo.quant.plan import Options
 
 PLAIN, PATCHED = (f"diffusion_model.blocks.{index}.self_attn.norm_q" for index in range(2))
+CPU = torch.device("cpu")
 LARGE = "diffusion_model.blocks.0.self_attn.q"
 
 
@@ -42,7 +43,7 @@ class DynamicOnTheCpu(ModelPatcherDynamic):
 @pytest.fixture
 def patcher():
     static = quantize_model(models.load("wan"), Options())
-    dynamic = DynamicOnTheCpu(static.model, static.load_device, static.offload_device)
+    dynamic = DynamicOnTheCpu(static.model, CPU, CPU)
     adopt(dynamic)
     add_to(dynamic, PATCHED, 1)
     with torch.inference_mode():
