@@ -13,7 +13,7 @@ from comfyui_octavo.cli.support.linking import link_or_copy
 ROOT = Path(__file__).parents[1]
 LAYERS = ["kernels", "system", "quant", "runtime", "checkpoint", "calibration", "fusion", "host"]
 LAYERS += ["report", "cli", "nodes"]
-HOST = ["protocols", "targets", "workflow", "compat", "ui", "lora", "model", "files", "accelerate"]
+HOST = ["protocols", "replacing", "targets", "workflow", "compat", "ui", "lora", "model", "files", "accelerate"]
 HOST += ["text", "vae", "measure", "wiring", "runs", "routes", "locate", "warm_up"]
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "folder_paths", "nodes", "execution", "latent_preview"}
 

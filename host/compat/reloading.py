@@ -5,12 +5,14 @@ Most of that goes to sizing up the layers, and to copying each small weight to t
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
+
+from ..replacing import replacing
 
 _LAST = "octavo_last_load"  # on the patcher, so that each clone's first load is a whole one
 
@@ -57,15 +59,6 @@ def _can_stay(patcher: Any, entry: _Entry) -> bool:
     return all(key in patcher.backup and key not in patcher.patches for key in _keys(entry))
 
 
-@contextlib.contextmanager
-def _listing(patcher: Any, lister: Callable[..., list[_Entry]]) -> Iterator[None]:
-    patcher._load_list = lister
-    try:
-        yield
-    finally:
-        del patcher._load_list
-
-
 def _noting_layers(patcher: Any, layers: list[_Entry]) -> contextlib.AbstractContextManager[None]:
     """Around a whole load. ComfyUI's own entries hold the parameters, which may be a whole model of merged weights."""
     host_lister = patcher._load_list
@@ -75,7 +68,7 @@ def _noting_layers(patcher: Any, layers: list[_Entry]) -> contextlib.AbstractCon
         layers[:] = [(*start, tuple(parameters)) for *start, parameters in entries]
         return entries
 
-    return _listing(patcher, lister)
+    return replacing(patcher, "_load_list", lister)
 
 
 @contextlib.contextmanager
@@ -87,7 +80,7 @@ def _leaving_small_weights(patcher: Any, layers: list[_Entry]) -> Iterator[None]
         (staying if _can_stay(patcher, entry) else others).append(entry)
     backups = {key: patcher.backup.pop(key) for entry in staying for key in _keys(entry)}
     try:
-        with _listing(patcher, lambda *_, **__: list(others)):
+        with replacing(patcher, "_load_list", lambda *_, **__: list(others)):
             yield
     finally:
         patcher.backup.update(backups)

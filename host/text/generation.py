@@ -1,19 +1,19 @@
 """ComfyUI's `generate`, during which each call of its decoder for one more token becomes a `TokenPass`."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import comfy.ops
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import collect_warnings, log
 from ...kernels.allocation import lasting_allocations
 from ...system.device import device_state
 from ...units import counted
 from ..compat import decoders
+from ..replacing import replacing
 from .check import with_block_results
 from .modules import HOOKED, NotInVram, are_in_vram, head_dtype, linears_of, why_no_token_pass
 from .precompile import precompile_tokens
@@ -141,17 +141,6 @@ def _in_the_heads_dtype(logits: Callable[[Tensor], Tensor], dtype: torch.dtype, 
     return logits(x.to(dtype)).to(x.dtype) if x.dtype == torch.bfloat16 else logits(x)
 
 
-@contextlib.contextmanager
-def _replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    before, vars(module)[name] = vars(module).get(name), method
-    try:
-        yield
-    finally:
-        vars(module).pop(name, None)
-        if before is not None:
-            vars(module)[name] = before
-
-
 @collect_warnings()
 def generate(owner: Any, *args: Any, **kwargs: Any) -> Any:
     """The language model's own `generate`."""
@@ -159,7 +148,7 @@ def generate(owner: Any, *args: Any, **kwargs: Any) -> Any:
     generation, dtype = _Generation(decoder, decoder.forward), head_dtype(decoder)
     logits = functools.partial(_in_the_heads_dtype, owner.logits, dtype)
     try:
-        with _replaced(decoder, "forward", generation), _replaced(owner, "logits", logits):
+        with replacing(decoder, "forward", generation), replacing(owner, "logits", logits):
             tokens = type(owner).generate(owner, *args, **kwargs)
         log.info("%s", generation.summary())
         return tokens

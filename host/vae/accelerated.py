@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import comfy.sd
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...errors import collect_warnings, log
 from ...fusion.trace.shadow import is_own_method
@@ -22,6 +22,7 @@ from ..accelerate import has_kernels
 from ..accelerate.filters import Filters, int8_convolutions, room_for_filters
 from ..accelerate.watch import is_hooked
 from ..protocols import Vae
+from ..replacing import replacing
 from ..targets import VAE_DECODER, target_of
 from ..ui.screen import show_text
 from .fused import FusedVAE
@@ -53,18 +54,6 @@ def _why_left(vae: Any) -> str | None:
     if target_of(model) is not VAE_DECODER or not isinstance(vae.spacial_compression_decode(), int):
         return "Octavo does not know its kind of decoder"
     return None if has_kernels(vae.device) else "Triton's kernels do not run on this device"
-
-
-@contextlib.contextmanager
-def _replacing(model: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    state, previous = vars(model), vars(model).get(name)
-    state[name] = method
-    try:
-        yield
-    finally:
-        state.pop(name, None)
-        if previous is not None:
-            state[name] = previous
 
 
 class _Work:
@@ -175,7 +164,7 @@ class AcceleratedVAE(_Stock):
         if (work := self._work()) is None:
             return method(self, latent, *args, **kwargs)
         decoding, size = _Decoding(self, work, latent), list[int]()
-        with work.reported("Decoded", size), decoding.stack, _replacing(work.model, "decode", decoding):
+        with work.reported("Decoded", size), decoding.stack, replacing(work.model, "decode", decoding):
             pictures = method(self, latent, *args, **kwargs)
             size += pictures.shape
         return pictures
@@ -184,7 +173,7 @@ class AcceleratedVAE(_Stock):
         if (work := self._work()) is None:
             return method(self, pixels, *args, **kwargs)
         work.fused.forget("encode")
-        with work.reported("Encoded", list(pixels.shape)), _replacing(work.model, "encode", work.fused.encode):
+        with work.reported("Encoded", list(pixels.shape)), replacing(work.model, "encode", work.fused.encode):
             return method(self, pixels, *args, **kwargs)
 
     def _decode_with_transfer(self, *args: Any, **kwargs: Any) -> Tensor:
