@@ -1,16 +1,15 @@
-"""What the menu commands ask the server about a workflow, and the handler that sees each queued prompt."""
+"""What the menu commands and scripts ask the server about a workflow, and the handler that sees each queued prompt."""
 
 import asyncio
 import functools
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
-from ..errors import OctavoError, first_line, log
+from ..errors import OctavoError, first_line, log, quoted
 from .runs.clock import clocks, time_the_next_runs
 from .runs.comparison import comparison
 from .runs.ledger import Ledger
@@ -21,8 +20,9 @@ from .wiring.removal import removal
 from .wiring.setting import accelerated, note_user
 
 Body = dict[str, Any]
+Answer = Callable[[Body, web.Request], Awaitable[Body]]
 
-_POLL_SECONDS, _POLLS = 0.05, 600
+_POLL_SECONDS = 0.05
 _ledger, _ledger_lock = Ledger(), threading.Lock()
 
 
@@ -52,18 +52,29 @@ def _comparison(body: Body, _: web.Request) -> Body:
     return {"runs": [run._asdict() for run in comparison(body["prompt"], body.get("rerun"))]}
 
 
-def _summary(body: Body, _: web.Request) -> Body:
-    queue, prompt_id = prompt_server().prompt_queue, body["prompt_id"]
-    for _poll in range(_POLLS):  # ComfyUI tells the browser that a run has ended, and only then files it
-        if all(item[1] != prompt_id for item in queue.get_current_queue_volatile()[0]):
-            break
-        time.sleep(_POLL_SECONDS)
+def _is_in_the_queue(prompt_id: str) -> bool:
+    running, waiting = prompt_server().prompt_queue.get_current_queue_volatile()
+    return any(item[1] == prompt_id for item in (*running, *waiting))
+
+
+def _summary_from_history(prompt_id: str, against: str | None) -> Body:
+    queue = prompt_server().prompt_queue
     with _ledger_lock:
         if prompt_id in (known := dict(clocks)):
             _ledger.read(known, prompt_id, lambda key: queue.get_history(key).get(key))
         if prompt_id not in _ledger.runs:
-            raise OctavoError("That run was not timed, or is no longer in ComfyUI's history.")
-        return summary(_ledger, prompt_id, body.get("against"))
+            raise OctavoError(f"No times are kept for {quoted(prompt_id)}: it did not run, or has left the history.")
+        return summary(_ledger, prompt_id, against)
+
+
+async def _summary(body: Body, _: web.Request) -> Body:
+    """It waits for the run to reach the history, which is some time after ComfyUI has told clients of its end."""
+    prompt_id = body.get("prompt_id") if isinstance(body, dict) else None
+    if not isinstance(prompt_id, str):
+        raise OctavoError('Send {"prompt_id": ...}, with the id that /prompt answered.')
+    while _is_in_the_queue(prompt_id):
+        await asyncio.sleep(_POLL_SECONDS)
+    return await asyncio.to_thread(_summary_from_history, prompt_id, body.get("against"))
 
 
 def _client(body: Body, request: web.Request) -> Body:
@@ -71,19 +82,23 @@ def _client(body: Body, request: web.Request) -> Body:
     return {}
 
 
-_ANSWERS = {
-    "placement": _placement,
-    "removal": _removal,
-    "comparison": _comparison,
+def _on_a_thread(answer: Callable[[Body, web.Request], Body]) -> Answer:
+    """For those that read files."""
+    return lambda body, request: asyncio.to_thread(answer, body, request)
+
+
+_ANSWERS: dict[str, Answer] = {
+    "placement": _on_a_thread(_placement),
+    "removal": _on_a_thread(_removal),
+    "comparison": _on_a_thread(_comparison),
     "summary": _summary,
-    "client": _client,
+    "client": _on_a_thread(_client),
 }
 
 
-async def _answer(answer: Callable[[Body, web.Request], Body], request: web.Request) -> web.Response:
-    """On another thread, since files are read."""
+async def _answer(answer: Answer, request: web.Request) -> web.Response:
     try:
-        return web.json_response(await asyncio.to_thread(answer, await request.json(), request))
+        return web.json_response(await answer(await request.json(), request))
     except OctavoError as error:
         return web.json_response({"error": str(error)}, status=400)
     except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""What the browser shows after a run."""
+"""What the browser shows after a run. docs/using.md lists the fields that scripts may rely on."""
 
 from typing import Any
 
@@ -19,12 +19,19 @@ def verdict(seconds: float, stock: float) -> tuple[str, str]:
     return "lost", f"{duration(difference)} lost: {alone}."
 
 
-def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
+def _stock_seconds(ledger: Ledger, run: Run, against: Run | None) -> float | None:
+    """What ComfyUI alone took for the work of a run with Octavo, if that was measured."""
     stock = against or ledger.baseline(run)
+    return stock.seconds if run.is_ours and stock and run.is_like(stock) else None
+
+
+def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
+    if run.seconds is None:
+        return "unknown", "This run failed or was cancelled."
     if not run.is_ours:
         return "unknown", "Octavo took no part in this run."
-    if stock and stock.seconds and run.seconds and run.is_like(stock):
-        return verdict(run.seconds, stock.seconds)
+    if stock_seconds := _stock_seconds(ledger, run, against):
+        return verdict(run.seconds, stock_seconds)
     if against:
         return "unknown", "These times cannot be compared: another run came between them, or one had to load again."
     if not run.is_warm and ledger.has_timed(run):
@@ -34,12 +41,13 @@ def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
 
 def summary(ledger: Ledger, prompt_id: str, against: str | None = None) -> dict[str, Any]:
     """`against` names the run to compare with, in place of the best."""
-    run = ledger.runs[prompt_id]
-    outcome, words = _outcome(ledger, run, ledger.runs.get(against or ""))
+    run, named = ledger.runs[prompt_id], ledger.runs.get(against or "")
+    outcome, words = _outcome(ledger, run, named)
     return {
         "is_ours": run.is_ours,
         "runs_a_model": run.runs_a_model,
         "seconds": run.seconds,
+        "stock_seconds": _stock_seconds(ledger, run, named),
         "total": duration(run.seconds or 0),
         "stages": [{"name": name, "seconds": value, "text": duration(value)} for name, value in run.stages.items()],
         "outcome": outcome,

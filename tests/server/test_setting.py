@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -177,6 +178,7 @@ def test_only_warm_runs_that_did_the_same_work_are_compared():
     first, second = outcome(True), outcome(True, last := quick_prompt(steps=2))
     assert first["outcome"] == "pending" and second["outcome"] in ("saved", "lost", "level")
     assert f"ComfyUI alone took {stock['total']}" in second["words"] and second["is_ours"] and not stock["is_ours"]
+    assert second["stock_seconds"] == stock["seconds"] and first["stock_seconds"] is None
     stages = {stage["name"]: stage["seconds"] for stage in second["stages"]}
     assert list(stages) == ["Sampling", "Decoding", "Saving", "Other"]
     assert sum(stages.values()) == pytest.approx(second["seconds"], abs=0.002)
@@ -188,3 +190,35 @@ def test_only_warm_runs_that_did_the_same_work_are_compared():
     server.read("/free", {"unload_models": True})
     outcome(True, last)  # ComfyUI unloads after a run at the latest
     assert outcome(True)["outcome"] == "pending"
+
+
+def test_a_script_that_asks_early_gets_each_runs_times_when_it_has_ended(server):
+    ids = [server.queue(quick_prompt(steps=2)) for _ in range(3)]
+    last = server.json("/octavo/summary", {"prompt_id": ids[-1]})  # it is still behind the others in the queue
+    assert server.json(f"/history/{ids[-1]}") and last["is_ours"]
+    for prompt_id in ids:
+        times = server.json("/octavo/summary", {"prompt_id": prompt_id})
+        messages = dict(server.json(f"/history/{prompt_id}")[prompt_id]["status"]["messages"])
+        milliseconds = messages["execution_success"]["timestamp"] - messages["execution_start"]["timestamp"]
+        assert times["seconds"] == milliseconds / 1000
+
+
+def test_a_run_that_is_taken_off_the_queue_ends_the_wait_for_its_times(server):
+    running, waiting = server.queue(quick_prompt(steps=10_000)), server.queue(quick_prompt())
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(server.json, "/octavo/summary", {"prompt_id": each}) for each in (running, waiting)]
+        try:
+            assert not wait(answers, timeout=1).done
+        finally:
+            server.read("/queue", {"delete": [waiting]})
+            while not server.json(f"/history/{running}"):
+                server.read("/interrupt", {"prompt_id": running})
+    assert answers[0].result()["seconds"] is None and answers[0].result()["outcome"] == "unknown"
+    with pytest.raises(OctavoError, match="No times are kept for"):
+        answers[1].result()
+
+
+@pytest.mark.parametrize("body", [{}, [], {"prompt_id": ["a"]}, "text"])
+def test_a_request_for_times_without_an_id_is_refused(body):
+    with pytest.raises(OctavoError, match="prompt_id"):
+        shared_server().json("/octavo/summary", body)
