@@ -34,7 +34,8 @@ RESULTS = Path(__file__).absolute().parent / "results" / "workflows.json"
 WHOLE, SMALL, STAND_IN = MACHINES = ("whole GPU", "12 GB free", "stand-in")
 
 _TEXT = "A lighthouse on a rocky shore at dusk, with warm light in its windows, a calm sea and a low bank of cloud"
-_PAUSE = 4  # seconds, in which a user would look at the picture
+_COLLECTION_INTERVAL = 10  # seconds. ComfyUI collects garbage this long after it last did, if it is idle.
+_COLLECTION_TIME = 4  # seconds, with room to spare
 
 
 class Timing(NamedTuple):
@@ -67,16 +68,22 @@ def run(server: Server, template: str, is_ours: bool, number: int, is_short: boo
     return Timing(end - start, {stage["name"]: stage["seconds"] for stage in stages})
 
 
+def pause_after(last: Timing) -> None:
+    """Until ComfyUI has collected that run's garbage, as it does while a user looks at the picture."""
+    time.sleep(max(0, _COLLECTION_INTERVAL - last.seconds) + _COLLECTION_TIME)
+
+
 def measure(folder: Path, template: str, is_ours: bool, machine: str, runs: int) -> Timing:
     """The medians of some runs in a new server."""
     env = {"STAND_IN": "1"} if machine == STAND_IN else {}
     room = leaving_free(12) if machine == SMALL else contextlib.nullcontext()
     with server_with("workflows_node.py", folder, is_ours, env=env) as server, room:
-        run(server, template, is_ours, 0, is_short=True)
+        last = run(server, template, is_ours, 0, is_short=True)
         timings = []
         for number in range(1, runs + 1):
-            time.sleep(_PAUSE)
-            timings.append(run(server, template, is_ours, number))
+            pause_after(last)
+            last = run(server, template, is_ours, number)
+            timings.append(last)
     return Timing(
         round(median(timing.seconds for timing in timings), 2),
         {name: round(median(timing.stages.get(name, 0) for timing in timings), 2) for name in timings[-1].stages},
