@@ -196,9 +196,15 @@ def cast_at_each_call(module: nn.Module) -> None:
 # Patchers and LoRAs
 
 
+def keys_of_entry(entry: tuple[Any, ...]) -> list[str]:
+    """The full names of the parameters in one entry of ComfyUI's list of layers to load (0.30)."""
+    *_, layer_name, _layer, names = entry
+    return [f"{layer_name}.{name}" for name in names]
+
+
 def loaded_keys(patcher: Any) -> set[str]:
     """The names of the parameters that ComfyUI loads and patches (0.30)."""
-    return {f"{name}.{part}" for *_, name, _module, parts in patcher._load_list() for part in parts}
+    return {key for entry in patcher._load_list() for key in keys_of_entry(entry)}
 
 
 def source_path(patcher: Patcher) -> str | None:

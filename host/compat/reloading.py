@@ -13,6 +13,7 @@ from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
 from ..replacing import replacing
+from . import keys_of_entry
 
 _LAST = "octavo_last_load"  # on the patcher, so that each clone's first load is a whole one
 
@@ -49,14 +50,9 @@ class _Load(NamedTuple):
         return all(then() is now and old_place == place for (then, old_place), (now, place) in pairs)
 
 
-def _keys(entry: _Entry) -> list[str]:
-    *_, layer_name, _layer, names = entry
-    return [f"{layer_name}.{name}" for name in names]
-
-
 def _can_stay(patcher: Any, entry: _Entry) -> bool:
     """Whether ComfyUI has put plain copies of all the layer's weights on the GPU. A streamed weight has no backup."""
-    return all(key in patcher.backup and key not in patcher.patches for key in _keys(entry))
+    return all(key in patcher.backup and key not in patcher.patches for key in keys_of_entry(entry))
 
 
 def _noting_layers(patcher: Any, layers: list[_Entry]) -> contextlib.AbstractContextManager[None]:
@@ -78,7 +74,7 @@ def _leaving_small_weights(patcher: Any, layers: list[_Entry]) -> Iterator[None]
     others: list[_Entry] = []
     for entry in layers:
         (staying if _can_stay(patcher, entry) else others).append(entry)
-    backups = {key: patcher.backup.pop(key) for entry in staying for key in _keys(entry)}
+    backups = {key: patcher.backup.pop(key) for entry in staying for key in keys_of_entry(entry)}
     try:
         with replacing(patcher, "_load_list", lambda *_, **__: list(others)):
             yield
