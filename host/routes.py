@@ -14,6 +14,7 @@ from .runs.clock import clocks, time_the_next_runs
 from .runs.comparison import comparison
 from .runs.ledger import Ledger
 from .runs.summary import summary
+from .runs.waiting import until_out_of_the_queue
 from .ui.screen import prompt_server
 from .wiring.placement import place
 from .wiring.removal import removal
@@ -22,7 +23,6 @@ from .wiring.setting import accelerated, note_user
 Body = dict[str, Any]
 Answer = Callable[[Body, web.Request], Awaitable[Body]]
 
-_POLL_SECONDS = 0.05
 _ledger, _ledger_lock = Ledger(), threading.Lock()
 
 
@@ -52,28 +52,22 @@ def _comparison(body: Body, _: web.Request) -> Body:
     return {"runs": [run._asdict() for run in comparison(body["prompt"], body.get("rerun"))]}
 
 
-def _is_in_the_queue(prompt_id: str) -> bool:
-    running, waiting = prompt_server().prompt_queue.get_current_queue_volatile()
-    return any(item[1] == prompt_id for item in (*running, *waiting))
-
-
 def _summary_from_history(prompt_id: str, against: str | None) -> Body:
     queue = prompt_server().prompt_queue
     with _ledger_lock:
         if prompt_id in (known := dict(clocks)):
             _ledger.read(known, prompt_id, lambda key: queue.get_history(key).get(key))
         if prompt_id not in _ledger.runs:
-            raise OctavoError(f"No times are kept for {quoted(prompt_id)}: it did not run, or has left the history.")
+            reasons = "it did not run, has left the history, or is too old"
+            raise OctavoError(f"No times are kept for {quoted(prompt_id)}: {reasons}.")
         return summary(_ledger, prompt_id, against)
 
 
 async def _summary(body: Body, _: web.Request) -> Body:
-    """It waits for the run to reach the history, which is some time after ComfyUI has told clients of its end."""
     prompt_id = body.get("prompt_id") if isinstance(body, dict) else None
     if not isinstance(prompt_id, str):
         raise OctavoError('Send {"prompt_id": ...}, with the id that /prompt answered.')
-    while _is_in_the_queue(prompt_id):
-        await asyncio.sleep(_POLL_SECONDS)
+    await until_out_of_the_queue(prompt_id)
     return await asyncio.to_thread(_summary_from_history, prompt_id, body.get("against"))
 
 
@@ -101,7 +95,7 @@ async def _answer(answer: Answer, request: web.Request) -> web.Response:
         return web.json_response(await answer(await request.json(), request))
     except OctavoError as error:
         return web.json_response({"error": str(error)}, status=400)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         return web.json_response({"error": f"The request could not be read ({first_line(error)})."}, status=400)
 
 

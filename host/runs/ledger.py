@@ -24,7 +24,6 @@ RERUN = "octavo_rerun"
 """An input that no node declares. ComfyUI does not pass it on, but a new value keeps the node out of the cache."""
 
 _RELOADING = "moving every model to the GPU again"  # work that is no node's
-_MOST_UNREAD = 32  # runs. Those of other clients are read only when the browser next asks.
 
 
 @dataclass(frozen=True)
@@ -115,8 +114,9 @@ class Ledger:
         ids = list(clocks)[: list(clocks).index(last) + 1]
         unread = [prompt_id for prompt_id in ids if clocks[prompt_id] not in self._read]
         self._read.update(clocks[prompt_id] for prompt_id in unread)
-        for index, prompt_id in enumerate(unread):
-            entry = entry_of(prompt_id) if len(unread) - index <= _MOST_UNREAD else None
+        for prompt_id in unread:
+            self.runs.pop(prompt_id, None)  # a client may use an id again
+            entry = entry_of(prompt_id)
             if run := entry and _run_if_readable(entry, clocks[prompt_id]):
                 self.runs[prompt_id] = self._added(run)
             else:  # it is not known what that run left on the GPU
@@ -127,7 +127,7 @@ class Ledger:
         before = self._previous
         if run.seconds and before and before.seconds and before.prompt == run.prompt and before.work >= run.work:
             run = replace(run, is_warm=True)
-        if run.runs_a_model:
+        if run.runs_a_model or run.seconds is None:  # the node that a run stopped in has no time
             self._previous = run
         if run.is_warm and not run.is_ours:
             rivals = (run, self._fastest.get((run.workflow, run.work), run))

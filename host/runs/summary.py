@@ -22,7 +22,7 @@ def verdict(seconds: float, stock: float) -> tuple[str, str]:
 def _stock_seconds(ledger: Ledger, run: Run, against: Run | None) -> float | None:
     """What ComfyUI alone took for the work of a run with Octavo, if that was measured."""
     stock = against or ledger.baseline(run)
-    return stock.seconds if run.is_ours and stock and run.is_like(stock) else None
+    return stock.seconds if run.is_ours and stock and not stock.is_ours and run.is_like(stock) else None
 
 
 def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:

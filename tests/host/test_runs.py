@@ -11,7 +11,7 @@ from comfyui_octavo.host.runs.clock import Clock
 from comfyui_octavo.host.runs.comparison import comparison
 from comfyui_octavo.host.runs.ledger import RERUN, Ledger
 from comfyui_octavo.host.runs.stages import stage_of
-from comfyui_octavo.host.runs.summary import verdict
+from comfyui_octavo.host.runs.summary import summary, verdict
 from comfyui_octavo.host.wiring.graph import Graph
 
 SAMPLED = "UNETLoader > KSampler > VAEDecode > SaveImage"
@@ -37,13 +37,14 @@ def test_each_node_counts_in_its_stage():
     }
 
 
-def ledger_after(*runs):
-    """Each run is a prompt, and the nodes that did not come from the cache. Their ids are their indices."""
+def ledger_after(*runs, cancelled=()):
+    """Each run is a prompt, and the nodes that ran to their end. The runs' ids are their indices."""
     clocks, history, ledger = {}, {}, Ledger()
     for name, (prompt, ran) in enumerate(runs):
         clocks[name] = Clock(None)
         clocks[name].seconds = dict.fromkeys(ran, 1.0)
-        messages = [("execution_start", {"timestamp": 1}), ("execution_success", {"timestamp": 20_001})]
+        end = "execution_interrupted" if name in cancelled else "execution_success"
+        messages = [("execution_start", {"timestamp": 1}), (end, {"timestamp": 20_001})]
         outputs = [key for key in prompt if key.startswith("SaveImage")]
         history[name] = {"prompt": (0, name, prompt, {}, outputs), "status": {"messages": messages}}
     ledger.read(clocks, len(runs) - 1, history.get)
@@ -66,6 +67,35 @@ def test_one_of_two_samplers_that_differ_only_in_seed_is_not_compared_with_both(
     ledger = ledger_after((stock, both), (stock, both), (ours, both), (ours, both), (ours, one))
     assert ledger.baseline(ledger.runs[3]) == ledger.runs[1]
     assert ledger.runs[4].is_warm and ledger.baseline(ledger.runs[4]) is None
+
+
+def stock_and_ours():
+    prompts = chained(SAMPLED), chained(SAMPLED.replace(" > ", " > OctavoAccelerate > ", 1))
+    return [(prompt, ["KSampler", "VAEDecode", "SaveImage"]) for prompt in prompts]
+
+
+def test_asking_for_the_last_of_many_runs_loses_none_of_them():
+    stock, ours = stock_and_ours()
+    ledger = ledger_after(stock, stock, *[ours] * 254)
+    assert list(ledger.runs) == list(range(256)) and summary(ledger, 255)["stock_seconds"] == 20
+
+
+def test_a_run_cancelled_in_its_first_node_comes_between_two_like_runs():
+    stock, ours = stock_and_ours()
+    ledger = ledger_after(ours, ours, (stock[0], []), ours, ours, cancelled=[2])
+    assert [run.is_warm for run in ledger.runs.values()] == [False, True, False, False, True]
+
+
+def test_a_run_with_octavo_is_never_given_as_comfyuis_time():
+    stock, ours = stock_and_ours()
+    ledger = ledger_after(stock, stock, ours, ours, ours)
+    assert [summary(ledger, 4, against)["stock_seconds"] for against in (1, 3)] == [20, None]
+
+
+def test_an_id_that_is_used_again_does_not_keep_the_earlier_runs_times():
+    ledger = ledger_after(stock_and_ours()[0])
+    ledger.read({0: Clock(None)}, 0, {}.get)
+    assert not ledger.runs
 
 
 @pytest.mark.parametrize(
