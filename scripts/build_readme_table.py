@@ -12,19 +12,23 @@ COLUMNS = {"whole GPU": "The whole GPU", "12 GB free": "12 GB of VRAM free", "st
 NOISE = 0.03  # a smaller difference counts as none, as on the card after a run
 
 
-def cell(times: dict[str, Any] | None) -> str:
+def cell(times: dict[str, Any] | None, marks: dict[str, str]) -> str:
     if times is None:
         return "not timed"
     stock, ours = times["stock"], times["octavo"]
     gain = "level" if abs(stock - ours) < NOISE * stock else f"**{stock / ours:.2f}x**"
-    return f"{stock:.2f} s to {ours:.2f} s: {gain}"
+    return f"{stock:.2f} s to {ours:.2f} s: {gain}{marks[times['gpu']]}"
 
 
 def table(results: dict[str, Any]) -> str:
-    rows = [["Official template", "Files", *COLUMNS.values()], ["---"] * 2 + ["---:"] * len(COLUMNS)]
-    rows += [[row["title"], row["files"], *(cell(row.get(machine)) for machine in COLUMNS)] for row in results.values()]
+    """A pair of times has one GPU. If the pairs have several, daggers say which."""
     gpus = sorted({row[machine]["gpu"] for row in results.values() for machine in COLUMNS if machine in row})
-    caption = f"From Run to the saved result, without Octavo and with it, on an {' and an '.join(gpus)}:"
+    marks = {gpu: f" ({'†' * number})" if number else "" for number, gpu in enumerate(gpus)}
+    rows = [["Official template", "Files", *COLUMNS.values()], ["---"] * 2 + ["---:"] * len(COLUMNS)]
+    for row in results.values():
+        rows.append([row["title"], row["files"], *(cell(row.get(machine), marks) for machine in COLUMNS)])
+    named = " or an ".join(gpu + mark for gpu, mark in marks.items())
+    caption = f"From Run to the saved result, without Octavo and with it, on an {named}:"
     return "\n".join([caption, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 

@@ -1,5 +1,6 @@
 """Every link in the manual, the help pages and the templates' notes leads to a file and a heading that exist."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -63,6 +64,17 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
 def test_the_readmes_table_has_the_benchmarks_results():
     done = subprocess.run([sys.executable, ROOT / "scripts" / "build_readme_table.py", "--check"], capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_readmes_table_says_which_gpu_gave_each_pair_of_times(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    table = importlib.import_module("build_readme_table").table
+    times = {"stock": 3, "octavo": 2}
+    row = {"title": "Toy", "files": "bf16", "whole GPU": times | {"gpu": "H200"}}
+    assert "on an H200:" in table({"toy": row}) and "†" not in table({"toy": row})
+    mixed = table({"toy": row | {"stand-in": times | {"gpu": "H100"}}})
+    assert "on an H100 or an H200 (†):" in mixed
+    assert mixed.endswith("| 3.00 s to 2.00 s: **1.50x** (†) | not timed | 3.00 s to 2.00 s: **1.50x** |")
 
 
 def test_the_readme_links_to_every_page_of_the_manual():
