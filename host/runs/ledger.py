@@ -129,7 +129,7 @@ class Ledger:
             run = replace(run, is_warm=True)
         if run.runs_a_model or run.seconds is None:  # the node that a run stopped in has no time
             self._previous = run
-        if run.is_warm and not run.is_ours:
+        if run.is_warm and run.runs_a_model and not run.is_ours:
             rivals = (run, self._fastest.get((run.workflow, run.work), run))
             self._fastest[run.workflow, run.work] = min(rivals, key=lambda each: each.seconds or 0)
         return run

@@ -34,6 +34,8 @@ def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
         return verdict(run.seconds, stock_seconds)
     if against:
         return "unknown", "These times cannot be compared: another run came between them, or one had to load again."
+    if not run.runs_a_model:
+        return "unknown", "No model ran, as when a result comes from ComfyUI's cache. Run again with another seed."
     if not run.is_warm and ledger.has_timed(run):
         return "pending", "A first run may load and compile, so it is not compared. Run again with another seed."
     return "unknown", "No run without Octavo has done the same work, so the gain is not known."

@@ -86,6 +86,15 @@ def test_a_run_cancelled_in_its_first_node_comes_between_two_like_runs():
     assert [run.is_warm for run in ledger.runs.values()] == [False, True, False, False, True]
 
 
+@pytest.mark.parametrize("ran", [[], ["SaveImage"]])
+def test_a_run_from_comfyuis_cache_is_neither_compared_nor_a_baseline(ran):
+    stock, ours = stock_and_ours()
+    ledger = ledger_after(stock, (stock[0], ran), ours, (ours[0], ran))
+    sampled, cached = summary(ledger, 2), summary(ledger, 3)
+    assert sampled["outcome"] == "unknown"  # and not "pending": no further run with Octavo would give a gain
+    assert (cached["outcome"], cached["stock_seconds"]) == ("unknown", None) and "cache" in cached["words"]
+
+
 def test_a_run_with_octavo_is_never_given_as_comfyuis_time():
     stock, ours = stock_and_ours()
     ledger = ledger_after(stock, stock, ours, ours, ours)
