@@ -17,18 +17,18 @@ def cell(times: dict[str, Any] | None, marks: dict[str, str]) -> str:
         return "not timed"
     stock, ours = times["stock"], times["octavo"]
     gain = "level" if abs(stock - ours) < NOISE * stock else f"**{stock / ours:.2f}x**"
-    return f"{stock:.2f} s to {ours:.2f} s: {gain}{marks[times['gpu']]}"
+    return f"{stock:.2f} s to {ours:.2f} s: {gain} {marks[times['gpu']]}".rstrip()
 
 
 def table(results: dict[str, Any]) -> str:
     """A pair of times has one GPU. If the pairs have several, daggers say which."""
     gpus = sorted({row[machine]["gpu"] for row in results.values() for machine in COLUMNS if machine in row})
-    marks = {gpu: f" ({'†' * number})" if number else "" for number, gpu in enumerate(gpus)}
+    marks = {gpu: "†" * number for number, gpu in enumerate(gpus)}
     rows = [["Official template", "Files", *COLUMNS.values()], ["---"] * 2 + ["---:"] * len(COLUMNS)]
     for row in results.values():
         rows.append([row["title"], row["files"], *(cell(row.get(machine), marks) for machine in COLUMNS)])
-    named = " or an ".join(gpu + mark for gpu, mark in marks.items())
-    caption = f"From Run to the saved result, without Octavo and with it, on an {named}:"
+    others = "".join(f" {marks[gpu]} marks an {gpu}." for gpu in gpus[1:])
+    caption = f"From Run to the saved result, without Octavo and with it, on an {gpus[0]}.{others}"
     return "\n".join([caption, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 

@@ -71,10 +71,10 @@ def test_the_readmes_table_says_which_gpu_gave_each_pair_of_times(monkeypatch):
     table = importlib.import_module("build_readme_table").table
     times = {"stock": 3, "octavo": 2}
     row = {"title": "Toy", "files": "bf16", "whole GPU": times | {"gpu": "H200"}}
-    assert "on an H200:" in table({"toy": row}) and "†" not in table({"toy": row})
+    assert "on an H200." in table({"toy": row}) and "†" not in table({"toy": row})
     mixed = table({"toy": row | {"stand-in": times | {"gpu": "H100"}}})
-    assert "on an H100 or an H200 (†):" in mixed
-    assert mixed.endswith("| 3.00 s to 2.00 s: **1.50x** (†) | not timed | 3.00 s to 2.00 s: **1.50x** |")
+    assert "on an H100. † marks an H200." in mixed
+    assert mixed.endswith("| 3.00 s to 2.00 s: **1.50x** † | not timed | 3.00 s to 2.00 s: **1.50x** |")
 
 
 def test_the_readme_links_to_every_page_of_the_manual():
