@@ -8,6 +8,8 @@ from typing import Any
 import comfy.model_management
 from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
 
+from .fingerprints import fingerprints
+
 _NAME = "octavo"
 _KEPT = 256  # runs
 
@@ -18,12 +20,15 @@ class Clock(ProgressHandler):
     def __init__(self, prompt: Any) -> None:
         super().__init__(_NAME)
         self.seconds: dict[str, float] = {}  # by node. One that expands has the time of all that it makes.
+        self.fingerprints: dict[str, Any] = {}  # by node, as they were when the first node started
         self.began_unloaded = not any(comfy.model_management.loaded_models())
         self._prompt = prompt
         self._lap: tuple[str, float] | None = None
 
     def start_handler(self, node_id: str, *_: Any, **__: Any) -> None:
         self.finish_handler()  # a node that waits for others starts again later
+        if not self.seconds:
+            self.fingerprints = fingerprints(self._prompt.get_original_prompt())
         self._lap = self._prompt.get_real_node_id(node_id), time.perf_counter()
 
     def finish_handler(self, *_: Any, **__: Any) -> None:

@@ -1,7 +1,8 @@
 """The runs in ComfyUI's history, and which of them can be compared.
 
-Two runs can if they are of the same workflow, apart from Octavo and the samplers' seeds; if ComfyUI's cache spared
-them the same nodes; and if each came straight after a run like itself, so that neither had to load or compile.
+Two runs can if they are of the same workflow and input files, apart from Octavo and the samplers' seeds; if ComfyUI's
+cache spared them the same nodes; and if each came straight after a run like itself, so that neither had to load or
+compile.
 """
 
 import weakref
@@ -18,11 +19,13 @@ from ..wiring.graph import Graph, Node, Use
 from ..wiring.removal import PASS_THROUGH, stock_prompt
 from ..workflow import Prompt, signatures
 from .clock import Clock
+from .fingerprints import may_change_unseen
 from .stages import MODEL_STAGES, SAMPLING, by_stage, stage_of
 
 RERUN = "octavo_rerun"
 """An input that no node declares. ComfyUI does not pass it on, but a new value keeps the node out of the cache."""
 
+_FINGERPRINT = "octavo_fingerprint"  # as an input, so that it counts in the node's signature
 _RELOADING = "moving every model to the GPU again"  # work that is no node's
 
 
@@ -35,6 +38,7 @@ class Run:
     work: frozenset[str]  # the signatures, without Octavo, of the nodes that ran
     stages: dict[str, float]  # seconds
     nodes: list[str]  # the ids of those that ran
+    may_vary: bool  # a node may give it other work each time, with nothing to show that
     is_warm: bool = False
 
     @property
@@ -42,7 +46,8 @@ class Run:
         return any(stage in self.stages for stage in MODEL_STAGES)
 
     def is_like(self, other: "Run") -> bool:
-        return self.is_warm and other.is_warm and (self.workflow, self.work) == (other.workflow, other.work)
+        is_same_work = (self.workflow, self.work) == (other.workflow, other.work)
+        return is_same_work and self.runs_a_model and self.is_warm and other.is_warm
 
 
 def _is_noise_seed(graph: Graph, use: Use) -> bool:
@@ -60,6 +65,12 @@ def _lasting_inputs(graph: Graph, node: Node) -> dict[str, Any]:
     return {name: value for name, value in lasting.items() if not _is_noise_seed(graph, Use(node.id, name))}
 
 
+def _sources_of_work(graph: Graph, keys: Iterable[str]) -> list[Node]:
+    """Those of these nodes, apart from ours, that give another node more than a sampler's seed."""
+    nodes = (graph.nodes[key] for key in keys if not graph.nodes[key].is_ours)
+    return [node for node in nodes if not all(_is_noise_seed(graph, use) for use in graph.readers_of(node))]
+
+
 def _numbered(signatures: Iterable[str]) -> set[str]:
     """Two samplers that differ only in their seeds have one signature, but are twice the work."""
     return {f"{signature} {number}" for signature, count in Counter(signatures).items() for number in range(count)}
@@ -72,22 +83,26 @@ def _run(entry: dict[str, Any], clock: Clock) -> Run:
     ours: Prompt = {
         key: {"class_type": node.kind, "inputs": _lasting_inputs(graph, node)} for key, node in graph.nodes.items()
     }
+    needed = graph.ancestors(outputs)
+    sources = _sources_of_work(graph, needed)
+    for node in sources:
+        ours[node.id]["inputs"][_FINGERPRINT] = repr(clock.fingerprints.get(node.id))
     stock = stock_prompt(ours)
     signature, stock_signature = signatures(ours.get), signatures(stock.get)
     ran = clock.seconds.keys() & graph.nodes.keys()
     work = _numbered(stock_signature(key) for key in ran if key in stock)
     work |= {_RELOADING} if clock.began_unloaded else set()
     start, end = (messages.get(event, {}).get("timestamp") for event in ("execution_start", "execution_success"))
-    needed = (graph.nodes[key] for key in graph.ancestors(outputs))
     seconds = (end - start) / 1000 if start and end else None
     return Run(
         seconds=seconds,
-        is_ours=any(node.kind in PASS_THROUGH or node.kind in LOADERS for node in needed),
+        is_ours=any(graph.nodes[key].kind in (*PASS_THROUGH, *LOADERS) for key in needed),
         prompt=frozenset(map(signature, outputs)),
         workflow=(frozenset(stock_signature(key) for key in outputs if key in stock), extra.get("preview_method")),
         work=frozenset(work),
         stages=by_stage(graph, {key: clock.seconds[key] for key in ran}, seconds or 0),
         nodes=sorted(ran),
+        may_vary=any(may_change_unseen(node, clock.fingerprints.get(node.id)) for node in sources),
     )
 
 
@@ -129,7 +144,7 @@ class Ledger:
             run = replace(run, is_warm=True)
         if run.runs_a_model or run.seconds is None:  # the node that a run stopped in has no time
             self._previous = run
-        if run.is_warm and run.runs_a_model and not run.is_ours:
+        if run.is_warm and run.runs_a_model and not run.is_ours and not run.may_vary:
             rivals = (run, self._fastest.get((run.workflow, run.work), run))
             self._fastest[run.workflow, run.work] = min(rivals, key=lambda each: each.seconds or 0)
         return run

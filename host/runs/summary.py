@@ -25,17 +25,19 @@ def _stock_seconds(ledger: Ledger, run: Run, against: Run | None) -> float | Non
     return stock.seconds if run.is_ours and stock and not stock.is_ours and run.is_like(stock) else None
 
 
-def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
+def _outcome(ledger: Ledger, run: Run, against: Run | None, stock_seconds: float | None) -> tuple[str, str]:
     if run.seconds is None:
         return "unknown", "This run failed or was cancelled."
     if not run.is_ours:
         return "unknown", "Octavo took no part in this run."
-    if stock_seconds := _stock_seconds(ledger, run, against):
+    if stock_seconds:
         return verdict(run.seconds, stock_seconds)
-    if against:
-        return "unknown", "These times cannot be compared: another run came between them, or one had to load again."
     if not run.runs_a_model:
         return "unknown", "No model ran, as when a result comes from ComfyUI's cache. Run again with another seed."
+    if against:
+        return "unknown", "Not compared: an input changed, another run came between, or a model had to load again."
+    if run.may_vary:
+        return "unknown", "A node may give this workflow other work each time, so it is not compared with earlier runs."
     if not run.is_warm and ledger.has_timed(run):
         return "pending", "A first run may load and compile, so it is not compared. Run again with another seed."
     return "unknown", "No run without Octavo has done the same work, so the gain is not known."
@@ -44,12 +46,13 @@ def _outcome(ledger: Ledger, run: Run, against: Run | None) -> tuple[str, str]:
 def summary(ledger: Ledger, prompt_id: str, against: str | None = None) -> dict[str, Any]:
     """`against` names the run to compare with, in place of the best."""
     run, named = ledger.runs[prompt_id], ledger.runs.get(against or "")
-    outcome, words = _outcome(ledger, run, named)
+    stock_seconds = _stock_seconds(ledger, run, named)
+    outcome, words = _outcome(ledger, run, named, stock_seconds)
     return {
         "is_ours": run.is_ours,
         "runs_a_model": run.runs_a_model,
         "seconds": run.seconds,
-        "stock_seconds": _stock_seconds(ledger, run, named),
+        "stock_seconds": stock_seconds,
         "total": duration(run.seconds or 0),
         "stages": [{"name": name, "seconds": value, "text": duration(value)} for name, value in run.stages.items()],
         "outcome": outcome,

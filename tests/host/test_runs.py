@@ -1,5 +1,7 @@
 """The stages of a run, the runs of a comparison, and the words for their result."""
 
+import math
+
 import pytest
 
 from support.prompts import chained, node_types  # isort: skip
@@ -37,12 +39,13 @@ def test_each_node_counts_in_its_stage():
     }
 
 
-def ledger_after(*runs, cancelled=()):
+def ledger_after(*runs, cancelled=(), fingerprints=None):
     """Each run is a prompt, and the nodes that ran to their end. The runs' ids are their indices."""
     clocks, history, ledger = {}, {}, Ledger()
     for name, (prompt, ran) in enumerate(runs):
         clocks[name] = Clock(None)
         clocks[name].seconds = dict.fromkeys(ran, 1.0)
+        clocks[name].fingerprints = fingerprints[name] if fingerprints else {}
         end = "execution_interrupted" if name in cancelled else "execution_success"
         messages = [("execution_start", {"timestamp": 1}), (end, {"timestamp": 20_001})]
         outputs = [key for key in prompt if key.startswith("SaveImage")]
@@ -93,6 +96,39 @@ def test_a_run_from_comfyuis_cache_is_neither_compared_nor_a_baseline(ran):
     sampled, cached = summary(ledger, 2), summary(ledger, 3)
     assert sampled["outcome"] == "unknown"  # and not "pending": no further run with Octavo would give a gain
     assert (cached["outcome"], cached["stock_seconds"]) == ("unknown", None) and "cache" in cached["words"]
+
+
+def test_two_runs_from_the_cache_are_not_compared_even_by_name():
+    stock, ours = stock_and_ours()
+    ledger = ledger_after(stock, (stock[0], []), ours, (ours[0], []))
+    named = summary(ledger, 3, against=1)
+    assert (named["outcome"], named["stock_seconds"]) == ("unknown", None) and "cache" in named["words"]
+
+
+@pytest.mark.parametrize(
+    ("node", "values", "is_compared", "is_compared_by_name"),
+    [
+        ("LoadImage", [["a"]] * 4, True, True),
+        ("LoadImage", [["a"], ["a"], ["b"], ["b"]], False, False),  # another file under the same name
+        ("LoadImage", [["a"], ["b"], ["c"], ["d"]], False, False),
+        ("LoadImage", [[math.nan]] * 4, False, True),  # it asks to be run every time
+        ("LoadImage", [math.nan] * 4, False, True),  # its fingerprint failed
+        ("LoadImage", [None] * 4, False, True),  # --cache-none
+        ("LoadAudio", [None] * 4, False, True),  # the same for a V3 node
+        ("PrimitiveInt", [[1], [2], [3], [math.nan]], True, True),  # it gives only a seed
+        ("SaveImage", [[1], [2], [3], [math.nan]], True, True),  # it gives nothing
+    ],
+)
+def test_runs_are_compared_only_if_their_nodes_gave_the_same_work(node, values, is_compared, is_compared_by_name):
+    latent = "LoadAudio > VAEEncodeAudio > KSampler" if node == "LoadAudio" else "LoadImage > VAEEncode > KSampler"
+    stock, ours = (
+        (chained(model, latent, "PrimitiveInt > KSampler.seed"), ["KSampler", "VAEDecode", "SaveImage"])
+        for model in (SAMPLED, SAMPLED.replace(" > ", " > OctavoAccelerate > ", 1))
+    )
+    fingerprints = [{"LoadImage": ["a"], node: value} for value in values]
+    ledger = ledger_after(stock, stock, ours, ours, fingerprints=fingerprints)
+    assert summary(ledger, 3)["outcome"] == ("level" if is_compared else "unknown")
+    assert summary(ledger, 3, against=1)["outcome"] == ("level" if is_compared_by_name else "unknown")
 
 
 def test_a_run_with_octavo_is_never_given_as_comfyuis_time():

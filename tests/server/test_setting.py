@@ -5,6 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+from PIL import Image
 
 from comfyui_octavo import __version__
 from comfyui_octavo.checkpoint.model import ModelFile
@@ -190,6 +191,25 @@ def test_only_warm_runs_that_did_the_same_work_are_compared():
     server.read("/free", {"unload_models": True})
     outcome(True, last)  # ComfyUI unloads after a run at the latest
     assert outcome(True)["outcome"] == "pending"
+
+
+def test_a_run_is_not_compared_with_one_on_another_picture_of_the_same_name():
+    server = shared_server()
+
+    def two_runs(side, accelerate):
+        Image.new("RGB", (side, side)).save(server.base / "input" / "replaced.png")
+        for _ in range(2):
+            prompt = quick_prompt()
+            prompt["picture"] = {"class_type": "LoadImage", "inputs": {"image": "replaced.png"}}
+            prompt["size"] = {"class_type": "GetImageSize", "inputs": {"image": ["picture", 0]}}
+            latent = prompt[node_id(prompt, "KSampler")]["inputs"]["latent_image"][0]
+            prompt[latent]["inputs"] |= {"width": ["size", 0], "height": ["size", 1]}
+            entry = send(server, prompt, accelerate)
+        return entry
+
+    stock, smaller, same = two_runs(2048, False), two_runs(1024, True), two_runs(2048, True)
+    assert summary(server, smaller)["outcome"] == "unknown"  # asked only now, when the file has changed again
+    assert summary(server, same)["stock_seconds"] == summary(server, stock)["seconds"]
 
 
 def test_a_script_that_asks_early_gets_each_runs_times_when_it_has_ended(server):
