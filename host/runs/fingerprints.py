@@ -12,9 +12,9 @@ from ..wiring.graph import Node
 from ..workflow import Prompt
 
 
-def fingerprints(running: Prompt) -> dict[str, Any]:
-    """By node. ComfyUI writes them into the prompt that it runs, unless it has no cache. Its history has none."""
-    return {key: node["is_changed"] for key, node in running.items() if "is_changed" in node}
+def fingerprints(prompt: Prompt) -> dict[str, Any]:
+    """By node. ComfyUI writes them into the prompt that it runs, unless it has no cache, but not into its history."""
+    return {key: node["is_changed"] for key, node in prompt.items() if "is_changed" in node}
 
 
 def _has_fingerprint(definition: type) -> bool:
@@ -23,9 +23,12 @@ def _has_fingerprint(definition: type) -> bool:
     return any(name in vars(each) for each in own_classes for name in ("IS_CHANGED", "fingerprint_inputs"))
 
 
+def _has_nan(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_has_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isnan(value)
+
+
 def may_change_unseen(node: Node, fingerprint: Any) -> bool:
     """Whether a node could give something new under the same fingerprint. NaN asks ComfyUI to run it every time."""
-    if fingerprint is None:
-        return _has_fingerprint(node.schema.definition)
-    values = fingerprint if isinstance(fingerprint, list) else [fingerprint]
-    return any(isinstance(value, float) and math.isnan(value) for value in values)
+    return _has_fingerprint(node.schema.definition) if fingerprint is None else _has_nan(fingerprint)

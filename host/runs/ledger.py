@@ -19,7 +19,7 @@ from ..wiring.graph import Graph, Node, Use
 from ..wiring.removal import PASS_THROUGH, stock_prompt
 from ..workflow import Prompt, signatures
 from .clock import Clock
-from .fingerprints import may_change_unseen
+from .fingerprints import fingerprints, may_change_unseen
 from .stages import MODEL_STAGES, SAMPLING, by_stage, stage_of
 
 RERUN = "octavo_rerun"
@@ -65,10 +65,10 @@ def _lasting_inputs(graph: Graph, node: Node) -> dict[str, Any]:
     return {name: value for name, value in lasting.items() if not _is_noise_seed(graph, Use(node.id, name))}
 
 
-def _sources_of_work(graph: Graph, keys: Iterable[str]) -> list[Node]:
+def _sources_of_work(graph: Graph, keys: Iterable[str]) -> set[str]:
     """Those of these nodes, apart from ours, that give another node more than a sampler's seed."""
     nodes = (graph.nodes[key] for key in keys if not graph.nodes[key].is_ours)
-    return [node for node in nodes if not all(_is_noise_seed(graph, use) for use in graph.readers_of(node))]
+    return {node.id for node in nodes if not all(_is_noise_seed(graph, use) for use in graph.readers_of(node))}
 
 
 def _numbered(signatures: Iterable[str]) -> set[str]:
@@ -85,8 +85,10 @@ def _run(entry: dict[str, Any], clock: Clock) -> Run:
     }
     needed = graph.ancestors(outputs)
     sources = _sources_of_work(graph, needed)
-    for node in sources:
-        ours[node.id]["inputs"][_FINGERPRINT] = repr(clock.fingerprints.get(node.id))
+    stale = fingerprints(prompt)  # a prompt from a PNG brings its own, and ComfyUI then takes none
+    known = {key: clock.fingerprints[key] for key in (sources & clock.fingerprints.keys()) - stale.keys()}
+    for key, fingerprint in known.items():
+        ours[key]["inputs"][_FINGERPRINT] = repr(fingerprint)
     stock = stock_prompt(ours)
     signature, stock_signature = signatures(ours.get), signatures(stock.get)
     ran = clock.seconds.keys() & graph.nodes.keys()
@@ -102,7 +104,7 @@ def _run(entry: dict[str, Any], clock: Clock) -> Run:
         work=frozenset(work),
         stages=by_stage(graph, {key: clock.seconds[key] for key in ran}, seconds or 0),
         nodes=sorted(ran),
-        may_vary=any(may_change_unseen(node, clock.fingerprints.get(node.id)) for node in sources),
+        may_vary=any(may_change_unseen(graph.nodes[key], known.get(key)) for key in sources),
     )
 
 

@@ -15,6 +15,7 @@ from comfyui_octavo.host.runs.ledger import RERUN, Ledger
 from comfyui_octavo.host.runs.stages import stage_of
 from comfyui_octavo.host.runs.summary import summary, verdict
 from comfyui_octavo.host.wiring.graph import Graph
+from comfyui_octavo.host.wiring.removal import stock_prompt
 
 SAMPLED = "UNETLoader > KSampler > VAEDecode > SaveImage"
 WHOLE = (SAMPLED, "CLIPLoader > TextGenerate > CLIPTextEncode > KSampler", "CLIPLoader > CLIPTextEncode")
@@ -112,6 +113,7 @@ def test_two_runs_from_the_cache_are_not_compared_even_by_name():
         ("LoadImage", [["a"], ["a"], ["b"], ["b"]], False, False),  # another file under the same name
         ("LoadImage", [["a"], ["b"], ["c"], ["d"]], False, False),
         ("LoadImage", [[math.nan]] * 4, False, True),  # it asks to be run every time
+        ("LoadImage", [[("a", {"b": math.nan})]] * 4, False, True),
         ("LoadImage", [math.nan] * 4, False, True),  # its fingerprint failed
         ("LoadImage", [None] * 4, False, True),  # --cache-none
         ("LoadAudio", [None] * 4, False, True),  # the same for a V3 node
@@ -129,6 +131,31 @@ def test_runs_are_compared_only_if_their_nodes_gave_the_same_work(node, values, 
     ledger = ledger_after(stock, stock, ours, ours, fingerprints=fingerprints)
     assert summary(ledger, 3)["outcome"] == ("level" if is_compared else "unknown")
     assert summary(ledger, 3, against=1)["outcome"] == ("level" if is_compared_by_name else "unknown")
+
+
+def test_a_fingerprint_that_came_with_the_prompt_is_not_trusted():
+    runs = [(chained(SAMPLED, "LoadImage > VAEEncode > KSampler"), ["KSampler"])] * 2
+    fingerprints = [{"LoadImage": ["a"]}] * 2
+    assert not ledger_after(*runs, fingerprints=fingerprints).runs[1].may_vary
+    runs[0][0]["LoadImage"]["is_changed"] = ["a"]  # as in a PNG's prompt
+    assert ledger_after(*runs, fingerprints=fingerprints).runs[1].may_vary
+
+
+@pytest.mark.parametrize(
+    ("loader", "values"),
+    [
+        ("OctavoLoadDiffusionModel > KSampler", {"unet_name": "a.safetensors"}),
+        ("OctavoLoadCheckpoint > KSampler", {"ckpt_name": "a.safetensors"}),
+        ("OctavoLoadCLIP > CLIPTextEncode > KSampler", {"clip_name": "a.safetensors", "type": "wan"}),
+    ],
+)
+def test_a_run_with_our_loader_is_compared_with_one_with_comfyuis(loader, values):
+    kind = loader.split()[0]
+    model = ["UNETLoader > KSampler"] if kind == "OctavoLoadCLIP" else []
+    prompt = chained(*model, f"{loader} > VAEDecode > SaveImage", **{kind: values})
+    stock, ours = (stock_prompt(prompt), ["KSampler"]), (prompt, ["KSampler"])
+    ledger = ledger_after(stock, stock, ours, ours, fingerprints=[{}, {}, {kind: ["a"]}, {kind: ["a"]}])
+    assert [summary(ledger, 3, against)["outcome"] for against in (None, 1)] == ["level", "level"]
 
 
 def test_a_run_with_octavo_is_never_given_as_comfyuis_time():
